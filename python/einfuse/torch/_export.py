@@ -7,6 +7,7 @@ import torch
 from torch import fx
 from torch.fx.node import map_aggregate
 
+from ._encode import encode
 from ._graph import Input, inverse
 from ._nodes import memory_of
 from ._segment import Segment
@@ -37,7 +38,7 @@ class Exporter:
         trace, outer = self._trace, self._outer
         trace.graph.label = "output"
         outputs = [trace.contents[base].permute(base.order).op("Identity") for base in bases]
-        onnx, inputs = trace.graph.encode(outputs)
+        onnx, inputs = encode(trace.graph, outputs)
         segment = Segment(onnx, [each.value for each in inputs], outputs, trace.device)
         results = outer.call_method("run", (attach(segment), *map(self._input, inputs)))
         for position, (base, output) in enumerate(zip(bases, outputs, strict=True)):

@@ -7,13 +7,12 @@ import math
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import sympy
 import torch
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 
-from .. import _native
 from ._symbols import Symbols
 
 Length: TypeAlias = "int | torch.SymInt"
@@ -168,14 +167,22 @@ class Input:
     origin: Any
 
 
+class Node(NamedTuple):
+    name: str
+    operator: str
+    operands: list[Value | None]
+    results: list[Value]
+    attributes: dict[str, Any]
+
+
 class Graph:
     def __init__(self, symbols: Symbols) -> None:
         self.symbols = symbols
         self.inputs: dict[str, Input] = {}
         # What the nodes made from now on are named after.
         self.label = "node"
-        self._nodes: list[tuple[str, str, list[str], list[str], list[tuple[str, object]]]] = []
-        self._constants: dict[tuple[torch.dtype, tuple[int, ...], bytes], Value] = {}
+        self.nodes: list[Node] = []
+        self.constants: dict[tuple[torch.dtype, tuple[int, ...], bytes], Value] = {}
         self._symbolic: dict[Any, Value] = {}
 
     def input(self, name: str, dtype: torch.dtype, shape: Sequence[Length], origin: Any, has_gradient: bool) -> Value:
@@ -193,15 +200,16 @@ class Graph:
     def ops(self, operator: str, dtypes: Sequence[torch.dtype], *operands: Any, **attributes: Any) -> list[Value]:
         values = [x if x is None or isinstance(x, Value) else self.lengths(x) for x in operands]
         sources = functools.reduce(int.__or__, [x.sources for x in values if x], 0)
-        name = f"{self.label}:{len(self._nodes)}"
+        name = f"{self.label}:{len(self.nodes)}"
         results = [f"{name}:{position}" if position else name for position in range(len(dtypes))]
-        self._nodes.append((name, operator, [x.name if x else "" for x in values], results, list(attributes.items())))
-        return [Value(self, *each, sources * each[1].is_floating_point) for each in zip(results, dtypes, strict=True)]
+        made = [Value(self, *each, sources * each[1].is_floating_point) for each in zip(results, dtypes, strict=True)]
+        self.nodes.append(Node(name, operator, values, made, attributes))
+        return made
 
     def constant(self, dtype: torch.dtype, shape: Sequence[int], data: bytes) -> Value:
         element_type(dtype)
-        fresh = Value(self, f"constant:{len(self._constants)}", dtype, shape=tuple(shape))
-        return self._constants.setdefault((dtype, tuple(shape), data), fresh)
+        fresh = Value(self, f"constant:{len(self.constants)}", dtype, shape=tuple(shape))
+        return self.constants.setdefault((dtype, tuple(shape), data), fresh)
 
     def value(self, operand: Operand, dtype: torch.dtype) -> Value:
         if isinstance(operand, torch.SymBool):
@@ -262,30 +270,3 @@ class Graph:
         if expression not in self._symbolic:
             self._symbolic[expression] = self.input("number", torch.float64, [], expression, False)
         return self._symbolic[expression]
-
-    def encode(self, outputs: Sequence[Value]) -> tuple[bytes, list[Input]]:
-        """The model that gives these outputs, and the inputs that it needs."""
-        is_differentiated = any(output.sources for output in outputs)
-        needed, nodes = {output.name for output in outputs}, []
-        for name, operator, operands, results, attributes in reversed(self._nodes):
-            if not needed.isdisjoint(results):
-                needed.update(operands)
-                operator = "Identity" if operator == DETACH and not is_differentiated else operator
-                nodes.append((name, operator, operands, results, attributes))
-        inputs = [each for name, each in self.inputs.items() if name in needed]
-        declared = [
-            (x.name, ELEMENT_TYPES[x.dtype], [_declared(length) for length in x.shape])
-            for x in (each.value for each in inputs)
-        ]
-        constants = [
-            (x.name, ELEMENT_TYPES[dtype], shape, data)
-            for (dtype, shape, data), x in self._constants.items()
-            if x.name in needed
-        ]
-        return _native.encode(declared, constants, nodes[::-1], [output.name for output in outputs]), inputs
-
-
-def _declared(length: Length) -> int | str:
-    if isinstance(length, int):
-        return length
-    return int(length.node.expr) if length.node.expr.is_number else str(length.node.expr)

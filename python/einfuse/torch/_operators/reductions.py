@@ -131,7 +131,7 @@ def _norm(
 
 
 @spells("_softmax")
-def _softmax(c: Call, x: Value, dim: int, half_to_float: bool = False) -> Value:
+def softmax(c: Call, x: Value, dim: int, half_to_float: bool = False) -> Value:
     result = with_axis(c.value(x)).op("Softmax", axis=dim)
     return result.reshape(c.shape)
 
@@ -139,9 +139,3 @@ def _softmax(c: Call, x: Value, dim: int, half_to_float: bool = False) -> Value:
 @spells("_log_softmax")
 def _log_softmax(c: Call, x: Value, dim: int, half_to_float: bool) -> Value:
     return with_axis(c.value(x)).op("LogSoftmax", axis=dim).reshape(c.shape)
-
-
-@spells("_safe_softmax")
-def _safe_softmax(c: Call, x: Value, dim: int, dtype: object = None) -> Value:
-    probabilities = _softmax(c, x, dim)
-    return probabilities.unless(probabilities.is_nan(), 0)

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from .._graph import Length, Number, Value
 from .elementwise import dropout
+from .reductions import softmax
 from .table import Call, Results, spells
 
 
@@ -31,6 +32,12 @@ def attend(
     if mask is not None:
         probabilities = probabilities.unless(probabilities.is_nan(), 0)
     return dropout(probabilities, dropout_p).to(v.dtype).op("MatMul", _repeated(v, heads))
+
+
+@spells("_safe_softmax")
+def _safe_softmax(c: Call, x: Value, dim: int, dtype: object = None) -> Value:
+    probabilities = softmax(c, x, dim)
+    return probabilities.unless(probabilities.is_nan(), 0)
 
 
 def _repeated(x: Value, heads: Length) -> Value:
