@@ -122,6 +122,10 @@ pub enum Error {
     #[error("{0}")]
     IndexOutOfRange(String),
 
+    /// A run divided an integer by zero.
+    #[error("{0}")]
+    DivisionByZero(String),
+
     /// The device, its driver or a library that it needs is absent. The message says how to get it.
     #[error("{0}")]
     DeviceUnavailable(String),
@@ -133,6 +137,10 @@ pub enum Error {
     /// The host or the device has no room.
     #[error("{0}")]
     OutOfMemory(String),
+
+    /// The caller stopped a run or a download, through [`interruptible`](crate::interruptible).
+    #[error("interrupted")]
+    Interrupted,
 }
 
 impl Error {
@@ -156,6 +164,13 @@ impl Error {
         Self::InvalidOption("the model has no gradients; name them with `Model::with_gradients`".into())
     }
 
+    fn of_lookup(position: i64, extent: i64, message: String) -> Self {
+        match einfuse_plan::Fault::of_lookup(position, extent) {
+            einfuse_plan::Fault::Index { .. } => Self::IndexOutOfRange(message),
+            einfuse_plan::Fault::ZeroDivisor => Self::DivisionByZero(message),
+        }
+    }
+
     // These three are not `From`, which would make the inner crates' types part of this one's interface.
 
     pub(crate) fn from_ir(error: einfuse_ir::Error) -> Self {
@@ -163,7 +178,7 @@ impl Error {
         match error.root() {
             Inner::NeedsValue(name) => Self::NeedsValues { name: name.to_string() },
             Inner::Unsupported(_) => Self::Unsupported(error.to_string()),
-            Inner::IndexOutOfRange { .. } => Self::IndexOutOfRange(error.to_string()),
+            Inner::IndexOutOfRange { index, extent } => Self::of_lookup(*index, *extent, error.to_string()),
             _ => Self::InvalidModel(error.to_string()),
         }
     }
@@ -171,7 +186,8 @@ impl Error {
     pub(crate) fn from_cpu(error: einfuse_cpu::Error) -> Self {
         use einfuse_cpu::Error as Inner;
         match error {
-            Inner::Lookup { .. } => Self::IndexOutOfRange(error.to_string()),
+            Inner::Interrupted => Self::Interrupted,
+            Inner::Lookup { position, extent, .. } => Self::of_lookup(position, extent, error.to_string()),
             Inner::OutOfMemory { .. } | Inner::WeightsTooLarge { .. } => Self::OutOfMemory(error.to_string()),
             _ => Self::Device(error.to_string()),
         }
@@ -183,7 +199,9 @@ impl Error {
             Inner::Missing { .. } | Inner::NoSuchDevice { .. } | Inner::OldDevice { .. } => {
                 Self::DeviceUnavailable(error.to_string())
             }
-            Inner::IndexOutOfRange { .. } => Self::IndexOutOfRange(error.to_string()),
+            Inner::IndexOutOfRange { position, extent, .. } => {
+                Self::of_lookup(position, extent, error.to_string())
+            }
             Inner::OutOfMemory { .. } => Self::OutOfMemory(error.to_string()),
             Inner::TooLarge { .. } => Self::Unsupported(error.to_string()),
             _ => Self::Device(error.to_string()),

@@ -1,6 +1,6 @@
 //! What can go wrong.
 
-use einfuse_plan::{Plan, Symbol};
+use einfuse_plan::{Fault, Plan, Symbol};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -11,15 +11,21 @@ pub enum Error {
     PortLength { name: Symbol, expected: usize, given: usize },
     #[error("the plan was not made for these sizes")]
     Sizes,
-    #[error("index {position} is out of range for an axis of length {extent} of `{buffer}`, in {place}")]
+    #[error("{}, in {place}", described(Fault::of_lookup(*position, *extent), *buffer))]
     Lookup { buffer: Symbol, position: i64, extent: i64, place: String },
     #[error("there is no room in memory for the {bytes} bytes that a run needs; use smaller sizes")]
     OutOfMemory { bytes: usize },
     #[error("there is no room in memory for the {bytes} bytes of the model's derived and packed weights")]
     WeightsTooLarge { bytes: usize },
+    #[error("the run was interrupted")]
+    Interrupted,
     /// A fault in the compiler.
     #[error("invalid plan: {0}")]
     InvalidPlan(String),
+}
+
+fn described(fault: Fault, table: Symbol) -> String {
+    if let Fault::Index { .. } = fault { format!("{fault} of `{table}`") } else { fault.to_string() }
 }
 
 impl Error {

@@ -53,7 +53,7 @@ pub enum Error {
     TooLarge { step: usize, what: &'static str, count: i64, limit: i64 },
 
     /// A gather or scatter met a position outside its table. The outputs mean nothing.
-    #[error("index {position} is out of range for an axis of length {extent}, in {place}")]
+    #[error("{}, in {place}", einfuse_plan::Fault::of_lookup(*position, *extent))]
     IndexOutOfRange { position: i64, extent: i64, place: String },
 }
 

@@ -1,6 +1,6 @@
 //! Why a graph could not be built or evaluated.
 
-use einfuse_plan::Symbol;
+use einfuse_plan::{Fault, Symbol};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -14,7 +14,7 @@ pub enum Error {
     Unsupported(String),
     #[error("the values of input `{0}` decide a shape, so they are needed to make a plan")]
     NeedsValue(Symbol),
-    #[error("index {index} is out of range for an axis of length {extent}")]
+    #[error("{}", Fault::of_lookup(*index, *extent))]
     IndexOutOfRange { index: i64, extent: i64 },
     /// The builder has learnt something about the dimensions, and [`build`](crate::build) will start again.
     /// Pass it up like any other error.

@@ -30,6 +30,9 @@ pub enum Func {
     Expm1,
     Log,
     Log1p,
+    /// Exact at the powers of its base, as is `Log10`.
+    Log2,
+    Log10,
     Erf,
     Sigmoid,
     Sin,
@@ -92,6 +95,15 @@ impl Func {
         }
     }
 
+    /// Whether the result jumps as a float operand changes, so that the operand's last bit can show.
+    pub fn is_discontinuous(self) -> bool {
+        match self {
+            Self::Cast(to) => !to.is_float(),
+            Self::Floor | Self::Ceil | Self::Round | Self::Rem => true,
+            _ => matches!(self, Self::IsNan | Self::Eq | Self::Lt | Self::Le),
+        }
+    }
+
     /// The result's type, given that of the last operand.
     pub fn result_type(self, operand: DType) -> DType {
         match self {
@@ -142,6 +154,8 @@ impl Func {
             Self::Expm1 => a.exp_m1(),
             Self::Log => a.ln(),
             Self::Log1p => a.ln_1p(),
+            Self::Log2 => a.log2(),
+            Self::Log10 => a.log10(),
             Self::Erf => libm::erf(a),
             Self::Sigmoid => 1.0 / (1.0 + (-a).exp()),
             Self::Sin => a.sin(),

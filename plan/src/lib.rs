@@ -11,6 +11,7 @@ mod affine;
 mod arena;
 mod dim;
 mod dtype;
+mod fault;
 mod func;
 mod json;
 mod plan;
@@ -25,11 +26,12 @@ pub use affine::{Affine, Axis, Bound};
 pub use arena::{ARENA_ALIGNMENT, Arena};
 pub use dim::{Dim, Guard, Sizes};
 pub use dtype::{DType, Scalar};
+pub use fault::Fault;
 pub use func::{Func, Reduction};
 pub use plan::{Buffer, BufferId, Place, Plan, Port, Stored, Target, Weight};
 pub use program::{Inst, Lookup, Op, Operand, Program, Reg, Store};
 pub use step::{
-    Attention, AttentionGrad, Band, Conv, Form, Grads, Kernel, KeyRange, Loop, Math, Matmul, Pass, Scan,
+    Attention, AttentionGrad, Band, ClearedRows, Conv, Form, Grads, Kernel, KeyRange, Loop, Math, Matmul, Pass, Scan,
     Step, Window,
 };
 pub use symbol::Symbol;

@@ -1,6 +1,6 @@
 //! The derivative of each scalar function, for both the graph and score modifiers.
 
-use std::f64::consts::FRAC_2_SQRT_PI;
+use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LN_10};
 
 use einfuse_plan::{DType, Func};
 
@@ -52,6 +52,8 @@ pub fn partial(
         (Func::Expm1, _) => build!((Mul g (Add y {1.0}))),
         (Func::Log, _) => build!((Div g x)),
         (Func::Log1p, _) => build!((Div g (Add x {1.0}))),
+        (Func::Log2, _) => build!((Div g (Mul x {LN_2}))),
+        (Func::Log10, _) => build!((Div g (Mul x {LN_10}))),
         (Func::Erf, _) => build!((Mul g (Mul (Exp (Neg (Mul x x))) {FRAC_2_SQRT_PI}))),
         (Func::Sigmoid, _) => build!((Mul g (Mul y (Sub {1.0} y)))),
         (Func::Sin, _) => build!((Mul g (Cos x))),
@@ -67,10 +69,11 @@ pub fn partial(
         (Func::Acosh, _) => build!((Div g (Sqrt (Sub (Mul x x) {1.0})))),
         (Func::Atanh, _) => build!((Div g (Sub {1.0} (Mul x x)))),
         (Func::Max | Func::Min, _) => {
-            let wins = if func == Func::Max { build!((Lt other x)) } else { build!((Lt x other)) };
+            // A NaN does not lose, so it keeps its gradient.
+            let loses = if func == Func::Max { build!((Le x other)) } else { build!((Le other x)) };
             let otherwise =
                 if is_shared { build!((Select (Eq x other) (Mul g {0.5}) {0.0})) } else { build!({ 0.0 }) };
-            build!((Select wins g otherwise))
+            build!((Select loses otherwise g))
         }
         (Func::Select, 1 | 2) => {
             let condition = args[0];
@@ -80,8 +83,8 @@ pub fn partial(
                 build!((Select condition {0.0} g))
             }
         }
-        // A rounded value has the slope 0, which is a gradient all the same.
-        (Func::Floor | Func::Ceil | Func::Round, _) => build!({ 0.0 }),
+        // A rounded value has the slope 0, which is a gradient all the same. It reads `g`, to be pruned with it.
+        (Func::Floor | Func::Ceil | Func::Round, _) => build!((Select (Lt {0.0} {0.0}) g {0.0})),
         _ => return None,
     })
 }

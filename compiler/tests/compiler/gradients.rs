@@ -83,7 +83,7 @@ fn check(seed: u64, emit: impl Fn(&mut Builder) -> Result<()>) -> Result<Compile
 
     let split = compile_split_with(&request, &options, &wrt, &emit).unwrap();
     let mut tensors: HashMap<Symbol, Tensor> = inputs.into_iter().collect();
-    for plan in [&split.forward.plan, &split.backward] {
+    for plan in [&split.forward.plan, &split.backward.plan] {
         let outputs = execute(plan, sizes, &tensors)?;
         tensors.extend(outputs);
     }
@@ -141,7 +141,7 @@ fn check_function(shape: &[i64], function: impl Fn(&mut Builder, &Value) -> Resu
 fn every_function_has_its_derivative() {
     use Func::*;
     let unary = [
-        Neg, Abs, Floor, Sqrt, Exp, Expm1, Log, Log1p, Erf, Sigmoid, Sin, Cos, Tan, Asin, Acos, Atan, Sinh,
+        Neg, Abs, Floor, Sqrt, Exp, Expm1, Log, Log1p, Log2, Log10, Erf, Sigmoid, Sin, Cos, Tan, Asin, Acos, Atan, Sinh,
         Cosh,
     ];
     for func in unary.into_iter().chain([Tanh, Asinh, Acosh, Atanh, Add, Sub, Mul, Div, Rem, Pow, Max, Min]) {
@@ -188,12 +188,14 @@ fn scatters_and_overlapping_windows_have_gradients() {
 
 #[test]
 fn a_convolutions_gradients_are_convolutions() {
-    for (stride, dilation, padding, taps, groups) in [
-        (1, 1, (1, 1), 3, 1),
-        (2, 1, (1, 0), 3, 2),
-        (3, 1, (0, 2), 2, 1),
-        (1, 2, (3, 0), 3, 4),
-        (2, 1, (0, 0), 1, 1),
+    // The image's gradient takes one for each number of taps that its phases have.
+    for (stride, dilation, padding, taps, groups, for_image) in [
+        (1, 1, (1, 1), 3, 1, 1),
+        (2, 1, (1, 0), 3, 2, 4),
+        (2, 1, (1, 1), 4, 1, 1),
+        (3, 1, (0, 2), 2, 1, 1),
+        (1, 2, (3, 0), 3, 4, 1),
+        (2, 1, (0, 0), 1, 1, 1),
     ] {
         let compiled = check_function(&[2, 4, 9, 8], |b, x| {
             let w = input(b, "w", &[8, 4 / groups, taps, taps])?;
@@ -201,7 +203,7 @@ fn a_convolutions_gradients_are_convolutions() {
         });
         let kinds: Vec<_> =
             compiled.plan.steps.iter().map(|step| step.kind()).filter(|&kind| kind != "pointwise").collect();
-        assert_eq!(kinds, ["conv", "conv_backward", "conv_backward"]);
+        assert_eq!(kinds, [vec!["conv"], vec!["conv_backward"; for_image + 1]].concat());
     }
 }
 

@@ -53,6 +53,8 @@ fn on_vectors<V: Vector>(func: Func) -> Option<Kernel> {
         Func::Expm1 => of_one!(math::expm1),
         Func::Log => of_one!(math::log),
         Func::Log1p => of_one!(math::log1p),
+        Func::Log2 => of_one!(math::log2),
+        Func::Log10 => of_one!(math::log10),
         Func::Erf => of_one!(math::erf),
         Func::Sigmoid => of_one!(math::sigmoid),
         Func::Tanh => of_one!(math::tanh),

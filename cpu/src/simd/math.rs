@@ -2,12 +2,14 @@
 //!
 //! Coefficients come highest power first, and are minimax fits of the relative error on the stated interval.
 
-use std::f32::consts::{LOG2_E, SQRT_2};
+use std::f32::consts::{LOG2_E, LOG10_E, SQRT_2};
 
 use super::Vector;
 
 /// ln 2 in two parts, the first short enough that its small multiples are exact.
 const LN_2: (f32, f32) = (355.0 / 512.0, -2.121_944_4e-4);
+/// Likewise, log₁₀ 2.
+const LOG10_2: (f32, f32) = (77.0 / 256.0, 2.487_456_6e-4);
 
 #[inline(always)]
 fn polynomial<V: Vector, const N: usize>(x: V, coefficients: [f32; N]) -> V {
@@ -68,6 +70,22 @@ pub(crate) fn expm1<V: Vector>(x: V) -> V {
 
 #[inline(always)]
 pub(crate) fn log<V: Vector>(x: V) -> V {
+    logarithm(x, LN_2, 1.0)
+}
+
+#[inline(always)]
+pub(crate) fn log2<V: Vector>(x: V) -> V {
+    logarithm(x, (1.0, 0.0), LOG2_E)
+}
+
+#[inline(always)]
+pub(crate) fn log10<V: Vector>(x: V) -> V {
+    logarithm(x, LOG10_2, LOG10_E)
+}
+
+/// To any base, given the logarithms of 2 and of e. The exponent's share comes last, so whole results are exact.
+#[inline(always)]
+fn logarithm<V: Vector>(x: V, of_two: (f32, f32), of_e: f32) -> V {
     let one = V::splat(1.0);
     let subnormal = x.lt(V::splat(f32::MIN_POSITIVE));
     let (m, e) = x.mul(V::select(subnormal, V::splat(16_777_216.0), one)).split();
@@ -77,7 +95,7 @@ pub(crate) fn log<V: Vector>(x: V) -> V {
     // ln m = 2 atanh s, and |s| < 0.172.
     let s = m.sub(one).div(m.add(one));
     let log_m = s.mul(polynomial(s.mul(s), [0.298_721_52, 0.399_775_27, 0.666_667_76, 2.0]));
-    let value = e.mul_add(V::splat(LN_2.0), e.mul_add(V::splat(LN_2.1), log_m));
+    let value = e.mul_add(V::splat(of_two.0), e.mul_add(V::splat(of_two.1), log_m.mul(V::splat(of_e))));
     let value = V::select(x.lt(V::splat(f32::INFINITY)), value, x);
     let value = V::select(x.eq(V::zero()), V::splat(f32::NEG_INFINITY), value);
     V::select(x.lt(V::zero()), V::splat(f32::NAN), value)

@@ -7,9 +7,9 @@ use crate::case::Case;
 const FUNCTIONS: [Func; 42] = {
     use Func::*;
     [
-        Neg, Abs, Not, IsNan, Floor, Ceil, Round, Sqrt, Exp, Expm1, Log, Log1p, Erf, Sigmoid, Sin, Cos, Tan,
-        Asin, Acos, Atan, Sinh, Cosh, Tanh, Asinh, Acosh, Atanh, Add, Sub, Mul, Div, Rem, Pow, Max, Min, And,
-        Or, Xor, Shl, Shr, Eq, Lt, Le,
+        Neg, Abs, Not, IsNan, Floor, Ceil, Round, Sqrt, Exp, Expm1, Log, Log1p, Log2, Log10, Erf, Sigmoid,
+        Sin, Cos, Tan, Asin, Acos, Atan, Sinh, Cosh, Tanh, Asinh, Acosh, Atanh, Add, Sub, Mul, Div, Rem, Pow,
+        Max, Min, And, Or, Xor, Shl, Shr, Eq, Lt, Le,
     ]
 };
 
@@ -79,7 +79,8 @@ fn vector_functions_are_right_to_a_few_units_over_all_of_f32() {
     };
     let from = case.table(DType::F32, &[&axes], |i| Scalar::Float(value(i)));
     let x = case.load(from);
-    for func in [Func::Exp, Func::Expm1, Func::Log, Func::Log1p, Func::Erf, Func::Sigmoid, Func::Tanh] {
+    use Func::*;
+    for func in [Exp, Expm1, Log, Log1p, Log2, Log10, Erf, Sigmoid, Tanh] {
         let value = case.apply(func, &[x]);
         case.store(value, DType::F32, &[&axes]);
     }

@@ -59,6 +59,8 @@ pub(super) fn apply(func: Func, args: &[String]) -> String {
         | Func::Expm1
         | Func::Log
         | Func::Log1p
+        | Func::Log2
+        | Func::Log10
         | Func::Erf
         | Func::Sin
         | Func::Cos

@@ -4,7 +4,7 @@ use einfuse_cuda::Error;
 use einfuse_plan::*;
 use einfuse_simulator::control::count;
 
-use crate::harness::{assert_close, check, engine, inputs, run};
+use crate::harness::{assert_close, check, engine, inputs, on_cpu, run};
 use crate::sketch::{Sketch, apply, reduce, with_constant};
 
 const REDUCTIONS: [Reduction; 4] = [Reduction::Sum, Reduction::Product, Reduction::Max, Reduction::Min];
@@ -30,7 +30,7 @@ fn every_function_means_what_the_plan_says_in_every_type() {
     use Func::*;
     #[rustfmt::skip]
     let funcs = [
-        Neg, Abs, Not, IsNan, Floor, Ceil, Round, Sqrt, Exp, Expm1, Log, Log1p, Erf, Sigmoid, Sin, Cos, Tan, Asin, Acos,
+        Neg, Abs, Not, IsNan, Floor, Ceil, Round, Sqrt, Exp, Expm1, Log, Log1p, Log2, Log10, Erf, Sigmoid, Sin, Cos, Tan, Asin, Acos,
         Atan, Sinh, Cosh, Tanh, Asinh, Acosh, Atanh, Add, Sub, Mul, Div, Rem, Pow, Max, Min, And, Or, Xor, Shl, Shr, Eq,
         Lt, Le, Select,
     ];
@@ -309,6 +309,35 @@ fn scatters_replace_or_fold() {
         }
         s.run_loop("rc", "", copy);
         s.run_loop("rc", "", p);
-        assert!(check(&s, 108, 0.0, dtype.name()).starts_with("scatter"));
+        let kernel = if dtype.size() == 1 { "ordered_scatter" } else { "scatter" };
+        assert!(check(&s, 108, 0.0, dtype.name()).starts_with(kernel));
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn a_deterministic_scatter_gives_the_bits_of_the_cpu() {
+    // Whole rows of several lengths are looked up, and then each element by itself.
+    for (columns, by) in [("c=96", "r"), ("c=512", "r"), ("c=?6", "r"), ("c=5", "rc")] {
+        let mut s = Sketch::new(&format!("t=9 r=?150 {columns}"));
+        let (mut copy, mut p) = (Program::default(), Program::default());
+        let (old, new) = (s.input(DType::F32, "tc"), s.input(DType::F32, "rc"));
+        let positions = s.input_of(DType::I64, by, |at| Scalar::Int((at * at % 17) as i64 - 9));
+        let (old, new, position) = (s.load(&mut copy, &old), s.load(&mut p, &new), s.load(&mut p, &positions));
+        for combine in [Some(Reduction::Sum), None] {
+            s.emit(&mut copy, old, DType::F32, "tc");
+            let lookups = vec![Lookup { position, extent: s.extent("t"), stride: s.extent("c") }];
+            let buffer = copy.stores[copy.stores.len() - 1].buffer;
+            p.stores.push(Store { lookups, combine, ..Store::new(new, buffer, s.index("c")) });
+        }
+        s.run_loop("tc", "", copy);
+        s.run_loop("rc", "", p);
+        let (plan, expected) = (Plan { is_deterministic: true, ..(*s.plan()).clone() }, on_cpu(&s, &s.sizes));
+        for multiprocessors in [1, 108] {
+            let executable = engine(multiprocessors).load(plan.clone().into()).unwrap();
+            assert_eq!(executable.implementations(&s.sizes).unwrap()[1].name, "ordered_scatter");
+            let outputs = run(&executable, &s.sizes, &inputs(&s, &s.sizes)).unwrap();
+            assert!(outputs.iter().map(Tensor::bytes).eq(expected.iter().map(Tensor::bytes)), "{columns}");
+        }
     }
 }

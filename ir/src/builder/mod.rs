@@ -10,6 +10,7 @@ mod fold;
 mod indexing;
 mod pointwise;
 mod products;
+mod refusals;
 mod rows;
 mod training;
 mod triangles;

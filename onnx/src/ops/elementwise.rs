@@ -48,12 +48,13 @@ pub(super) const OPERATORS: &[Operator] = &[
     unary!("Tan", Tan),
     unary!("Tanh", Tanh),
     unary!("Detach", Detach).domain("einfuse").note("Its input, through which no gradient passes."),
+    unary!("Log2", Log2).domain("einfuse"),
+    unary!("Log10", Log10).domain("einfuse"),
     binary!("Add", Add),
     binary!("And", And),
     binary!("BitwiseAnd", And),
     binary!("BitwiseOr", Or),
     binary!("BitwiseXor", Xor),
-    binary!("Div", Div).note("An integer divided by zero gives 0."),
     binary!("Equal", Eq),
     binary!("Less", Lt),
     binary!("LessOrEqual", Le),
@@ -61,6 +62,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     binary!("Or", Or),
     binary!("Sub", Sub),
     binary!("Xor", Xor),
+    one("Div", 2..=2, "", divide).note("An integer divided by zero fails the run, as it does in `Mod`."),
     one("Greater", 2..=2, "", |c| c.eval(e(c.input(0)?).gt(c.input(1)?))),
     one("GreaterOrEqual", 2..=2, "", |c| c.eval(e(c.input(0)?).ge(c.input(1)?))),
     one("Max", 1..=ANY, "", |c| fold(c, Func::Max)),
@@ -89,6 +91,12 @@ fn fold(c: &mut Call, func: Func) -> Result<Value> {
     })
 }
 
+fn divide(c: &mut Call) -> Result<Value> {
+    let [a, b] = c.inputs()?;
+    let b = c.divisor(b)?;
+    c.eval(e(a) / b)
+}
+
 fn mean(c: &mut Call) -> Result<Value> {
     let sum = fold(c, Func::Add)?;
     c.eval(e(sum) / c.items.len() as f64)
@@ -101,11 +109,13 @@ fn bit_shift(c: &mut Call) -> Result<Value> {
 
 fn clip(c: &mut Call) -> Result<Value> {
     let mut x = e(c.input(0)?);
-    for (position, attribute, func) in [(1, "min", Func::Max), (2, "max", Func::Min)] {
+    let limits = [(1, "min", Func::Max, f32::MIN), (2, "max", Func::Min, f32::MAX)];
+    for (position, attribute, func, default) in limits {
         if let Some(limit) = c.optional(position)? {
             x = x.with(func, c.single(limit)?);
-        } else if let Some(limit) = c.attrs.float(attribute)? {
-            x = x.with(func, limit);
+        } else if c.opset < 11 || c.attrs.get(attribute).is_some() {
+            // As attributes the limits have finite defaults, which clip an infinity.
+            x = x.with(func, c.attrs.float_or(attribute, default)?);
         }
     }
     c.eval(x)
@@ -124,6 +134,7 @@ fn is_inf(c: &mut Call) -> Result<Value> {
 
 fn modulo(c: &mut Call) -> Result<Value> {
     let [a, b] = c.inputs()?;
+    let b = &c.divisor(b)?;
     if c.attrs.flag("fmod", false)? || a.dtype.is_unsigned() {
         return c.eval(e(a) % b);
     }

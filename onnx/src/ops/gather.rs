@@ -12,6 +12,12 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("GatherElements", 2..=2, "axis", gather_elements),
     one("GatherND", 2..=2, "batch_dims", gather_nd),
     one("ReverseSequence", 2..=2, "batch_axis time_axis", reverse_sequence),
+    one("Unwrapped", 1..=1, "", |c| {
+        let [positions] = c.inputs()?;
+        c.unwrapped(positions)
+    })
+    .domain("einfuse")
+    .note("Positions for a gather or a scatter, which then refuses a negative one."),
 ];
 
 fn gather(c: &mut Call) -> Result<Value> {

@@ -118,7 +118,7 @@ fn max_pool(c: &mut Call) -> Result<Vec<Value>> {
     Ok(results)
 }
 
-/// The position in the whole input of each window's first maximum.
+/// The position in the whole input of each window's first maximum or, as in PyTorch, of its last NaN.
 fn positions_of_greatest(c: &mut Call, windows: &Windows, view: &Value, greatest: &Value) -> Result<Value> {
     let area: Dim = windows.pixels.iter().product();
     let mut is_greatest =
@@ -129,8 +129,11 @@ fn positions_of_greatest(c: &mut Call, windows: &Windows, view: &Value, greatest
         is_greatest = is_greatest & pixel.ge(0.0) & pixel.lt(pixels);
         position = position * pixels + pixel;
     }
+    if view.dtype.is_float() {
+        position = e(view).is_nan().select(-&position, &position);
+    }
     let candidates = c.eval(is_greatest.select(position, &area - 1))?;
-    let mut first = e(c.reduce(Reduction::Min, &candidates, &windows.tap_axes())?);
+    let mut first = e(c.reduce(Reduction::Min, &candidates, &windows.tap_axes())?).abs();
     if c.attrs.flag("storage_order", false)? {
         let (mut transposed, mut stride) = (e(0.0), Dim::ONE);
         for pixels in windows.pixels.iter().rev() {

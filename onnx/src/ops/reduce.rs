@@ -18,7 +18,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     reduction!("ReduceProd", |c, x, axes| c.reduce(Reduction::Product, x, axes)),
     reduction!("ReduceMax", |c, x, axes| c.reduce(Reduction::Max, x, axes)),
     reduction!("ReduceMin", |c, x, axes| c.reduce(Reduction::Min, x, axes)),
-    reduction!("ReduceMean", |c, x, axes| c.mean(x, axes)),
+    reduction!("ReduceMean", mean),
     reduction!("ReduceL1", |c, x, axes| sum(c, e(x).abs(), axes)),
     reduction!("ReduceSumSquare", |c, x, axes| sum(c, e(x) * x, axes)),
     reduction!("ReduceL2", |c, x, axes| in_floats(c, x, |c, x| Ok(e(sum(c, e(x) * x, axes)?).sqrt()))),
@@ -46,6 +46,13 @@ fn reduce(c: &mut Call, fold: fn(&mut Call, &Value, &[usize]) -> Result<Value>) 
 pub(super) fn sum(c: &mut Call, terms: Expr, axes: &[usize]) -> Result<Value> {
     let terms = c.eval(terms)?;
     c.reduce(Reduction::Sum, &terms, axes)
+}
+
+/// The sum of integers can overflow their type where their mean does not.
+fn mean(c: &mut Call, x: &Value, axes: &[usize]) -> Result<Value> {
+    let wide = c.cast(x, if x.dtype.is_integer() && x.dtype.size() < 8 { DType::I64 } else { x.dtype })?;
+    let mean = c.mean(&wide, axes)?;
+    c.cast(&mean, x.dtype)
 }
 
 /// Works on `x` in floats that are wide enough for its sums, and gives the result its type.

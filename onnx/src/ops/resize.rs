@@ -66,6 +66,8 @@ enum Rounding {
     HalfUp,
     Down,
     Up,
+    /// Before opset 11: up on an axis that shrinks, and otherwise down.
+    ByScale,
 }
 
 #[derive(Clone, Copy)]
@@ -93,7 +95,7 @@ impl Method {
         let filters = [("nearest", Filter::Nearest), ("linear", Filter::Linear), ("cubic", cubic)];
         let filter = c.attrs.choice("mode", &filters)?;
         if early {
-            return Ok(Self { filter, mapping: Asymmetric, rounding: Down });
+            return Ok(Self { filter, mapping: Asymmetric, rounding: ByScale });
         }
         let mappings = [
             ("half_pixel", HalfPixel),
@@ -118,7 +120,8 @@ impl Method {
             && if centred {
                 matches!(self.rounding, HalfDown | HalfUp)
             } else {
-                matches!(self.mapping, Asymmetric | HalfPixelForNearest) && self.rounding == Down
+                matches!(self.mapping, Asymmetric | HalfPixelForNearest)
+                    && matches!(self.rounding, Down | ByScale)
             }
     }
 }
@@ -137,7 +140,7 @@ fn resize(c: &mut Call, early: bool) -> Result<Value> {
             x = c.repeat(&x, *axis, &times)?;
             continue;
         }
-        let source = source_positions(c, &change, method.mapping)?;
+        let source = source_positions(c, &change, method)?;
         x = match method.filter {
             Filter::Nearest => nearest(c, &x, &change, &source, method.rounding)?,
             filter => interpolate(c, &x, &change, &source, filter)?,
@@ -221,15 +224,20 @@ fn by_sizes(c: &mut Call, from: &[Dim], sizes: &Value) -> Result<Vec<(Dim, Optio
 }
 
 /// Where in the input each position of the result lies, as a vector of `f64`.
-fn source_positions(c: &mut Call, change: &Change, mapping: Mapping) -> Result<Value> {
+fn source_positions(c: &mut Call, change: &Change, method: Method) -> Result<Value> {
     let Change { from, to, scale, region: (start, end), .. } = change;
     let at = e(c.positions(to, 0, 1)?).cast(DType::F64);
-    // Multiplying first keeps a whole quotient whole, which decides the nearest pixel.
-    let shrink = |position: Expr| scale.map_or(&position * from / to, |scale| &position / scale);
+    // A whole quotient must stay whole, for it decides the nearest pixel. Multiplying first sees to that. A scale
+    // such as 0.2 was rounded to f32, so a quotient by it is too, as in onnxruntime.
+    let precision = if method.filter == Filter::Nearest { DType::F32 } else { DType::F64 };
+    let shrink = |position: Expr| match *scale {
+        Some(scale) => (position / scale).cast(precision).cast(DType::F64),
+        None => position * from / to,
+    };
     let centred = shrink(&at + 0.5) - 0.5;
     let is_single = e(to).eq(1.0);
     let across = &at * (from - 1) / e(to - 1).max(1.0);
-    c.eval(match mapping {
+    c.eval(match method.mapping {
         Mapping::HalfPixel => centred,
         Mapping::HalfPixelSymmetric => centred + (e(from) - shrink(e(to))) * 0.5,
         Mapping::PytorchHalfPixel => is_single.select(0.0, centred),
@@ -251,10 +259,13 @@ fn pixels(c: &mut Call, x: &Value, change: &Change, positions: Expr) -> Result<V
 }
 
 fn nearest(c: &mut Call, x: &Value, change: &Change, source: &Value, rounding: Rounding) -> Result<Value> {
+    // Under a rounded scale, onnxruntime takes what is this near to a half for one.
+    let half = if change.scale.is_some() { 0.5 + 1e-6 } else { 0.5 };
     let positions = match rounding {
-        Rounding::HalfDown => (e(source) - 0.5).ceil(),
-        Rounding::HalfUp => (e(source) + 0.5).floor(),
-        Rounding::Down => e(source).floor(),
+        Rounding::HalfDown => (e(source) - half).ceil(),
+        Rounding::HalfUp => (e(source) + half).floor(),
+        Rounding::ByScale if c.is_less(&change.to, &change.from) => e(source).ceil(),
+        Rounding::Down | Rounding::ByScale => e(source).floor(),
         Rounding::Up => e(source).ceil(),
     };
     pixels(c, x, change, positions)

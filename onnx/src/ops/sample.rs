@@ -9,8 +9,11 @@ use crate::call::{Call, expect_rank_from};
 use crate::expr::{Expr, e};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    one("GridSample", 2..=2, "align_corners mode padding_mode", grid_sample)
+    one("GridSample", 2..=2, "align_corners mode padding_mode", |c| grid_sample(c, true))
         .note("Up to three spatial axes."),
+    one("GridSample", 2..=2, "align_corners mode padding_mode", |c| grid_sample(c, false))
+        .domain("einfuse")
+        .note("As in PyTorch, a position is reflected before it is rounded to the nearest pixel."),
     one("AffineGrid", 2..=2, "align_corners", affine_grid),
 ];
 
@@ -29,7 +32,7 @@ struct Tap {
     is_inside: Expr,
 }
 
-fn grid_sample(c: &mut Call) -> Result<Value> {
+fn grid_sample(c: &mut Call, rounds_first: bool) -> Result<Value> {
     let [x, grid] = c.inputs()?;
     expect_rank_from("the input", x, 3)?;
     let (rank, spatial) = (x.rank(), x.rank() - 2);
@@ -47,7 +50,7 @@ fn grid_sample(c: &mut Call) -> Result<Value> {
         // The grid names the last axis first.
         let position = c.pick(grid, rank - 1, (spatial - 1 - n) as i64)?;
         let position = c.unsqueeze(&position, 1)?;
-        let along = taps_along(c, e(position).cast(grid.dtype.computed()), pixels, dtype)?;
+        let along = taps_along(c, e(position).cast(grid.dtype.computed()), pixels, dtype, rounds_first)?;
         let both = |a: &Tap, b: &Tap| Tap {
             coordinates: [&a.coordinates[..], &b.coordinates].concat(),
             weight: &a.weight * &b.weight,
@@ -65,7 +68,13 @@ fn grid_sample(c: &mut Call) -> Result<Value> {
 }
 
 /// The taps on one axis, for positions that run from −1 to 1 across it.
-fn taps_along(c: &mut Call, position: Expr, pixels: &Dim, dtype: DType) -> Result<Vec<Tap>> {
+fn taps_along(
+    c: &mut Call,
+    position: Expr,
+    pixels: &Dim,
+    dtype: DType,
+    rounds_first: bool,
+) -> Result<Vec<Tap>> {
     use {Filter::*, Padding::*};
     let filters = [
         ("linear", Linear),
@@ -82,31 +91,49 @@ fn taps_along(c: &mut Call, position: Expr, pixels: &Dim, dtype: DType) -> Resul
     let last = pixels - 1;
     let mut at =
         if aligned { (position + 1.0) * 0.5 * &last } else { ((position + 1.0) * pixels - 1.0) * 0.5 };
-    if padding != Reflection {
-        // Beyond this every tap is outside, and a position may not fit an integer.
-        at = at.clamp(-3.0, pixels + 2);
+    if filter == Nearest && rounds_first {
+        at = at.round();
     }
-    let at = e(c.eval(at)?);
+    // A cubic's taps are brought into the image one by one. Otherwise the position is, so that its slope on a
+    // pixel is that towards the next one, and 0 on the border.
+    let is_cubic = matches!(filter, Cubic(_));
+    let at = e(c.eval(match padding {
+        Reflection if is_cubic => at,
+        Reflection => reflected(&at, pixels, aligned).clamp(0.0, &last),
+        Border if !is_cubic => at.clamp(0.0, &last),
+        // Beyond this every tap is outside, and a position may not fit an integer.
+        _ => at.clamp(-3.0, pixels + 2),
+    })?);
     let (base, offsets) = match filter {
         Nearest => (at.round(), 0..=0),
         _ => (at.floor(), 1 - filter.radius()..=filter.radius()),
     };
     let tap = |offset: i64| {
-        let pixel = base.cast(DType::I64) + offset as f64;
-        let read = match padding {
-            Reflection if aligned => e(&last) - (pixel.abs() % (&last * 2) - &last).abs(),
-            Reflection => pixel.modulo(pixels * 2).min((e(-1.0) - &pixel).modulo(pixels * 2)),
-            _ => pixel.clone(),
-        };
+        let (mut pixel, fraction) = (&base + offset as f64, &at - &base);
+        if is_cubic && padding == Reflection {
+            pixel = reflected(&pixel, pixels, aligned);
+        }
+        let pixel = pixel.cast(DType::I64);
         let weight = match filter {
             Nearest => e(1.0),
-            _ => e(c.eval_as(dtype, filter.weight(&at - &base - offset as f64))?),
+            Linear => e(c.eval_as(dtype, if offset == 0 { e(1.0) - fraction } else { fraction })?),
+            Cubic(_) => e(c.eval_as(dtype, filter.weight(fraction - offset as f64))?),
         };
         let is_inside = if padding == Zeros { pixel.ge(0.0) & pixel.lt(pixels) } else { e(1.0) };
-        let coordinates = vec![Coordinate::Lookup(c.eval(read.clamp(0.0, &last))?)];
+        let coordinates = vec![Coordinate::Lookup(c.eval(pixel.clamp(0.0, &last))?)];
         Ok(Tap { coordinates, weight, is_inside: is_inside.cast(DType::Bool) })
     };
     offsets.map(tap).collect()
+}
+
+/// A position mirrored at the centres of the outer pixels if those are aligned, and otherwise at their edges.
+fn reflected(at: &Expr, pixels: &Dim, aligned: bool) -> Expr {
+    let (margin, span) = if aligned { (0.0, pixels - 1) } else { (0.5, pixels.clone()) };
+    let moved = (at + margin).abs();
+    // A single aligned pixel has no span.
+    let period = e(span * 2).max(1.0);
+    let phase = moved % &period;
+    phase.min(period - &phase) - margin
 }
 
 fn affine_grid(c: &mut Call) -> Result<Value> {

@@ -114,7 +114,8 @@ fn max_unpool(c: &mut Call) -> Result<Value> {
     }
     let zeros = c.full(x.dtype, Scalar::of(x.dtype, 0.0), &shape)?;
     let zeros = c.reshape(&zeros, &[zeros.size()])?;
-    let flat = c.scatter(&zeros, x, &[Coordinate::Lookup(positions.clone())], None)?;
+    let positions = c.unwrapped(positions)?;
+    let flat = c.scatter(&zeros, x, &[Coordinate::Lookup(positions)], None)?;
     c.reshape(&flat, &shape)
 }
 

@@ -67,7 +67,9 @@ fn flatten(c: &mut Call) -> Result<Value> {
 
 fn squeeze(c: &mut Call) -> Result<Value> {
     let x = c.input(0)?;
-    let axes = match c.ints_from(1, "axes")? {
+    // An empty input names no axis, but an empty attribute is an absent one.
+    let given = if c.optional(1)?.is_some() { c.ints_from(1, "axes")? } else { c.attrs.ints("axes")? };
+    let axes = match given {
         Some(given) => axes(&given, x.rank())?,
         None => {
             (0..x.rank()).filter(|&a| !x.shape[a].is_zero() && c.is_at_most(&x.shape[a], &Dim::ONE)).collect()

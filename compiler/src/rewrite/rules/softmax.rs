@@ -3,7 +3,7 @@
 use einfuse_ir::{Fold, Op};
 use einfuse_plan::{Affine, Axis, DType, Form, Func};
 
-use super::choices::{as_choice, may_be_huge};
+use super::choices::{as_choice, may_be_huge, only_hides};
 use super::products::as_scaled;
 use super::{Miss, OrMiss, Outcome, either_side};
 use crate::rewrite::matcher::{At, Found, Matcher, Row};
@@ -39,16 +39,12 @@ fn softmax_of(
 pub fn as_exp(m: &mut Matcher, root: &Found) -> Outcome {
     let (dtype, args) = (root.member.operation.dtype, root.args());
     dtype.is_float().or_miss()?;
-    let masked = |m: &mut Matcher, condition: &At, exponential: &At, keep_if: bool| {
-        let [score] = m.as_map(Func::Exp, exponential)?;
-        let hidden = m.number(dtype, f64::NEG_INFINITY);
-        let [first, second] = if keep_if { [score, hidden] } else { [hidden, score] };
-        Some(m.apply(Func::Select, &[condition.clone(), first, second]))
-    };
     let exponent = match root.op() {
         Op::Map(Func::Select) => [1, 2].into_iter().find_map(|kept| {
             m.as_number(&args[3 - kept]).filter(|&other| other == 0.0)?;
-            masked(m, &args[0], &args[kept], kept == 1)
+            let ([score], hidden) = (m.as_map(Func::Exp, &args[kept])?, m.number(dtype, f64::NEG_INFINITY));
+            let [first, second] = if kept == 1 { [score, hidden] } else { [hidden, score] };
+            Some(m.apply(Func::Select, &[args[0].clone(), first, second]))
         }),
         Op::Map(func @ (Func::Mul | Func::Div))
             if let (Some([a]), Some([b])) =
@@ -61,7 +57,10 @@ pub fn as_exp(m: &mut Matcher, root: &Found) -> Outcome {
         Op::Map(Func::Mul) => [0, 1].into_iter().find_map(|kept| {
             let ([score], factor) = (m.as_map(Func::Exp, &args[kept])?, &args[1 - kept]);
             if let Some((condition, numbers @ ([1.0, 0.0] | [0.0, 1.0]))) = as_choice(m, factor) {
-                return masked(m, &condition, &args[kept], numbers[0] == 1.0);
+                // A factor of 0 keeps a NaN, as adding −∞ does and a choice does not.
+                let [first, second] = numbers.map(|number| m.number(dtype, number.ln()));
+                let bias = m.apply(Func::Select, &[condition, first, second]);
+                return Some(m.apply(Func::Add, &[score, bias]));
             }
             let factor =
                 is_table_of_weights(m, factor).then(|| m.apply(Func::Log, &args[1 - kept..][..1]))?;
@@ -236,7 +235,8 @@ fn without_shift(m: &mut Matcher, scores: &At, column: Axis, depth: usize) -> Op
     wrappers.into_iter().find_map(|(func, mut args, position)| {
         let inner = without_shift(m, &args[position], column, depth)?;
         args[position] = m.convert(&inner, m.dtype(&scores));
-        if func == Func::Select || !may_be_huge(m, &inner) {
+        let masks = func == Func::Select || (func == Func::Add && only_hides(m, &args[1 - position]));
+        if masks || !may_be_huge(m, &inner) {
             return Some(m.apply(func, &args));
         }
         // With its shift, a row that is the lowest float throughout was 0 here.
@@ -274,6 +274,15 @@ fn is_shift_by_maximum(m: &mut Matcher, shift: &At, x: &At, column: Axis) -> boo
     })
 }
 
+/// Whether a choice is `a == b || isnan b ? a : b`. That is the value of `b` with the gradient of `a`, as when one of
+/// several equal maxima takes it all.
+fn only_borrows_gradient(m: &mut Matcher, choice: &Found) -> bool {
+    let (a, b) = (choice.arg(1), choice.arg(2));
+    let Some([equal, unordered]) = m.as_map(Func::Or, &choice.arg(0)) else { return false };
+    m.as_map(Func::Eq, &equal).is_some_and(|[x, y]| m.is_identical(&x, &a) && m.is_identical(&y, &b))
+        && m.as_map(Func::IsNan, &unordered).is_some_and(|[y]| m.is_identical(&y, &b))
+}
+
 /// An element, and what it is made from by scaling, clamping, masking and, if asked, adding.
 fn cores(m: &mut Matcher, at: &At, through_sums: bool) -> Vec<At> {
     let mut cores = vec![m.uncast(at)];
@@ -284,6 +293,7 @@ fn cores(m: &mut Matcher, at: &At, through_sums: bool) -> Vec<At> {
             match form.op() {
                 Op::Map(Func::Add | Func::Sub) if through_sums => inner.extend(form.args()),
                 Op::Map(Func::Detach) => inner.extend(form.args()),
+                Op::Map(Func::Select) if only_borrows_gradient(m, &form) => inner.push(form.arg(2)),
                 Op::Map(Func::Max | Func::Min | Func::Select) => {
                     let mut values = form.args().split_off(form.member.args.len() - 2);
                     values.retain(|value| !m.is_scalar(value));
