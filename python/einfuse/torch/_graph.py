@@ -59,7 +59,7 @@ def inverse(order: Sequence[int]) -> tuple[int, ...]:
 def _arithmetic(operator: str, on_booleans: str = "") -> tuple[Callable[[Value, Operand], Value], ...]:
     def apply(a: Operand, b: Operand, like: Value) -> Value:
         # PyTorch does not round a number to a 16-bit type before it computes with it.
-        if like.dtype in HALVES and not (_is_exact(a) and _is_exact(b)):
+        if like.dtype in HALVES and not all(isinstance(x, Value) or fits_halves(x) for x in (a, b)):
             return apply(a, b, like.to(torch.float32)).to(like.dtype)
         chosen = on_booleans if on_booleans and like.dtype == torch.bool else operator
         return like.graph.op(chosen, like.coerce(a), like.coerce(b))
@@ -67,11 +67,11 @@ def _arithmetic(operator: str, on_booleans: str = "") -> tuple[Callable[[Value, 
     return (lambda a, b: apply(a, b, a)), (lambda a, b: apply(b, a, a))
 
 
-def _is_exact(operand: Operand) -> bool:
-    """Whether both 16-bit float types hold it."""
-    if isinstance(operand, int | float):
-        return operand == 0 or (2**-14 <= abs(operand) < 2**15 and (math.frexp(operand)[0] * 256).is_integer())
-    return isinstance(operand, Value)
+def fits_halves(number: Number) -> bool:
+    """Whether both 16-bit float types are known to hold it exactly."""
+    if not isinstance(number, int | float):
+        return False
+    return number == 0 or (2**-14 <= abs(number) < 2**15 and (math.frexp(number)[0] * 256).is_integer())
 
 
 def _comparison(operator: str) -> Callable[[Value, Operand], Value]:
@@ -89,8 +89,6 @@ class Value:
     sources: int = 0
     # Known only for what an ATen operator takes or gives.
     shape: tuple[Length, ...] = ()
-    # For the maximum along an axis, the same with tied elements sharing the gradient, as a softmax's shift may be.
-    as_shift: Value | None = None
 
     __add__, __radd__ = _arithmetic("Add", "Or")
     __sub__, __rsub__ = _arithmetic("Sub")
@@ -129,8 +127,7 @@ class Value:
     def detach(self) -> Value:
         if not self.sources:
             return self
-        # With no gradient, ties do not matter.
-        return replace((self.as_shift or self).op(DETACH), sources=0, shape=self.shape)
+        return replace(self.op(DETACH), sources=0, shape=self.shape)
 
     def is_nan(self) -> Value:
         return self.op("IsNaN", dtype=torch.bool)
@@ -144,8 +141,7 @@ class Value:
         return self.coerce(other).where(condition, self)
 
     def reshape(self, shape: Sequence[Length]) -> Value:
-        as_shift = self.as_shift and self.as_shift.reshape(shape)
-        return replace(self.op("Reshape", shape, allowzero=1), shape=tuple(shape), as_shift=as_shift)
+        return replace(self.op("Reshape", shape, allowzero=1), shape=tuple(shape))
 
     def expand(self, shape: Sequence[Length]) -> Value:
         return replace(self.op("Expand", shape), shape=tuple(shape))

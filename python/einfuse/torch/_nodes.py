@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch._guards import detect_fake_mode
 from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_leaves
 
+from ._operators.substitutes import SUBSTITUTES
 from ._symbols import SYMBOLIC, Symbols
 
 # Their effect is already in the operators that the trace sees, or they only check lengths.
@@ -28,6 +29,8 @@ _TRANSPARENT = {
     "_assert",
     "_assert_scalar",
 }
+
+_DROPOUTS = (torch.nn.functional.dropout, torch.dropout, torch.ops.aten.dropout, torch.ops.aten.dropout.default)
 
 
 def name(node: fx.Node) -> str:
@@ -57,10 +60,46 @@ def readable(name: str) -> str:
     return re.sub(r"_(modules|parameters|buffers)_", ".", re.sub(r"^l_|_$", "", name, flags=re.I)).removeprefix("self.")
 
 
+def attribute(node: fx.Node) -> Any:
+    return operator.attrgetter(str(node.target))(node.graph.owning_module)
+
+
 def call(node: fx.Node, args: Any, kwargs: Any) -> Any:
+    if node.target in _DROPOUTS and (same := _idle_dropout(*args, **kwargs)) is not None:
+        return same
     if node.op == "call_method":
         return getattr(args[0], node.target)(*args[1:], **kwargs)
-    return node.target(*args, **kwargs)
+    return SUBSTITUTES.get(node.target, node.target)(*args, **kwargs)
+
+
+def _idle_dropout(
+    input: FakeTensor, p: float = 0.5, training: bool = True, inplace: bool = False, train: bool = True
+) -> FakeTensor | None:
+    """Eager code then returns the input itself. The decomposition that tracing would use returns a copy."""
+    return None if training and train and p != 0 else input
+
+
+def inline_regions(module: fx.GraphModule) -> None:
+    """Undoes `nested_compile_region`. It is only a hint about compile time, and PyTorch cannot run it eagerly."""
+    for child in module.children():
+        if isinstance(child, fx.GraphModule):
+            inline_regions(child)
+    graph = module.graph
+    for node in graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph):
+        region, _, *operands = node.args
+        inner = attribute(region).graph
+        copies = dict(zip(inner.find_nodes(op="placeholder"), operands, strict=True))
+        with graph.inserting_before(node):
+            results = graph.graph_copy(inner, copies)
+        for original in inner.find_nodes(op="get_attr"):
+            copies[original].target = f"{region.target}.{original.target}"
+        for user in list(node.users):
+            result = results[user.args[1]]
+            result.meta["example_value"] = user.meta["example_value"]
+            user.replace_all_uses_with(result)
+            graph.erase_node(user)
+        graph.erase_node(node)
+    module.recompile()
 
 
 def used_results(node: fx.Node, result: Any) -> Any:
@@ -89,7 +128,7 @@ def reads_float_argument(node: fx.Node) -> bool:
 def is_checkpoint(node: fx.Node) -> bool:
     if node.target is not torch.ops.higher_order.tag_activation_checkpoint:
         return False
-    return "_checkpoint_context_fn" not in getattr(node.graph.owning_module, node.args[0].target).meta
+    return "_checkpoint_context_fn" not in attribute(node.args[0]).meta
 
 
 def uses_transform(module: fx.GraphModule) -> bool:
@@ -144,6 +183,12 @@ def fake_like(example: FakeTensor) -> FakeTensor:
 def memory_of(tensor: FakeTensor) -> int:
     """A number that the tensor shares with its aliases."""
     return tensor.untyped_storage()._cdata
+
+
+def memories(nodes: Iterable[fx.Node]) -> set[int]:
+    """That of the tensors that Dynamo found the nodes to give."""
+    examples = tree_leaves([node.meta.get("example_value") for node in nodes])
+    return {memory_of(x) for x in examples if type(x) is FakeTensor and x.layout == torch.strided}
 
 
 @contextmanager

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from .._graph import Number, Operand, Unsupported, Value
-from .table import Call, Results, spells
+from .._graph import HALVES, Number, Operand, Unsupported, Value, fits_halves
+from .table import Call, Results, is_single, spells
 
 # Above this, log(1 + exp(x)) is x in float64.
 _SOFTPLUS_LIMIT = 40
@@ -59,8 +59,8 @@ _unary("round.default", _rounding(_direct("Round")))
 _unary("trunc", _rounding(_truncate))
 _unary("sign sgn", _sign)
 _unary("rsqrt", lambda x: 1 / x.op("Sqrt"))
-_unary("log2", lambda x: x.op("Log") / math.log(2))
-_unary("log10", lambda x: x.op("Log") / math.log(10))
+_unary("log2", _direct("einfuse.Log2"))
+_unary("log10", _direct("einfuse.Log10"))
 _unary("exp2", lambda x: 2**x)
 _unary("silu", lambda x: x * x.op("Sigmoid"))
 _unary("mish", lambda x: x * _softplus(x).op("Tanh"))
@@ -69,26 +69,45 @@ _unary("hardswish", lambda x: x * _hard_sigmoid(x))
 _unary("bitwise_not logical_not", _direct("Not"))
 
 
-def _pair(c: Call, a: Operand, b: Operand) -> Any:
-    """Tensors in the result's type. A number is left for `Value` to convert, at the precision that it needs."""
-    a, b = (c.value(x) if isinstance(x, Value) else x for x in (a, b))
-    return (a, b) if isinstance(a, Value) or isinstance(b, Value) else (c.value(a), b)
+def _is_wider_scalar(operand: Operand, dtype: torch.dtype) -> bool:
+    return (
+        operand.dtype != dtype and is_single(operand.shape) if isinstance(operand, Value) else not fits_halves(operand)
+    )
 
 
-def scaled(x: Any, factor: Number) -> Any:
-    return x if isinstance(factor, int | float) and factor == 1 else x * factor
+def _pair(c: Call, *operands: Operand) -> list[Value]:
+    """The operands in the result's type, or in `float32` if that has 16 bits and would narrow a scalar."""
+    are_wider = [c.dtype in HALVES and _is_wider_scalar(x, c.dtype) for x in operands]
+    dtype = torch.float32 if any(are_wider) else c.dtype
+    return [
+        c.graph.value(x if is_wider else c.value(x), dtype) for x, is_wider in zip(operands, are_wider, strict=True)
+    ]
+
+
+def _is_one(factor: Number) -> bool:
+    return isinstance(factor, int | float) and factor == 1
+
+
+def scaled(x: Value, factor: Number) -> Value:
+    return x if _is_one(factor) else x * factor
+
+
+def _terms(c: Call, a: Operand, b: Operand, alpha: Number) -> tuple[Value, Value]:
+    """`a` and `alpha * b`, which may be past the range of a 16-bit type though their sum is not."""
+    x, y = _pair(c, a, b)
+    return (x, y) if _is_one(alpha) else (x.widen(), y.widen() * c.checked(alpha))
 
 
 @spells("add")
 def _add(c: Call, a: Operand, b: Operand, alpha: Number = 1) -> Value:
-    x, y = _pair(c, a, b)
-    return x + scaled(y, alpha)
+    x, y = _terms(c, a, b, alpha)
+    return x + y
 
 
 @spells("sub")
 def _subtract(c: Call, a: Operand, b: Operand, alpha: Number = 1) -> Value:
-    x, y = _pair(c, a, b.as_shift or b if isinstance(b, Value) else b)
-    return x - scaled(y, alpha)
+    x, y = _terms(c, a, b, alpha)
+    return x - y
 
 
 @spells("rsub")
@@ -107,18 +126,22 @@ def _divide(c: Call, a: Operand, b: Operand, rounding_mode: str | None = None) -
     if rounding_mode == "floor":
         return _floor_divide(c, a, b)
     x, y = _pair(c, a, b)
-    return _rounding(_truncate)(x / y) if rounding_mode else x / y
+    return _rounding(_truncate)(_level(x) / _level(y)) if rounding_mode else x / y
+
+
+def _level(x: Value) -> Value:
+    """Itself with the slope 0, even where what follows has no finite one."""
+    return x.where(x < x, x.detach()) if x.sources else x
 
 
 @spells("floor_divide")
 def _floor_divide(c: Call, a: Operand, b: Operand) -> Value:
-    x, y = c.value(a).widen(), c.value(b).widen()
-    quotient = (x - x.op("Mod", y)) / y
-    if not c.dtype.is_floating_point:
-        return quotient
-    # Taking the remainder first makes 1 // 0.1 equal 9, as in Python.
-    by_infinity = x.coerce(-1).where(x * y < 0, (x / y).op("Floor"))
-    return quotient.op("Round").unless(y.equals(0), (x / y).op("Floor")).unless(_is_infinite(y), by_infinity)
+    x, y = (_level(each).widen() for each in _pair(c, a, b))
+    # Taking the remainder first makes 1 // 0.1 equal 9, as in Python. With the dividend's sign, it cannot overflow.
+    rest = x.op("Mod", y, fmod=1)
+    truncated = (x - rest) / y
+    quotient = truncated.where(rest.equals(0) | (rest < 0).equals(y < 0), truncated - 1)
+    return quotient.unless(y.equals(0), x / y).op("Round") if c.dtype.is_floating_point else quotient
 
 
 def _binary(names: str, operator: str, **attributes: Any) -> None:
@@ -136,37 +159,50 @@ _binary("bitwise_right_shift __rshift__", "BitShift", direction="RIGHT")
 
 @spells("pow")
 def _power(c: Call, base: Operand, exponent: Operand) -> Value:
-    x, y = _pair(c, base, exponent)
-    if isinstance(y, int | float) and y in (0.5, -0.5, -1) and c.dtype.is_floating_point:
-        return 1 / x if y == -1 else x.op("Sqrt") if y > 0 else 1 / x.op("Sqrt")
+    x, y = _pair(c, base, c.checked(exponent))
+    if isinstance(exponent, int | float):
+        if exponent < 0 and not c.dtype.is_floating_point:
+            raise Unsupported("it raises integers to a negative power")
+        if exponent in (0.5, -0.5, -1):
+            return 1 / x if exponent == -1 else x.op("Sqrt") if exponent > 0 else 1 / x.op("Sqrt")
     return x**y
 
 
-def _extreme(names: str, operator: str) -> None:
-    @spells(names)
-    def extreme(c: Call, a: Value, b: Value) -> Value:
-        x, y = c.value(a), c.value(b)
-        result = x.op(operator, y)
-        # At a tie PyTorch gives half the gradient even if the other operand takes none.
-        return result.unless(x.equals(y), x * 0.5 + y * 0.5) if bool(x.sources) != bool(y.sources) else result
+def _extreme(x: Value, operator: str, y: Value) -> Value:
+    result = x.op(operator, y)
+    # At a tie PyTorch gives half the gradient even if the other operand takes none.
+    return result.unless(x.equals(y), x * 0.5 + y * 0.5) if bool(x.sources) != bool(y.sources) else result
 
 
-_extreme("maximum", "Max")
-_extreme("minimum", "Min")
+spells("maximum")(lambda c, a, b: _extreme(c.value(a), "Max", c.value(b)))
+spells("minimum")(lambda c, a, b: _extreme(c.value(a), "Min", c.value(b)))
+
+
+@torch.inference_mode(False)
+def _clamp_favours_its_input() -> bool:
+    """Whether an element at a limit keeps its whole gradient, as in PyTorch 2.11. In later ones it has none against
+    a number, and shares it with a tensor."""
+    zero = torch.zeros((), device="cpu", requires_grad=True)
+    slope: Any = zero.clamp(min=0).grad_fn
+    return bool(slope(torch.ones_like(zero)))
+
+
+_CLAMP_FAVOURS_ITS_INPUT = _clamp_favours_its_input()
 
 
 @spells("clamp clamp_min")
 def _clamp(c: Call, x: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
     x = c.value(x)
     for given, operator, is_beyond in [(min, "Max", Value.__lt__), (max, "Min", Value.__gt__)]:
-        if given is not None:
-            limit = c.value(given)
-            # An element at the limit keeps its gradient.
-            x = (
-                x.unless(is_beyond(x, limit) | limit.is_nan(), limit)
-                if x.sources | limit.sources
-                else x.op(operator, limit)
-            )
+        if given is None:
+            continue
+        limit = c.value(c.checked(given))
+        if not _CLAMP_FAVOURS_ITS_INPUT:
+            x = _extreme(x, operator, limit) if isinstance(given, Value) else x.op(operator, limit)
+        elif x.sources | limit.sources:
+            x = x.unless(is_beyond(x, limit) | limit.is_nan(), limit)
+        else:
+            x = x.op(operator, limit)
     return x
 
 
@@ -208,7 +244,7 @@ def _where(c: Call, condition: Value, a: Value, b: Value) -> Value:
 
 @spells("masked_fill")
 def _masked_fill(c: Call, x: Value, mask: Value, fill: Operand) -> Value:
-    return x.unless(mask, fill)
+    return x.unless(mask, c.checked(fill))
 
 
 @spells("nan_to_num")
@@ -235,6 +271,7 @@ def _leaky_relu(c: Call, x: Value, slope: Operand = 0.01) -> Value:
 
 @spells("elu")
 def _elu(c: Call, x: Value, alpha: Number = 1, scale: Number = 1, input_scale: Number = 1) -> Value:
+    x = x.widen()
     return x.where(x > 0, (x.unless(x > 0, 0) * input_scale).op("Expm1") * alpha) * scale
 
 
@@ -245,12 +282,12 @@ def _celu(c: Call, x: Value, alpha: Number = 1) -> Value:
 
 @spells("hardtanh")
 def _hard_tanh(c: Call, x: Value, min_val: Number = -1, max_val: Number = 1) -> Value:
-    return x.op("Clip", x.coerce(min_val), x.coerce(max_val))
+    return x.op("Clip", c.value(c.checked(min_val)), c.value(c.checked(max_val)))
 
 
 @spells("threshold")
 def _threshold(c: Call, x: Value, threshold: Number, value: Number) -> Value:
-    return x.unless(x <= threshold, value)
+    return x.unless(x.widen() <= c.checked(threshold), c.checked(value))
 
 
 @spells("softplus")

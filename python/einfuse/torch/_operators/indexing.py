@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from .._graph import Length, Operand, Unsupported, Value, inverse
+from .._graph import Length, Number, Operand, Unsupported, Value, inverse
+from .elementwise import scaled
 from .table import Call, Results, axis_of, spells, with_axis
 
 
-def _strict(positions: Value, length: Length) -> Value:
-    """ONNX counts a negative position from the end. Where PyTorch does not, this moves it out of range."""
-    wide = positions.to(torch.int64)
-    return wide.unless(wide < 0, wide - length)
+def _strict(positions: Value) -> Value:
+    """ONNX counts a negative position from the end. These operators of PyTorch's refuse one."""
+    return replace(positions.op("einfuse.Unwrapped", dtype=torch.int64), shape=positions.shape)
 
 
 @spells("embedding")
@@ -24,7 +24,7 @@ def _embedding(
 ) -> Value:
     if table.sources and (scale_grad_by_freq or sparse):
         raise Unsupported("its gradient is sparse or scaled")
-    rows = table.op("Gather", _strict(ids, table.shape[0]))
+    rows = table.op("Gather", _strict(ids))
     if padding_idx < 0 or not table.sources:
         return rows
     return rows.unless(ids.equals(padding_idx).reshape([*ids.shape, 1]), rows.detach())
@@ -32,32 +32,31 @@ def _embedding(
 
 @spells("index_select")
 def _index_select(c: Call, x: Value, dim: int, positions: Value) -> Value:
-    x = with_axis(x)
-    return x.op("Gather", _strict(positions, x.shape[dim]), axis=dim).reshape(c.shape)
+    return with_axis(x).op("Gather", _strict(positions), axis=dim).reshape(c.shape)
 
 
-def _elements(x: Value, dim: int, positions: Value) -> tuple[Value, Value]:
+def _elements(x: Value, positions: Value) -> tuple[Value, Value]:
     x, positions = with_axis(x), with_axis(positions)
     if x.rank != positions.rank:
         raise Unsupported("its index is empty and of another rank")
-    return x, _strict(positions, x.shape[dim])
+    return x, _strict(positions)
 
 
 @spells("gather")
 def _gather(c: Call, x: Value, dim: int, positions: Value, sparse_grad: bool = False) -> Value:
     if sparse_grad:
         raise Unsupported("its gradient is sparse")
-    table, places = _elements(x, dim, positions)
+    table, places = _elements(x, positions)
     return table.op("GatherElements", places, axis=dim).reshape(c.shape)
 
 
 @spells("scatter.src scatter.value")
 def _scatter(c: Call, x: Value, dim: int, positions: Value, source: Operand, reduction: str = "none") -> Value:
-    (table, places), shape = _elements(x, dim, positions), with_axis(positions).shape
+    (table, places), shape = _elements(x, positions), with_axis(positions).shape
     if isinstance(source, Value):
         updates = with_axis(source).op("Slice", [0] * len(shape), shape)
     else:
-        updates = c.value(source).expand(shape)
+        updates = c.value(c.checked(source)).expand(shape)
     return table.op("ScatterElements", places, updates, axis=dim, reduction=reduction).reshape(c.shape)
 
 
@@ -81,7 +80,7 @@ def _index_fill(c: Call, x: Value, dim: int, positions: Value, fill: Operand) ->
     length, marks = table.shape[dim], c.graph.full(count, 1, torch.int32)
     is_filled = c.graph.full([length], 0, torch.int32).op("ScatterElements", positions.reshape(count), marks) > 0
     spread = [length, *[1] * (table.rank - 1 - axis_of(x, dim))]
-    return table.unless(is_filled.reshape(spread), fill).reshape(c.shape)
+    return table.unless(is_filled.reshape(spread), c.checked(fill)).reshape(c.shape)
 
 
 @dataclass
@@ -137,12 +136,26 @@ def _index_put(c: Call, x: Value, indices: Sequence[Value | None], values: Value
     return result.permute(inverse(indexing.order))
 
 
+def _put_slices(c: Call, x: Value, dim: int, positions: Value, source: Value, accumulate: bool) -> Value:
+    table, axis, count = with_axis(x), axis_of(x, dim), math.prod(positions.shape)
+    slices = source.reshape([*table.shape[:axis], count, *table.shape[axis + 1 :]])
+    indices = [*[None] * axis, _strict(positions.reshape([count]))]
+    return _index_put(c, table, indices, slices, accumulate).reshape(c.shape)
+
+
+@spells("index_add.default")
+def _index_add(c: Call, x: Value, dim: int, positions: Value, source: Value, alpha: Number = 1) -> Value:
+    return _put_slices(c, x, dim, positions, scaled(source, c.checked(alpha)), True)
+
+
+spells("index_copy.default")(lambda c, x, dim, positions, source: _put_slices(c, x, dim, positions, source, False))
+
+
 @spells("nll_loss_forward nll_loss2d_forward")
 def _likelihood_loss(
     c: Call, x: Value, targets: Value, weight: Value | None, reduction: int, ignore_index: Length
 ) -> Results:
     if x.rank == 1:
         x, targets = x.reshape([1, *x.shape]), targets.reshape([1])
-    classes = _strict(targets, x.shape[1]).unless(targets.to(torch.int64).equals(ignore_index), ignore_index)
     options = {"ignore_index": int(ignore_index), "reduction": ["none", "mean", "sum"][reduction]}
-    return x.op("NegativeLogLikelihoodLoss", classes, weight, **options).reshape(c.shape), None
+    return x.op("NegativeLogLikelihoodLoss", targets, weight, **options).reshape(c.shape), None

@@ -55,7 +55,7 @@ def _convolution(
 @spells("grid_sampler_2d grid_sampler_3d")
 def _sample(c: Call, x: Value, grid: Value, mode: int, padding: int, align_corners: bool) -> Value:
     options = {"mode": ["linear", "nearest", "cubic"][mode], "padding_mode": ["zeros", "border", "reflection"][padding]}
-    return x.op("GridSample", grid, align_corners=int(align_corners), **options)
+    return x.op("einfuse.GridSample", grid, align_corners=int(align_corners), **options)
 
 
 def _or_full(given: Value | None, shape: Sequence[Length], fill: int, like: Value) -> Value:
@@ -95,7 +95,7 @@ def _group_norm(
     return x.op("GroupNormalization", scale, shift, num_groups=groups, epsilon=float(eps)), None, None
 
 
-@spells("_native_batch_norm_legit.default")
+@spells("_native_batch_norm_legit.default _native_batch_norm_legit_functional")
 def _batch_norm(
     c: Call,
     x: Value,

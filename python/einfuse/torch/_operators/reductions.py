@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, TypeAlias
 
 import torch
@@ -60,11 +59,14 @@ def _extreme(name: str) -> None:
 
     @spells(f"{name}.dim")
     def with_position(c: Call, x: Value, dim: int, keepdim: bool = False) -> Results:
-        first = with_axis(x).op(f"Arg{name.title()}", dtype=torch.int64, axis=dim)
-        extreme = fold(x, f"Reduce{name.title()}", _axes(x, dim))
+        rows = with_axis(x)
+        first = rows.op(f"Arg{name.title()}", dtype=torch.int64, axis=dim)
+        extreme = fold(rows, f"Reduce{name.title()}", _axes(rows, dim))
         if x.sources:
-            # The first of tied elements takes the whole gradient.
-            extreme = replace(with_axis(x).op("GatherElements", first, axis=dim), as_shift=extreme)
+            # The first of tied elements takes the whole gradient. The choice always falls on it, and is there so
+            # that the compiler can tell that the value is a maximum, which a softmax may be shifted by.
+            picked, extreme = rows.op("GatherElements", first, axis=dim), extreme.detach()
+            extreme = picked.where(picked.equals(extreme) | extreme.is_nan(), extreme)
         return extreme.reshape(c.shape), first.reshape(c.shape)
 
 

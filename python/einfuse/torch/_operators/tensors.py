@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from .._graph import Length, Number, Operand, Value
-from .table import Call, axis_of, spells
+from .._graph import HALVES, Length, Number, Operand, Value
+from .table import Call, is_single, spells
 
 _BEFORE_THE_START = -(2**63)
 
@@ -19,7 +19,12 @@ spells("empty.memory_format empty_like empty_strided new_empty new_empty_strided
     lambda c, *shape, **options: c.full(0)
 )
 spells("ones ones_like new_ones")(lambda c, *shape, **options: c.full(1))
-spells("full full_like new_full fill scalar_tensor")(lambda c, *arguments, **options: c.full(arguments[-1]))
+
+
+@spells("full full_like new_full fill scalar_tensor")
+def _full(c: Call, *arguments: Any, **options: Any) -> Value:
+    # A lone 16-bit float may overflow, which is how `where` takes a number.
+    return c.full(arguments[-1] if c.dtype in HALVES and is_single(c.shape) else c.checked(arguments[-1]))
 
 
 @spells("arange")
@@ -59,10 +64,18 @@ spells("triu")(lambda c, x, diagonal=0: x.op("Trilu", c.graph.value(diagonal, to
 
 
 def _pad(x: Value, amounts: Sequence[Length], mode: str, fill: Operand = 0) -> Value:
-    axes = [axis_of(x, -1 - position) for position in range(len(amounts) // 2)]
+    axes = [-1 - position for position in range(len(amounts) // 2)]
     return x.op("Pad", [*amounts[::2], *amounts[1::2]], x.coerce(fill), axes, mode=mode) if axes else x
 
 
-spells("constant_pad_nd")(lambda c, x, amounts, value=0: _pad(x, amounts, "constant", value))
-spells("reflection_pad1d reflection_pad2d reflection_pad3d")(lambda c, x, amounts: _pad(x, amounts, "reflect"))
-spells("replication_pad1d replication_pad2d replication_pad3d")(lambda c, x, amounts: _pad(x, amounts, "edge"))
+def _extend(x: Value, amounts: Sequence[Length], mode: str) -> Value:
+    """ONNX crops first. PyTorch pads one side with elements that it crops from the other."""
+    if all(amount >= 0 for amount in amounts):
+        return _pad(x, amounts, mode)
+    padded = _pad(x, [max(amount, 0) for amount in amounts], mode)
+    return _pad(padded, [min(amount, 0) for amount in amounts], "constant")
+
+
+spells("constant_pad_nd")(lambda c, x, amounts, value=0: _pad(x, amounts, "constant", c.checked(value)))
+spells("reflection_pad1d reflection_pad2d reflection_pad3d")(lambda c, x, amounts: _extend(x, amounts, "reflect"))
+spells("replication_pad1d replication_pad2d replication_pad3d")(lambda c, x, amounts: _extend(x, amounts, "edge"))

@@ -1,0 +1,55 @@
+"""Functions to trace in place of those that PyTorch expands, for fake tensors, into something unlike eager code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+from torch.nn import functional as F
+
+
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """Each class is looked up, which refuses one out of range."""
+    if num_classes <= 0 or tensor.dtype != torch.int64:
+        return F.one_hot(tensor, num_classes)
+    classes = torch.arange(num_classes, device=tensor.device)
+    return (classes.index_select(0, tensor.flatten()).view(*tensor.shape, 1) == classes).long()
+
+
+def _rounded_factors(image: Tensor, lengths: Sequence[int], mode: str) -> tuple[int, ...]:
+    """If an axis grows by one of these, the kernel that eager code picks ignores the scale that was asked for."""
+    if mode in ("linear", "bilinear", "trilinear"):
+        return (1,) if image.is_cpu or image.shape[2:] == tuple(lengths) else ()
+    if mode != "nearest":
+        return ()
+    if not image.is_cpu:
+        return (1,) if len(lengths) == 2 else ()
+    is_by_channel = suggest_memory_format(image) != torch.contiguous_format and image.shape[1] > 3
+    return (1, 2) if is_by_channel or (len(lengths) == 2 and sum(lengths) <= 128) else ()
+
+
+def _interpolate(
+    input: Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Tensor:
+    given = input.shape[2:]
+    scales = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * len(given)
+    if scale_factor is not None and not antialias and any(scale % 1 for scale in scales):
+        lengths = [torch.sym_int(length * scale) for length, scale in zip(given, scales, strict=True)]
+        factors = _rounded_factors(input, lengths, mode)
+        scale_factor = [
+            next((float(factor) for factor in factors if new == old * factor), scale)
+            for old, new, scale in zip(given, lengths, scales, strict=True)
+        ]
+    return F.interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
+
+
+SUBSTITUTES: dict[Any, Callable[..., Tensor]] = {F.one_hot: _one_hot, F.interpolate: _interpolate}
