@@ -1,5 +1,7 @@
 //! onnxruntime's own operators, which its model builder writes into published language models.
 
+use std::fmt::Display;
+
 use einfuse_ir::{Error, Result, Value, ensure};
 use einfuse_plan::{Affine, DType, Dim, Scalar};
 
@@ -24,15 +26,17 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("SimplifiedLayerNormalization", 2..=2, "axis epsilon stash_type", rms_norm),
     many("SkipLayerNormalization", 3..=5, "epsilon", |c| skip_norm(c, true)).domain(DOMAIN),
     many("SkipSimplifiedLayerNormalization", 3..=4, "epsilon", |c| skip_norm(c, false)).domain(DOMAIN),
-    one("RotaryEmbedding", 4..=4, "interleaved num_heads rotary_embedding_dim", rotary_embedding)
+    one("RotaryEmbedding", 4..=4, "interleaved is_packed_batching num_heads rotary_embedding_dim scale", rotary_embedding)
         .domain(DOMAIN),
-    one("MatMulNBits", 3..=6, "K N accuracy_level bits block_size", packed_matmul)
+    one("MatMulNBits", 3..=6, "K N accuracy_level bits block_size weight_prepacked", packed_matmul)
         .domain(DOMAIN)
         .note("2, 4 or 8 bits, without `g_idx`. The weights are unpacked to floats, so it saves no memory."),
     many(
         "GroupQueryAttention",
         7..=17,
-        "do_rotary kv_num_heads local_window_size num_heads rotary_interleaved scale softcap",
+        "causal do_rotary k_norm_epsilon k_quant_type kv_cache_bit_width kv_num_heads local_window_size num_heads \
+         q_norm_epsilon qk_norm_epsilon qk_output rotary_interleaved scale sliding_window_cache smooth_softmax \
+         softcap v_quant_type",
         group_query_attention,
     )
     .domain(DOMAIN)
@@ -51,6 +55,17 @@ fn refuse_inputs(c: &Call, positions: std::ops::Range<usize>) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Refuses an attribute unless it is absent, or has one of the values at which it changes nothing.
+fn refuse_unless<T: PartialEq + Display>(name: &str, given: Option<T>, idle: &[T]) -> Result<()> {
+    match given.filter(|value| !idle.contains(value)) {
+        Some(value) => Err(Error::Unsupported(format!(
+            "attribute `{name}` is {value}, and only {} is supported",
+            idle[0]
+        ))),
+        None => Ok(()),
+    }
 }
 
 fn skip_norm(c: &mut Call, centres: bool) -> Result<Vec<Value>> {
@@ -84,6 +99,8 @@ fn rotate_at(
 }
 
 fn rotary_embedding(c: &mut Call) -> Result<Value> {
+    refuse_unless("scale", c.attrs.float("scale")?, &[1.0])?;
+    refuse_unless("is_packed_batching", c.attrs.int("is_packed_batching")?, &[0])?;
     let [given, positions, cos, sin] = c.inputs()?;
     let turned = &extents::<2>("the table of cosines", cos)?[1] * 2;
     let stated = c.attrs.int_or("rotary_embedding_dim", 0)?;
@@ -133,6 +150,7 @@ fn unpack(c: &mut Call, bytes: &Value, bits: i64, [rows, count]: [&Dim; 2]) -> R
 fn packed_matmul(c: &mut Call) -> Result<Value> {
     let [x, packed, scales] = c.inputs()?;
     refuse_inputs(c, 4..5)?;
+    refuse_unless("weight_prepacked", c.attrs.int("weight_prepacked")?, &[0])?;
     let [depth, columns, block] =
         ["K", "N", "block_size"].map(|name| c.attrs.required(name, Attributes::int));
     let (depth, columns, block, bits) =
@@ -175,7 +193,19 @@ fn heads_of(c: &mut Call) -> Result<Vec<Value>> {
 }
 
 fn group_query_attention(c: &mut Call) -> Result<Vec<Value>> {
+    // The norms' epsilons and the cache's bit width mean nothing without these inputs.
     refuse_inputs(c, 11..17)?;
+    for (name, idle) in [
+        ("causal", &[1][..]),
+        ("qk_output", &[0]),
+        ("sliding_window_cache", &[0]),
+        ("smooth_softmax", &[0, -1]),
+    ] {
+        refuse_unless(name, c.attrs.int(name)?, idle)?;
+    }
+    for name in ["k_quant_type", "v_quant_type"] {
+        refuse_unless(name, c.attrs.text(name)?, &["NONE"])?;
+    }
     let mut operands = heads_of(c)?;
     let [batch, _, length, _] = extents("Q", &operands[0])?.clone();
     let total = c.input(6)?;
