@@ -5,7 +5,7 @@
 //   Math, Q, K, V, Finish                         see product.cuh, tile.cuh and epilogue.cuh; V's depth is the keys
 //   QUERIES, KEYS, DEPTH, WIDTH, WARPS            a block's tile
 //   WHOLE_DEPTH                                   whether DEPTH covers a head, so that Q stays in shared memory
-//   SPLITS, SKIPS, ZERO_NAN_ROWS                  see split.cuh, mask.cuh and softmax.cuh
+//   SPLITS, SKIPS, CLEARED                        see split.cuh, mask.cuh and probability.cuh
 //   queries(), keys(), depth(), width()           the extents
 //   score(batch, query, key, product), scale()    the score is the product of these two
 //   dropout(batch, query, key)                    what a probability is multiplied by, which may be just 1
@@ -161,7 +161,7 @@ template <class S> struct Flash {
                 step.keep_statistics(batch, query(i), rows[i].max * step.scale(), rows[i].log_sum());
             }
             EACH(Values::OWN_COLUMNS)
-                values.value[i][e] = rows[i].template normalise<S::ZERO_NAN_ROWS>(values.value[i][e]);
+                values.value[i][e] = rows[i].template normalise<S::CLEARED>(values.value[i][e]);
         }
         await_copies<0>();
         Results::put(values, 0, first_row, 0);

@@ -14,7 +14,7 @@
 //   WHOLE                                          whether DEPTH and WIDTH cover a head
 //   SUMS_DEEP, SUMS_WIDE, KEEPS_OPERANDS           what is wanted: dQ or dK, dV, and gradients of the score's operands
 //   DeepFinish, finish_deep(), and likewise wide   see epilogue.cuh
-//   score(), scale(), dropout(), ZERO_NAN_ROWS     as in attention.cuh
+//   score(), scale(), dropout(), CLEARED           as in attention.cuh
 //   HAS_SLOPE, slope(batch, query, key, product)   a constant slope is left to `finish_deep`
 //   keep_operands(batch, query, key, product, dS)
 //   row_max(), row_log_sum(), row_dot()            of a batch and a query
@@ -121,8 +121,8 @@ template <class S> struct Gradient {
 
     DEVICE Known recall(int batch, int query) const {
         if (query >= step.queries()) return Known::of_zeros();
-        return Known::template of<S::ZERO_NAN_ROWS>(step.row_max(batch, query), step.row_log_sum(batch, query),
-                                                    step.row_dot(batch, query));
+        return Known::template of<S::CLEARED>(step.row_max(batch, query), step.row_log_sum(batch, query),
+                                              step.row_dot(batch, query));
     }
 
     // Whether every element of the warp's part of a tile exists and lies in the band.
@@ -233,7 +233,7 @@ template <class S> struct Gradient {
             add_scores(scores, stage);
             if constexpr (NEEDS_SCORE_GRADS) add_grads(grads, stage);
             if (more && fetches_known()) {
-                const Known recalled = Known::template of<S::ZERO_NAN_ROWS>(max, log_sum, dot);
+                const Known recalled = Known::template of<S::CLEARED>(max, log_sum, dot);
                 stage.other().known()[threadIdx.x] = query == next.first + threadIdx.x ? recalled : Known::of_zeros();
             }
             accumulate(scores, grads, stop, stage);

@@ -2,6 +2,14 @@
 #pragma once
 #include "func.cuh"
 
+// The rows that give zeros where their softmax is NaN: none, those whose scores are all -inf, or all of them.
+enum class ClearedRows { None, Empty, Nan };
+
+template <ClearedRows CLEARED, class T> DEVICE bool is_cleared(T max) {
+    if constexpr (CLEARED == ClearedRows::Nan) return !(fabs(max) < infinity<T>());
+    else return CLEARED == ClearedRows::Empty && max == -infinity<T>();
+}
+
 // What a gradient needs to know of a query. It is read from shared memory as one vector.
 template <class T> struct alignas(16) Statistics {
     // Exponents are in base 2 for f32.
@@ -14,10 +22,10 @@ template <class T> struct alignas(16) Statistics {
 
     static DEVICE Statistics of_zeros() { return {0, 0, 0, -infinity<T>()}; }
 
-    template <bool ZERO_NAN_ROWS> static DEVICE Statistics of(T max, T log_sum, T dot) {
+    template <ClearedRows CLEARED> static DEVICE Statistics of(T max, T log_sum, T dot) {
         if (fabs(max) < infinity<T>()) return {max, log_sum * BASE, dot, 0};
         const T nan = T(__int_as_float(0x7fffffff));
-        return ZERO_NAN_ROWS ? of_zeros() : Statistics{nan, nan, dot, nan};
+        return is_cleared<CLEARED>(max) ? of_zeros() : Statistics{nan, nan, dot, nan};
     }
 
     // The score is rounded as the maximum was, and the difference comes first, as in `softmax_weight`.

@@ -1,6 +1,7 @@
 // The online softmax of attention. Scores are held before their last constant factor, the step's `scale()`.
 #pragma once
 #include "fold.cuh"
+#include "probability.cuh"
 
 // exp(scale * (score - max)). The difference comes first: the lowest f32 times log2(e) would overflow, and a row
 // masked by it throughout must come out uniform. This order also keeps huge scores exact.
@@ -35,9 +36,9 @@ template <class T> struct Row {
 
     DEVICE void complete() { sum = across_lanes(sum, 4, Sum()); }
 
-    // Where the softmax is NaN, the sum is 0 or NaN, and this gives NaN unless zeros are asked for.
-    template <bool ZERO_NAN_ROWS> DEVICE T normalise(T weighted) const {
-        return ZERO_NAN_ROWS && !(sum > 0) ? T(0) : weighted * (1 / sum);
+    // Where the softmax is NaN, the sum is 0 or NaN, and this gives NaN unless the row is cleared.
+    template <ClearedRows CLEARED> DEVICE T normalise(T weighted) const {
+        return is_cleared<CLEARED>(max) ? T(0) : weighted * (1 / sum);
     }
 
     DEVICE T log_sum() const { return max == infinity<T>() ? T(0) : log(sum); }

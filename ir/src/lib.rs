@@ -12,7 +12,9 @@ mod facts;
 mod graph;
 pub mod limits;
 mod node;
+mod phases;
 pub mod reference;
+pub mod rounding;
 mod source;
 mod space;
 
@@ -24,5 +26,6 @@ pub use graph::{Binding, Graph, Origin};
 pub use node::{
     Addressing, Attention, AttentionGrad, Contraction, Fold, Node, NodeId, Op, Part, Read, ScoreOp,
 };
+pub use phases::Phases;
 pub use source::{InputSpec, Request, Signature, Source, build, build_with};
 pub use space::{Compacted, Space};

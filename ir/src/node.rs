@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use einfuse_plan::{Affine, Axis, Bound, DType, Dim, Form, Func, Reduction, Scalar, Stored, Symbol};
+use einfuse_plan::{
+    Affine, Axis, Bound, ClearedRows, DType, Dim, Form, Func, Reduction, Scalar, Stored, Symbol,
+};
 use smallvec::SmallVec;
 
 use crate::Access;
@@ -123,8 +125,7 @@ pub struct Attention {
     pub reads: Vec<Affine>,
     /// Each reads only earlier ones, and the last is the score.
     pub score: Vec<(ScoreOp, DType)>,
-    /// Whether a row whose softmax is NaN gives zeros.
-    pub zero_nan_rows: bool,
+    pub cleared: ClearedRows,
     /// The operand that multiplies the probabilities.
     pub dropout: Option<usize>,
 }

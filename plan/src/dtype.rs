@@ -44,6 +44,11 @@ impl DType {
         matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64)
     }
 
+    /// Whether this is a 16-bit float.
+    pub fn is_half(self) -> bool {
+        matches!(self, Self::F16 | Self::Bf16)
+    }
+
     pub fn is_integer(self) -> bool {
         !self.is_float() && self != Self::Bool
     }
@@ -54,7 +59,7 @@ impl DType {
 
     /// The type that arithmetic on this one is done in: 16-bit floats are for storage only.
     pub fn computed(self) -> Self {
-        if matches!(self, Self::F16 | Self::Bf16) { Self::F32 } else { self }
+        if self.is_half() { Self::F32 } else { self }
     }
 
     pub fn name(self) -> &'static str {

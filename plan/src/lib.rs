@@ -31,8 +31,8 @@ pub use func::{Func, Reduction};
 pub use plan::{Buffer, BufferId, Place, Plan, Port, Stored, Target, Weight};
 pub use program::{Inst, Lookup, Op, Operand, Program, Reg, Store};
 pub use step::{
-    Attention, AttentionGrad, Band, ClearedRows, Conv, Form, Grads, Kernel, KeyRange, Loop, Math, Matmul, Pass, Scan,
-    Step, Window,
+    Attention, AttentionGrad, Band, ClearedRows, Conv, Form, Grads, Kernel, KeyRange, Loop, Math, Matmul,
+    Pass, Scan, Step, Window,
 };
 pub use symbol::Symbol;
 pub use tensor::{Element, Tensor};

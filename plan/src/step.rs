@@ -159,13 +159,12 @@ pub struct Attention {
     pub v: Operand,
     pub math: Math,
     /// Runs at each batch, query and key; its last value is the score. It has no stores or reductions. A score
-    /// may be −∞ or the lowest `f32`; a row with a NaN or +∞ score gives NaN.
+    /// may be −∞ or the lowest `f32`; a row with a NaN or +∞ score has a softmax of NaN.
     pub score: Program,
     /// Scores outside the band are −∞, whatever `score` gives.
     pub band: Option<Band>,
     pub key_range: Option<KeyRange>,
-    /// What a row gives when its softmax is NaN, as when every score is −∞: zeros, or else NaN.
-    pub zero_nan_rows: bool,
+    pub cleared: ClearedRows,
     /// Runs at each batch, query and key, with no product, stores or reductions. Its last value multiplies the
     /// probability after the softmax, and so leaves the row statistics alone.
     pub dropout: Option<Program>,
@@ -175,6 +174,30 @@ pub struct Attention {
     pub row_max: Option<Operand>,
     /// Where each row's `ln Σ exp(score − m)` goes: −∞ if `m` is, and 0 if `m` is +∞.
     pub row_log_sum: Option<Operand>,
+}
+
+/// The rows of an attention that give zeros where their softmax is NaN, and pass no gradient.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum ClearedRows {
+    #[default]
+    None,
+    /// Those with no visible key: every score is −∞.
+    Empty,
+    /// Those, and the ones with a score that is NaN or +∞.
+    Nan,
+}
+
+impl ClearedRows {
+    pub const ALL: [Self; 3] = [Self::None, Self::Empty, Self::Nan];
+
+    /// Whether a row with this greatest score is cleared.
+    pub fn includes(self, max: f64) -> bool {
+        match self {
+            Self::None => false,
+            Self::Empty => max == f64::NEG_INFINITY,
+            Self::Nan => !max.is_finite(),
+        }
+    }
 }
 
 /// The keys `first ≤ j ≤ last` that a query sees. There is one key axis, and `j` is its coordinate.
@@ -200,7 +223,7 @@ pub struct KeyRange {
 /// One of the two launches of an attention's gradient. Each recomputes, for every query and key it needs:
 ///
 /// ```text
-/// P  = exp((score − row_max) − row_log_sum)     0 outside the band, and in a NaN row if `zero_nan_rows`
+/// P  = exp((score − row_max) − row_log_sum)     0 outside the band, and in a cleared row
 /// dS = P · (dropout · Σ_width output_grad·v − row_dot)
 /// dQ = Σ_keys dS·slope·k      dK = Σ_queries dS·slope·q      dV = Σ_queries P·dropout·output_grad
 /// ```

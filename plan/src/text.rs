@@ -3,8 +3,8 @@
 use std::fmt::Write;
 
 use crate::{
-    Affine, Arena, Attention, Axis, BufferId, Form, Func, Grads, Kernel, Lookup, Math, Op, Operand, Place,
-    Plan, Program, Sizes, Step,
+    Affine, Arena, Attention, Axis, BufferId, ClearedRows, Form, Func, Grads, Kernel, Lookup, Math, Op,
+    Operand, Place, Plan, Program, Sizes, Step,
 };
 
 /// A size such as `1.5 MiB`.
@@ -146,7 +146,11 @@ impl Plan {
             Kernel::Attention(kernel) => {
                 let mut lines = self.scores(kernel);
                 let keep = if kernel.dropout.is_some() { "keep * " } else { "" };
-                let guard = if kernel.zero_nan_rows { ", or 0 for a NaN row" } else { "" };
+                let guard = match kernel.cleared {
+                    ClearedRows::None => "",
+                    ClearedRows::Empty => ", or 0 for an empty row",
+                    ClearedRows::Nan => ", or 0 for a NaN row",
+                };
                 lines.push(format!("sum = Σ softmax(score) * {keep}{}{guard}", read(&kernel.v)));
                 lines.extend(kernel.row_max.iter().map(|to| format!("{} = max(score)", read(to))));
                 lines.extend(

@@ -144,7 +144,7 @@ impl<'g> Lowering<'g> {
             score: program(regs[attention.score.len() - 1]),
             band: None,
             key_range: None,
-            zero_nan_rows: attention.zero_nan_rows,
+            cleared: attention.cleared,
             dropout: dropout.map(program),
             epilogue: Program::default(),
             row_max: None,

@@ -14,6 +14,14 @@ impl Code {
         self.insts.len()
     }
 
+    /// The number of instructions that do not just round, so that rounding a value does not move it to another step.
+    pub fn work(&self) -> usize {
+        self.insts
+            .iter()
+            .filter(|inst| !matches!(inst.op, Op::Apply(Func::Cast(to), _) if to.is_half()))
+            .count()
+    }
+
     pub fn op(&self, reg: Reg) -> &Op {
         &self.insts[reg].op
     }
@@ -159,6 +167,7 @@ impl Code {
         let number = |position: usize| constants[position].map(Scalar::to_f64);
         match (func, args) {
             (Func::Cast(to), &[x]) if to == operand => Some(x),
+            (Func::Cast(_), &[x]) if self.as_apply::<1>(func, x).is_some() => Some(x),
             (Func::Detach, &[x]) => Some(x),
             (Func::Not, &[x]) if let Some([inner]) = self.as_apply(Func::Not, x) => Some(inner),
             (Func::Select, &[_, a, b]) if let Some(truth) = number(0) => {

@@ -2,7 +2,7 @@
 
 use einfuse_ir::{Addressing, Graph, NodeId, Op, Read};
 use einfuse_plan::{self as plan, Affine, DType, Dim, Func, Lookup, Operand, Reg, Scalar};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::group::Group;
 use super::storage::Storage;
@@ -18,6 +18,7 @@ pub enum Refusal {
 pub struct Emitter<'a, 'g> {
     pub graph: &'g Graph,
     pub storage: &'a [Storage],
+    pub rounded: &'a FxHashSet<NodeId>,
     pub group: &'a mut Group<'g>,
     /// The group's position in the order of execution.
     pub position: usize,
@@ -43,6 +44,11 @@ impl Emitter<'_, '_> {
                 self.group.loads.push(key.clone());
                 self.load(Operand::new(id, key.1.clone()), Vec::new(), None)?
             }
+        };
+        let is_loaded = matches!(self.group.code.op(reg), plan::Op::Load { .. });
+        let reg = match self.rounded.contains(&id) && !is_loaded {
+            true => self.group.code.apply(Func::Cast(self.graph[id].dtype), &[reg]),
+            false => reg,
         };
         self.emitted.insert(key, reg);
         Ok(reg)
@@ -70,7 +76,7 @@ impl Emitter<'_, '_> {
             Op::Map(func) => {
                 let args: Vec<Reg> =
                     node.args.iter().map(|&arg| self.read(arg, index)).collect::<Result<_, _>>()?;
-                // The registers of 16-bit floats are not rounded, so casting one to its own type does nothing.
+                // A cast to the same type only decides a layout, and so must not round a 16-bit float.
                 let is_idle = *func == Func::Cast(self.graph[node.args[0]].dtype);
                 if is_idle { args[0] } else { self.group.code.apply(*func, &args) }
             }

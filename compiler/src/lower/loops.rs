@@ -96,7 +96,8 @@ impl<'g> Lowering<'g> {
     }
 
     pub(super) fn emitter<'a>(&'a self, group: &'a mut Group<'g>, position: usize) -> Emitter<'a, 'g> {
-        Emitter { graph: self.graph, storage: &self.storage, group, position, emitted: Default::default() }
+        let Self { graph, storage, rounded, .. } = self;
+        Emitter { graph, storage, rounded, group, position, emitted: Default::default() }
     }
 
     pub(super) fn push(&mut self, group: Group<'g>) -> usize {
@@ -142,7 +143,7 @@ impl<'g> Lowering<'g> {
     /// The group at `home` with the task done inside it. They are lined up on a node that both use whole.
     fn join(&self, task: &Task, alone: &Group, home: usize) -> Option<Group<'g>> {
         let host = &self.groups[home];
-        if matches!(host.kind, Kind::Scatter | Kind::Scan(..)) || host.code.len() > PROGRAM_LIMIT {
+        if matches!(host.kind, Kind::Scatter | Kind::Scan(..)) || host.code.work() > PROGRAM_LIMIT {
             return None;
         }
         let held = host.values.iter().map(|held| (held.node, &held.index));

@@ -16,8 +16,9 @@ mod loops;
 mod masks;
 mod storage;
 
-use einfuse_ir::{Graph, NodeId, Op};
+use einfuse_ir::{Graph, NodeId, Op, rounding};
 use einfuse_plan::{DType, Form, Math, Plan};
+use rustc_hash::FxHashSet;
 
 use self::emit::Refusal;
 use self::group::Group;
@@ -34,6 +35,8 @@ struct Lowering<'g> {
     /// False inside a weight's recipe, where constants are what is being computed.
     folds_constants: bool,
     storage: Vec<Storage>,
+    /// The 16-bit nodes that are rounded when they are read from a register.
+    rounded: FxHashSet<NodeId>,
     groups: Vec<Group<'g>>,
     /// By node: the last generated kernel that loads it.
     last_reader: Vec<Option<usize>>,
@@ -58,6 +61,25 @@ pub fn math_of(graph: &Graph, id: NodeId, options: &Options) -> Math {
 
 impl<'g> Lowering<'g> {
     fn run(graph: &'g Graph, options: &Options, folds_constants: bool) -> Plan {
+        // A value that is stored must look the same to the readers in its own step, and only placing tells which are.
+        let mut lowering = Self::placed(graph, options, folds_constants, FxHashSet::default());
+        loop {
+            let loaded = lowering.groups.iter().flat_map(|group| group.inputs.iter().copied());
+            let stored = loaded.chain(graph.outputs.iter().map(|output| output.node));
+            let observed = rounding::observed(graph, &lowering.uses.live, stored);
+            if observed.is_subset(&lowering.rounded) {
+                return lowering.finish();
+            }
+            lowering = Self::placed(graph, options, folds_constants, &observed | &lowering.rounded);
+        }
+    }
+
+    fn placed(
+        graph: &'g Graph,
+        options: &Options,
+        folds_constants: bool,
+        rounded: FxHashSet<NodeId>,
+    ) -> Self {
         let uses = Uses::new(graph);
         let storage = storage::decide(graph, &uses, folds_constants);
         let last_reader = vec![None; graph.node_count()];
@@ -67,6 +89,7 @@ impl<'g> Lowering<'g> {
             uses,
             folds_constants,
             storage,
+            rounded,
             groups: Vec::new(),
             last_reader,
         };
@@ -75,7 +98,7 @@ impl<'g> Lowering<'g> {
                 lowering.place(id);
             }
         }
-        lowering.finish()
+        lowering
     }
 
     /// Has some step compute a node, whose operands have been placed.

@@ -114,8 +114,7 @@ fn demands(graph: &Graph, uses: &Uses) -> Vec<Demand> {
 /// Whether a node is a 16-bit float as an `f32`, which loading it gives anyway.
 fn only_widens(graph: &Graph, id: NodeId) -> bool {
     let node = &graph[id];
-    node.op == Op::Map(Func::Cast(DType::F32))
-        && matches!(graph[node.args[0]].dtype, DType::F16 | DType::Bf16)
+    node.op == Op::Map(Func::Cast(DType::F32)) && graph[node.args[0]].dtype.is_half()
 }
 
 fn is_costly(func: Func) -> bool {

@@ -4,7 +4,9 @@ use std::collections::HashMap;
 
 use einfuse_compiler::{Compiled, Options, compile_with};
 use einfuse_ir::{Builder, Result};
-use einfuse_plan::{Attention, DType, Dim, Func, Math, Reduction, Scalar, Sizes, Symbol, Target, Tensor};
+use einfuse_plan::{
+    Attention, ClearedRows, DType, Dim, Func, Math, Reduction, Scalar, Sizes, Symbol, Target, Tensor,
+};
 use einfuse_testkit::{random_inputs, request};
 
 use crate::harness::{compile_ein, execute, input, products, run, run_on};
@@ -133,9 +135,59 @@ fn clearing_empty_rows_clears_their_gradients() {
 }
 
 #[test]
+fn a_choice_clears_an_empty_row_of_a_softmax_by_hand() {
+    let cleared = "where(j < i, E[i, j] / Z[i], 0)";
+    let (compiled, sizes) = variant("where(j < i, S[i, j], -inf)", "exp(T[i, j] - M[i])", cleared, &[]);
+    assert_eq!(products(&compiled.plan), ["attention"]);
+    run(&compiled, &sizes, 0).unwrap();
+}
+
+#[test]
+fn a_guard_says_which_rows_are_cleared() {
+    for (probability, cleared) in [
+        ("E[i, j] / Z[i]", ClearedRows::None),
+        ("where(M[i] == -inf, 0, E[i, j] / Z[i])", ClearedRows::Empty),
+        ("where(isnan(E[i, j] / Z[i]), 0, E[i, j] / Z[i])", ClearedRows::Nan),
+    ] {
+        let (compiled, sizes) = variant("S[i, j] + B[i, j]", "exp(T[i, j] - M[i])", probability, &[]);
+        assert_eq!((products(&compiled.plan), kernel(&compiled).cleared), (vec!["attention"], cleared));
+        let rows = [0.0, f32::NEG_INFINITY, f32::NAN, f32::INFINITY].into_iter().cycle().take(300);
+        let mut inputs = random_inputs(&compiled.graph, &sizes, 0);
+        inputs[3].1 = Tensor::vector(rows.flat_map(|bias| [bias; 300]).collect());
+        run_on(&compiled, &sizes, &inputs, 1e-4).unwrap_or_else(|failure| panic!("{probability}: {failure}"));
+    }
+}
+
+#[test]
+fn the_plan_and_the_reference_round_the_same_halves() {
+    let text = "dim n
+        input A, B: f16[n]
+        index i < n
+        output S[i] = A[i] + B[i] / 64
+        output Lost[i] = f32(S[i] - A[i]) * 1024
+        output Overflows[i] = A[i] * 1024 * 128 == inf";
+    let (compiled, sizes) = compile(text, 50);
+    assert_eq!(compiled.plan.steps.len(), 1);
+    run_on(&compiled, &sizes, &random_inputs(&compiled.graph, &sizes, 0), 1e-6).unwrap();
+}
+
+#[test]
+fn a_half_that_nothing_can_tell_from_its_f32_is_not_rounded() {
+    let text = "dim n
+        input X, W: f16[n, n]
+        index i < n, j < n, e < n
+        P[i, j] = sum(e) X[i, e] * W[e, j]
+        H[i, j] = P[i, j] + W[0, j]
+        output Y[i, j] = relu(H[i, j] * tanh(H[i, j]) + X[i, j])";
+    let (compiled, sizes) = compile(text, 50);
+    assert!(!compiled.plan.to_text(&sizes).contains("f16("));
+}
+
+#[test]
 fn masks_gates_and_dropouts_fuse_in_any_order() {
     for (exponential, probability) in [
         ("exp(T[i, j]) * (j <= i)", "E[i, j] / Z[i]"),
+        ("exp(T[i, j] - M[i]) * (j <= i)", "E[i, j] / Z[i]"),
         ("exp(T[i, j]) * (1 - (j > i))", "E[i, j] / Z[i]"),
         ("exp(T[i, j])", "where(B[i, j] > 0, E[i, j] / Z[i] / 0.9, 0)"),
         ("exp(T[i, j])", "E[i, j] / Z[i] * (f32(B[i, j] > 0) / 0.9)"),

@@ -221,8 +221,8 @@ impl<T: Float> Common<T> {
     }
 
     /// The result in a row whose greatest score is not finite.
-    fn no_softmax(&self) -> T {
-        T::of(if self.loaded.kernel.zero_nan_rows { 0.0 } else { f64::NAN })
+    fn no_softmax(&self, max: T) -> T {
+        T::of(if self.loaded.kernel.cleared.includes(max.into()) { 0.0 } else { f64::NAN })
     }
 
     /// Stores what the backward pass needs of each of a tile's queries, if it is asked for.

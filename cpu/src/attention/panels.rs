@@ -188,9 +188,10 @@ impl Panels {
         let tile = Tile::new(batch, panel.queries.clone(), 0..width);
         let values = Scores { start: panel.output, keys: width, queries: panel.pitch };
         let transposed = View::rows(panel.output, panel.pitch).transposed();
+        let otherwise = [f32::NEG_INFINITY, f32::NAN].map(|max| common.no_softmax(max));
         // SAFETY: as for the group.
         unsafe {
-            (self.kernels.normalize)(values, &panel.maxima, &panel.sums, common.no_softmax());
+            (self.kernels.normalize)(values, &panel.maxima, &panel.sums, otherwise);
             common.store_statistics(run, tile, &panel.maxima, &panel.sums);
             if let Some(to) = common.epilogue.plain_destination(run, tile) {
                 (self.copy)(to, transposed, tile.rows, width);

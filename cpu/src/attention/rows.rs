@@ -242,7 +242,7 @@ impl<T: Float> Rows<T> {
             if maxima[query].into().is_finite() {
                 (common.loaded.kernels.scale)(output, T::of(sums[query].into().recip()));
             } else {
-                output.fill(common.no_softmax());
+                output.fill(common.no_softmax(maxima[query]));
             }
         }
         // SAFETY: there is a row of outputs for each query.

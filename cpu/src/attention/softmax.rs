@@ -139,8 +139,9 @@ pub(super) struct PanelKernels {
     pub mask: unsafe fn(Scores, &[f32], &[f32]),
     /// `softmax(scores, maxima, sums, factors)` turns scores into weights, and gives the factors for earlier values.
     pub softmax: unsafe fn(Scores, &mut [f32], &mut [f32], &mut [f32]),
-    /// `normalize(values, maxima, sums, otherwise)` divides each column by its sum, if its maximum is finite.
-    pub normalize: unsafe fn(Scores, &[f32], &[f32], f32),
+    /// `normalize(values, maxima, sums, otherwise)` divides each column by its sum, if its maximum is finite. The
+    /// others take `otherwise[0]` if it is −∞, and else `otherwise[1]`.
+    pub normalize: unsafe fn(Scores, &[f32], &[f32], [f32; 2]),
 }
 
 impl PanelKernels {
@@ -212,15 +213,18 @@ unsafe fn softmax_columns<V: Vector>(
     }))
 }
 
-unsafe fn normalize<V: Vector>(values: Scores, maxima: &[f32], sums: &[f32], otherwise: f32) {
+unsafe fn normalize<V: Vector>(values: Scores, maxima: &[f32], sums: &[f32], [if_empty, if_nan]: [f32; 2]) {
     // SAFETY: the caller vouches for the values and the slices.
     V::enable(inlined!(move || unsafe {
         for query in (0..values.queries).step_by(V::LANES) {
-            let finite = V::load(maxima.as_ptr().add(query)).abs().lt(V::splat(f32::INFINITY));
+            let max = V::load(maxima.as_ptr().add(query));
+            let finite = max.abs().lt(V::splat(f32::INFINITY));
+            let otherwise =
+                V::select(max.eq(V::splat(f32::NEG_INFINITY)), V::splat(if_empty), V::splat(if_nan));
             let factor = V::splat(1.0).div(V::load(sums.as_ptr().add(query)));
             for row in 0..values.keys {
                 let at = values.start.add(row * values.queries + query);
-                V::select(finite, V::load(at).mul(factor), V::splat(otherwise)).store(at);
+                V::select(finite, V::load(at).mul(factor), otherwise).store(at);
             }
         }
     }))

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use einfuse_cpu::Engine;
-use einfuse_plan::{Affine, Attention, Band, DType, Dim, Func, Kernel, KeyRange, Math, Op, Scalar, Sizes};
+use einfuse_plan::{
+    Affine, Attention, Band, ClearedRows, DType, Dim, Func, Kernel, KeyRange, Math, Op, Scalar, Sizes,
+};
 
 use crate::case::Case;
 use crate::engine::measured;
@@ -34,7 +36,7 @@ pub fn attention(case: &mut Case, shapes: [&[i64]; 5], math: Math) -> Attention 
         score,
         band: None,
         key_range: None,
-        zero_nan_rows: false,
+        cleared: ClearedRows::None,
         dropout: None,
         epilogue,
         row_max,
@@ -88,7 +90,7 @@ fn bands_hide_keys_and_may_hide_all() {
             case.pick(&[(None, Some(0)), (Some(-30), Some(0)), (Some(1), None), (Some(5), Some(4))]);
         kernel.band =
             Some(Band { first: first.map(|by| end(offset + by)), last: last.map(|by| end(offset + by)) });
-        kernel.zero_nan_rows = case.below(2) == 0;
+        kernel.cleared = case.pick(&ClearedRows::ALL);
         check(case, kernel);
     }
 }
@@ -111,7 +113,7 @@ fn masks_keep_their_meaning() {
         });
         let bias = case.load(bias);
         case.apply(Func::Add, &[0, bias]);
-        kernel.zero_nan_rows = case.below(2) == 0;
+        kernel.cleared = case.pick(&ClearedRows::ALL);
         check(case, kernel);
     }
 }

@@ -190,11 +190,8 @@ impl Memory {
                 kernel.width.iter().for_each(|&axis| key[axis] = point[axis]);
                 (score - max).exp() / sum * self.dropout(kernel, key) * self.number(&kernel.v, key)
             };
-            let value = if kernel.zero_nan_rows && !max.is_finite() {
-                0.0
-            } else {
-                keys.iter_mut().zip(&scores).map(term).sum()
-            };
+            let value =
+                if kernel.cleared.includes(max) { 0.0 } else { keys.iter_mut().zip(&scores).map(term).sum() };
             self.execute(&kernel.epilogue, &[point], Scalar::Float(value));
         }
     }
@@ -222,7 +219,7 @@ impl Memory {
                 let probability = match max.is_finite() {
                     _ if !in_band(forward, j, point) => 0.0,
                     true => (self.last(&forward.score, point, product) - max - log_sum).exp(),
-                    false if forward.zero_nan_rows => 0.0,
+                    false if forward.cleared.includes(max) => 0.0,
                     false => f64::NAN,
                 };
                 let kept = self.dropout(forward, point);

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use einfuse_cpu::Engine;
 use einfuse_plan::{
-    Affine, Attention, AttentionGrad, Band, DType, Dim, Func, Grads, Kernel, KeyRange, Math, Program, Scalar,
+    Affine, Attention, AttentionGrad, Band, ClearedRows, DType, Dim, Func, Grads, Kernel, KeyRange, Math,
+    Program, Scalar,
 };
 
 use crate::attention::attention;
@@ -119,7 +120,7 @@ fn bands_hide_keys_and_may_hide_all() {
         let (first, last) =
             case.pick(&[(None, Some(0)), (Some(-30), Some(9)), (Some(1), None), (Some(5), Some(4))]);
         kernel.band = Some(Band { first: first.map(end), last: last.map(end) });
-        kernel.zero_nan_rows = case.below(2) == 0;
+        kernel.cleared = case.pick(&ClearedRows::ALL);
         differentiate(&mut case, kernel, None, ALL);
         case.check(2e-5, 2e-5);
     }
@@ -142,7 +143,7 @@ fn rows_with_no_softmax_give_nan_or_nothing() {
         });
         let bias = case.load(bias);
         case.apply(Func::Add, &[0, bias]);
-        kernel.zero_nan_rows = case.below(2) == 0;
+        kernel.cleared = case.pick(&ClearedRows::ALL);
         differentiate(&mut case, kernel, None, Wanted([true; 3], seed % 3 == 0));
         case.check(2e-5, 2e-5);
     }

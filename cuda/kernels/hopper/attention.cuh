@@ -90,7 +90,7 @@ template <class S> struct HopperFlash {
             const Sweep<S::KEYS> sweep(block_reach(step, batch, query_tile * S::QUERIES));
             const int first_query = query_tile * S::QUERIES + 64 * group;
             Row<f32> rows[2];
-            Results results;
+            Results results = Results::zeros();
             Fragments<S::KEYS> weights;
 
             const auto start_scores = [&](Scores& scores, int tile) {
@@ -165,7 +165,7 @@ template <class S> struct HopperFlash {
                 step.keep_statistics(batch, query, rows[i].max * step.scale(), rows[i].log_sum());
             }
             EACH(Results::OWN_COLUMNS) {
-                results.value[i][e] = rows[i].template normalise<S::ZERO_NAN_ROWS>(results.value[i][e]);
+                results.value[i][e] = rows[i].template normalise<S::CLEARED>(results.value[i][e]);
             }
         }
         drain<S::Finish::RUN>(results, first_query, 0, step.queries(), step.width(),

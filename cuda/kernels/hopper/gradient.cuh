@@ -22,9 +22,9 @@ struct QueryFacts {
         QueryFacts facts = {step.row_max(batch, last), step.row_log_sum(batch, last), step.row_dot(batch, last),
                             step.band(batch, last)};
         const bool is_nan = !(fabs(facts.max) < infinity<f32>());
+        if (is_cleared<S::CLEARED>(facts.max) || query != last) facts.band = {0, 0};
         if (is_nan) facts.max -= facts.max;
         if (is_nan || query != last) facts.dot = 0;
-        if ((is_nan && S::ZERO_NAN_ROWS) || query != last) facts.band = {0, 0};
         return facts;
     }
 

@@ -25,10 +25,10 @@ pub fn attention_kernel(axes: &str, math: Math) -> (Sketch, Attention) {
     s.emit(&mut epilogue, result, sum, "bige");
     let [row_max, row_log_sum] = ["bgi"; 2].map(|layout| Some(s.output(sum, layout)));
     let [batch, queries, keys, depth, width] = ["bg", "i", "jl", "d", "e"].map(|role| s.axes(role));
-    let (band, key_range, zero_nan_rows) = (None, None, false);
+    let (band, key_range, cleared) = (None, None, ClearedRows::None);
     #[rustfmt::skip]
     let kernel = Attention {
-        batch, queries, keys, depth, width, q, k, v, math, score, band, key_range, zero_nan_rows, dropout: None, epilogue, row_max,
+        batch, queries, keys, depth, width, q, k, v, math, score, band, key_range, cleared, dropout: None, epilogue, row_max,
         row_log_sum,
     };
     (s, kernel)
@@ -103,7 +103,7 @@ fn bands_mask_their_edges_and_skip_the_rest() {
     {
         let s = attention("i=250 j=250 d=16 e=16", Math::F16, |s, kernel| {
             band(s, kernel, first, last);
-            kernel.zero_nan_rows = first.is_none();
+            kernel.cleared = if first.is_none() { ClearedRows::Empty } else { ClearedRows::None };
         });
         let before = count("mma");
         check(&s, 108, tolerance(Math::F16), &format!("{first:?} to {last:?}"));
@@ -146,11 +146,11 @@ pub fn extreme_rows(i: usize, j: usize) -> f64 {
 #[test]
 #[ignore = "needs NVRTC"]
 fn extreme_scores_keep_their_meaning_with_and_without_splits() {
-    for (math, zero_nan_rows) in [(Math::F16, false), (Math::F32, true)] {
+    for (math, cleared) in [Math::F16, Math::F16, Math::F32].into_iter().zip(ClearedRows::ALL) {
         for multiprocessors in [1, 108] {
             let s = attention("b=3 i=8 j=?400 d=16 e=16", math, |s, kernel| {
                 bias(s, kernel, extreme_rows);
-                kernel.zero_nan_rows = zero_nan_rows;
+                kernel.cleared = cleared;
             });
             let ran = check(&s, multiprocessors, tolerance(math), &format!("{math:?}"));
             assert_eq!(ran.contains("split 3 ways"), multiprocessors > 1, "{ran}");

@@ -57,7 +57,7 @@ fn plain(axes: &str, math: Math) -> Sketch {
 fn banded(axes: &str, math: Math, first: Option<i64>, last: Option<i64>) -> Sketch {
     let adjust = |s: &mut Sketch, kernel: &mut Attention| {
         band(s, kernel, first, last);
-        kernel.zero_nan_rows = true;
+        kernel.cleared = ClearedRows::Nan;
     };
     gradients(axes, math, adjust, |_, _, _| {})
 }
@@ -209,10 +209,10 @@ fn modifiers_and_dropout_serve_any_choice_of_gradients() {
 #[test]
 #[ignore = "needs NVRTC"]
 fn rows_with_no_softmax_give_nan_or_nothing() {
-    for (math, zero_nan_rows) in [(Math::F16, false), (Math::F16, true), (Math::F32, true)] {
+    for (math, cleared) in [Math::F16, Math::F16, Math::F32].into_iter().zip(ClearedRows::ALL) {
         let adjust = |s: &mut Sketch, kernel: &mut Attention| {
             bias(s, kernel, extreme_rows);
-            kernel.zero_nan_rows = zero_nan_rows;
+            kernel.cleared = cleared;
         };
         check(&gradients("i=8 j=300 d=16 e=16", math, adjust, |_, _, _| {}), 1, tolerance(math), math.name());
     }

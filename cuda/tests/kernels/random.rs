@@ -87,7 +87,7 @@ fn random_attention() {
         let (axes, math) = (dice.axes("ijde", "bgl"), dice.pick(&FLOATS));
         let s = attention(&axes, math, |s, kernel| {
             [kernel.q, kernel.k, kernel.v] = ["bgid", "bjld", "bjle"].map(|axes| dice.operand(s, math, axes));
-            kernel.zero_nan_rows = dice.below(2) == 0;
+            kernel.cleared = ClearedRows::ALL[dice.below(3)];
             if kernel.keys.len() == 1 && !kernel.queries.is_empty() {
                 band(
                     s,

@@ -164,7 +164,10 @@ impl Builder<'_> {
     }
 
     fn apply(&mut self, func: Func, operand: DType, args: &[Known]) -> Option<Known> {
-        if let Some(numbers) = numbers(args) {
+        if let Some(mut numbers) = numbers(args) {
+            if operand.is_half() && func.is_discontinuous() {
+                numbers.iter_mut().for_each(|number| *number = number.cast(operand, operand));
+            }
             return Some(rounded(func.eval(operand, &numbers), func.result_type(operand)).into());
         }
         let (a, b) = (args[0].to_dim(), args[args.len() - 1].to_dim());

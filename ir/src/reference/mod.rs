@@ -1,7 +1,8 @@
 //! A plain interpreter of the graph in float64: the meaning that every rewrite and kernel is held to.
 //!
-//! Floats of every type are computed in `f64`. Only an explicit narrowing cast rounds, and elementwise work
-//! whose result is about to become a whole number, where more precision would give another answer.
+//! Floats of every type are computed in `f64`. They are rounded only where more precision would give another
+//! answer: in an explicit narrowing cast, in elementwise work whose result is about to become a whole number, and
+//! where a program can [tell](crate::rounding) a 16-bit value from a wider one.
 
 mod movement;
 mod needs;
@@ -13,7 +14,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 pub(crate) use self::movement::{addresses, concat, view};
 pub use self::needs::peak_bytes;
 pub(crate) use self::needs::work;
-use crate::{Error, Fold, Graph, NodeId, Op, Result, ensure};
+use crate::{Error, Fold, Graph, NodeId, Op, Result, ensure, rounding};
 
 /// The graph's outputs, given its inputs by name. Float outputs are `f64`, whatever their declared type.
 pub fn run(graph: &Graph, sizes: &Sizes, inputs: &[(Symbol, Tensor)]) -> Result<Vec<(Symbol, Tensor)>> {
@@ -40,6 +41,8 @@ pub fn evaluate(
     let last_reader: FxHashMap<NodeId, NodeId> = readers.collect();
     let mut values: FxHashMap<NodeId, Vec<Scalar>> = FxHashMap::default();
     let decisive = decisive_nodes(graph, &order);
+    let outputs = graph.outputs.iter().map(|output| output.node);
+    let observed = rounding::observed(graph, &order, outputs);
     for id in order {
         let node = &graph[id];
         let mut elements = if let Op::Input(name) = node.op {
@@ -56,10 +59,10 @@ pub fn evaluate(
                 None => error,
             })?
         };
-        if node.dtype.is_float() && matches!(node.op, Op::Map(_)) && decisive.contains(&id) {
-            elements
-                .iter_mut()
-                .for_each(|element| *element = element.cast(node.dtype, node.dtype.computed()));
+        let is_observed = observed.contains(&id);
+        if is_observed || (node.dtype.is_float() && matches!(node.op, Op::Map(_)) && decisive.contains(&id)) {
+            let to = if is_observed { node.dtype } else { node.dtype.computed() };
+            elements.iter_mut().for_each(|element| *element = element.cast(node.dtype, to));
         }
         for arg in node.args.iter().filter(|&arg| last_reader[arg] == id && !roots.contains(arg)) {
             values.remove(arg);

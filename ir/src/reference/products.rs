@@ -98,8 +98,9 @@ pub(super) fn attention(attention: &Attention, args: &[&[Scalar]], sizes: &Sizes
         });
     }
     let scores = floats(&values[values.len() - 1]);
-    let guarded = |p: f64| if p.is_nan() && attention.zero_nan_rows { 0.0 } else { p };
-    let mut probabilities: Vec<f64> = scores.chunks(n).flat_map(softmax).map(guarded).collect();
+    let guarded =
+        |row: &[f64]| if attention.cleared.includes(statistics(row).0) { vec![0.0; n] } else { softmax(row) };
+    let mut probabilities: Vec<f64> = scores.chunks(n).flat_map(guarded).collect();
     if let Some(position) = attention.dropout {
         probabilities
             .iter_mut()

@@ -3,7 +3,7 @@
 //! The compiler recognises attention from that spelling, as it does in any other model.
 
 use einfuse_ir::{Error, Result, Value, ensure};
-use einfuse_plan::{DType, Dim, Scalar};
+use einfuse_plan::{DType, Dim, Reduction, Scalar};
 
 use super::{Operator, many, one};
 use crate::attribute::Attributes;
@@ -19,7 +19,9 @@ pub(super) const OPERATORS: &[Operator] = &[
          softcap softmax_precision",
         attention,
     )
-    .note("Scores and the softmax are at least f32. Under a mask or a window, a row whose softmax is NaN gives zeros."),
+    .note(
+        "Scores and the softmax are at least f32. A query that a mask or a window leaves no key gives zeros.",
+    ),
     one("FlexAttention", 3..=3, "prob_mod scale score_mod softmax_precision", flex_attention)
         .domain("ai.onnx.preview"),
     one("RotaryEmbedding", 3..=4, "interleaved num_heads rotary_embedding_dim", rotary_embedding),
@@ -100,10 +102,7 @@ fn attention(c: &mut Call) -> Result<Vec<Value>> {
     let scaled = scores(c, [&q, &k, &v], c.attrs.float("scale")?)?;
     let capped = soft_cap(c, &scaled)?;
     let (masked, may_empty_a_row) = mask(c, &capped, past)?;
-    let mut probabilities = c.softmax(&masked, &[3])?;
-    if may_empty_a_row {
-        probabilities = c.eval(e(&probabilities).is_nan().select(0.0, &probabilities))?;
-    }
+    let probabilities = if may_empty_a_row { safe_softmax(c, &masked)? } else { c.softmax(&masked, &[3])? };
     let output = weigh(c, &probabilities, &v)?;
     let output = if joined { join_heads(c, &output)? } else { output };
     let mut results = vec![c.cast(&output, q.dtype)?, k, v];
@@ -113,6 +112,14 @@ fn attention(c: &mut Call) -> Result<Vec<Value>> {
         results.push(c.cast(&[scaled, capped, masked, probabilities][mode as usize], q.dtype)?);
     }
     Ok(results)
+}
+
+/// A softmax over the keys that gives zeros for a row of −∞. Replacing such scores first keeps NaN out of gradients.
+fn safe_softmax(c: &mut Call, scores: &Value) -> Result<Value> {
+    let is_empty = e(c.reduce(Reduction::Max, scores, &[3])?).eq(f64::NEG_INFINITY);
+    let scores = c.eval(is_empty.select(0.0, scores))?;
+    let probabilities = c.softmax(&scores, &[3])?;
+    c.eval(is_empty.select(0.0, probabilities))
 }
 
 /// The scores under every mask of an `Attention` node, and whether a query may be left with no key.

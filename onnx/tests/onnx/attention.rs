@@ -56,6 +56,31 @@ fn a_short_mask_rules_out_later_keys_and_an_empty_row_gives_zeros() {
 }
 
 #[test]
+fn a_nan_in_a_query_that_sees_a_key_stays() {
+    let mut inputs = operands();
+    inputs[0] = floats(&OUTPUT, &[f64::NAN; HEADS * QUERIES * WIDTH]);
+    inputs.push(tensor(DType::Bool, &[QUERIES, 1], &[1.0, 0.0, 1.0]));
+    let y = values(&apply("y = Attention(q, k, v, mask)", &inputs));
+    for (row, y) in y.chunks(WIDTH).enumerate() {
+        assert!(
+            y.iter().all(|&y| if row % QUERIES == 1 { y == 0.0 } else { y.is_nan() }),
+            "row {row} is {y:?}"
+        );
+    }
+}
+
+#[test]
+fn an_attribute_is_refused_only_where_it_would_change_the_result() {
+    let inputs = [noise(&OUTPUT, 1), ints(&[0]), noise(&[QUERIES, 2], 2), noise(&[QUERIES, 2], 3)];
+    let run = |attributes: &str| {
+        try_apply(&format!("y = com.microsoft.RotaryEmbedding(x, first, cos, sin) {attributes}"), &inputs)
+    };
+    let [plain, stated] = ["", "scale=1.0 is_packed_batching=0"].map(|attributes| run(attributes).unwrap());
+    assert_eq!(values(&stated[0]), values(&plain[0]));
+    assert_refused(run("scale=2.0"), &["`scale` is 2"]);
+}
+
+#[test]
 fn caches_move_the_causal_diagonal() {
     let y =
         apply("y = Attention(q, k, v, , , , count) is_causal=1", &[operands(), vec![ints(&[4])]].concat());
@@ -121,7 +146,7 @@ fn group_query_attention_writes_into_a_growing_or_fixed_cache() {
         "heads = Concat(moved_q, moved_k, moved_v) axis=2",
         "packed = Reshape(heads, joined)",
         "out, all_k = com.microsoft.GroupQueryAttention(packed, , , held_k, held_v, last, total) num_heads=4 \
-         kv_num_heads=2 local_window_size=3",
+         kv_num_heads=2 local_window_size=3 smooth_softmax=0 causal=1 k_quant_type=NONE",
         "split = Reshape(out, apart)",
         "y = Transpose(split) perm=[0,2,1,3]",
     ]);

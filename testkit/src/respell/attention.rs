@@ -97,6 +97,10 @@ fn attend(draw: &mut Draw, operands: &[Named], may_output_statistics: bool) -> R
         if draw.one_in(3) {
             let (is_nan, zero) = (draw.map(Func::IsNan, &[&p])?, draw.number(F32, 0.0));
             p = draw.map(Func::Select, &[&is_nan, &zero, &p])?;
+        } else if draw.one_in(4) {
+            let (max, zero) = (draw.reduce(Reduction::Max, &arranged, "j")?, draw.number(F32, 0.0));
+            let is_empty = draw.with_number(Func::Eq, &max, f64::NEG_INFINITY)?;
+            p = draw.map(Func::Select, &[&is_empty, &zero, &p])?;
         } else if let Some(visible) = visible.filter(|_| draw.rng.bool()) {
             let zero = draw.number(F32, 0.0);
             p = draw.map(Func::Select, &[&visible, &p, &zero])?;

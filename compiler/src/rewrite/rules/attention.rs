@@ -8,7 +8,8 @@ use einfuse_ir::{Attention, Fold, Op, Part, ScoreOp};
 use einfuse_plan::{Affine, Axis, DType, Dim, Func};
 use rustc_hash::FxHashMap;
 
-use super::probabilities::{Probability, as_probability, without_dropout};
+use super::guards::{Probability, as_probability};
+use super::probabilities::without_dropout;
 use super::{ATTENTION, Miss, OrMiss, Outcome, either_side};
 use crate::rewrite::egraph::Operation;
 use crate::rewrite::matcher::{At, Found, Matcher, Product};
@@ -20,7 +21,7 @@ pub fn recognise(m: &mut Matcher, root: &Found) -> Outcome {
     let outer = m.open(root, None).or_miss()?;
     either_side(|side| {
         let (probability, dropout) = without_dropout(m, &outer.operands[side]);
-        let Probability { softmax, zero_nan_rows } = as_probability(m, &probability).or_miss()?;
+        let Probability { softmax, cleared } = as_probability(m, &probability).or_miss()?;
         let near = |reason: &str| Miss::Near { subject: softmax.member.id, reason: reason.into() };
         let value = m.base(&outer.operands[1 - side]);
         let row = softmax_row(m, &softmax, &outer.summed, &value).map_err(near)?;
@@ -55,7 +56,7 @@ pub fn recognise(m: &mut Matcher, root: &Found) -> Outcome {
         let operands: Vec<At> = operands.map(|operand| m.base(operand)).collect();
         let dropout = dropout.as_ref().map(|_| operands.len() - 1);
         let roles = describe(m, &operands, [&outer.summed, &inner.summed], &row);
-        let attention = Attention { score: modifier.ops, zero_nan_rows, dropout, ..roles };
+        let attention = Attention { score: modifier.ops, cleared, dropout, ..roles };
         let is_per_score = |read: &Affine| attention.width.iter().all(|&digit| !read.varies_along(digit));
         if !attention.reads[3..].iter().all(is_per_score) {
             return Err(near("its probabilities are masked differently for each value"));
@@ -142,7 +143,15 @@ impl Modifier {
     }
 
     fn trace_map(&mut self, m: &mut Matcher, func: Func, args: &[At], depth: usize) -> Option<ScoreOp> {
-        let traced: Vec<Option<usize>> = args.iter().map(|arg| self.trace(m, arg, depth)).collect();
+        let mut traced: Vec<Option<usize>> = args.iter().map(|arg| self.trace(m, arg, depth)).collect();
+        if func.is_discontinuous() {
+            // A threshold such as a row's k-th score must meet the stored scores, since the kernel's differ in rounding.
+            args.iter().zip(&traced).all(|(arg, op)| op.is_some() || is_given(m, arg)).then_some(())?;
+            let dtype = m.dtype(&args[0]);
+            for op in traced.iter_mut().flatten().filter(|_| dtype.is_half()) {
+                *op = self.push(ScoreOp::Apply(Func::Cast(dtype), [*op].into_iter().collect()), dtype);
+            }
+        }
         traced.iter().any(Option::is_some).then(|| {
             let inputs = args.iter().zip(traced).map(|(arg, traced)| {
                 traced.unwrap_or_else(|| {
@@ -176,6 +185,12 @@ impl Modifier {
     }
 }
 
+/// Whether an element is a constant or an input, and so cannot have been computed from the scores.
+fn is_given(m: &mut Matcher, at: &At) -> bool {
+    let at = m.uncast(at);
+    m.egraph.class(at.class).is_fixed || m.forms(&at).iter().any(|form| matches!(form.op(), Op::Input(_)))
+}
+
 /// Gives each digit its role, from which operands vary along it.
 fn describe(m: &Matcher, operands: &[At], [keys, depth]: [&[Axis]; 2], row: &Affine) -> Attention {
     let (mut reads, mut row): (Vec<Affine>, _) =
@@ -195,7 +210,8 @@ fn share_statistics(m: &mut Matcher, kernel: Id, softmax: &Found, row: &Affine) 
     let (scores, count) = (softmax.member.args[0], len.div_exact(length)?);
     let order = m.space.as_permutation(row, &count)?;
     let find = |m: &Matcher, op: Op, len: &Dim, args: &[Id]| {
-        m.egraph.lookup(&Operation { op, dtype: *dtype, len: len.clone() }, args)
+        let dtype = if let Op::Map(func) = op { func.result_type(*dtype) } else { *dtype };
+        m.egraph.lookup(&Operation { op, dtype, len: len.clone() }, args)
     };
     let fold = |m: &Matcher, fold: Fold, of: Id| find(m, Op::Reduce(fold, length.clone()), &count, &[of]);
     let (max, total) = (fold(m, Fold::MAX, scores), fold(m, Fold::LogSumExp, scores));
@@ -218,11 +234,17 @@ fn share_statistics(m: &mut Matcher, kernel: Id, softmax: &Found, row: &Affine) 
     }
     // The backward kernels know the gradient of the log-sum-exp, but not that of its two parts.
     let max = max.filter(|_| !m.egraph.is_for_gradients)?;
-    offer(m, max, &row_max);
-
     let column = m.space.add(length.clone());
     let digits = [&order[..], &[column]].concat();
     let spread = m.lay_out(&At { class: max, index: row.clone() }, &digits);
+    // The kernel rounds its scores otherwise than a product that stores them, so none of those need equal its maximum.
+    let is_compared = |func| {
+        [[scores, spread], [spread, scores]].iter().any(|args| find(m, Op::Map(func), len, args).is_some())
+    };
+    if ![Func::Eq, Func::Le, Func::Lt].into_iter().any(is_compared) {
+        offer(m, max, &row_max);
+    }
+
     let shifted = find(m, Op::Map(Func::Sub), len, &[scores, spread])?;
     // The shifted scores are NaN where the maximum is infinite, and m − m keeps that.
     let zero = m.combine(Func::Sub, &row_max, &row_max);

@@ -16,6 +16,11 @@ pub fn as_choice(m: &mut Matcher, at: &At) -> Option<(At, [f64; 2])> {
     choice(m, at, CHOICE_DEPTH).filter(|(_, numbers)| numbers.iter().all(|number| number.is_finite()))
 }
 
+/// Whether a bias is a choice between 0 and −∞.
+pub fn only_hides(m: &mut Matcher, at: &At) -> bool {
+    choice(m, at, CHOICE_DEPTH).is_some_and(|(_, [a, b])| a.max(b) == 0.0 && a.min(b) == f64::NEG_INFINITY)
+}
+
 fn choice(m: &mut Matcher, at: &At, depth: usize) -> Option<(At, [f64; 2])> {
     if m.dtype(at) == DType::Bool {
         return Some((at.clone(), [1.0, 0.0]));

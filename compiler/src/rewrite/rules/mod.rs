@@ -7,6 +7,7 @@
 mod attention;
 mod choices;
 mod conv;
+mod guards;
 mod heads;
 mod parts;
 mod probabilities;

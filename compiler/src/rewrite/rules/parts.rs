@@ -3,9 +3,9 @@
 //! Each part is an attention by itself, and they are weighed together as split keys are.
 
 use einfuse_ir::{Fold, Op};
-use einfuse_plan::{Affine, Axis, Dim, Form, Func};
+use einfuse_plan::{Affine, Axis, ClearedRows, Dim, Form, Func};
 
-use super::probabilities::as_probability;
+use super::guards::as_probability;
 use super::stacks::{widths, within_piece};
 use super::{OrMiss, Outcome, either_side};
 use crate::rewrite::matcher::{At, Found, Matcher, Product};
@@ -27,8 +27,9 @@ pub fn softmax_by_parts(m: &mut Matcher, root: &Found) -> Outcome {
     (!m.egraph.is_for_gradients).or_miss()?;
     let product = m.open(root, None).or_miss()?;
     either_side(|side| {
-        let probability =
-            as_probability(m, &product.operands[side]).filter(|p| !p.zero_nan_rows).or_miss()?;
+        let probability = as_probability(m, &product.operands[side])
+            .filter(|p| p.cleared == ClearedRows::None)
+            .or_miss()?;
         let softmax = probability.softmax;
         let Op::Softmax(length) = softmax.op() else { return None.or_miss() };
         let lengths = part_lengths(m, &softmax, length).or_miss()?;

@@ -1,68 +1,16 @@
 //! What may stand between a softmax and the product that reads it.
 
 use einfuse_ir::{Fold, Op};
-use einfuse_plan::{Axis, DType, Form, Func, Reduction};
+use einfuse_plan::{Axis, ClearedRows, DType, Form, Func, Reduction};
 
 use super::choices::as_choice;
+use super::guards::{Probability, as_probability};
 use super::{OrMiss, Outcome, either_side};
 use crate::rewrite::egraph::Operation;
 use crate::rewrite::matcher::{At, Found, Matcher, Product};
 
-/// How many guards against NaN and infinities are looked through. `nan_to_num` has three.
-const GUARD_DEPTH: usize = 4;
-/// How many scales, gates and dropouts are.
+/// How many scales, gates and dropouts are looked through.
 const FACTOR_DEPTH: usize = 3;
-
-/// An element that is a softmax's, after casts and guards.
-pub struct Probability {
-    pub softmax: Found,
-    /// Whether NaN is replaced by 0.
-    pub zero_nan_rows: bool,
-}
-
-pub fn as_probability(m: &mut Matcher, at: &At) -> Option<Probability> {
-    through_guards(m, at, GUARD_DEPTH)
-}
-
-fn through_guards(m: &mut Matcher, at: &At, depth: usize) -> Option<Probability> {
-    let at = m.uncast(at);
-    if let Some(softmax) = m.forms(&at).into_iter().find(|form| matches!(form.op(), Op::Softmax(_))) {
-        return Some(Probability { softmax, zero_nan_rows: false });
-    }
-    let [mut condition, mut replacement, mut kept] = m.as_map(Func::Select, &at)?;
-    let mut flip = || std::mem::swap(&mut replacement, &mut kept);
-    while let Some([inner]) = m.as_map(Func::Not, &condition) {
-        condition = inner;
-        flip();
-    }
-    let is_itself = m.as_map(Func::Eq, &condition).filter(|[a, b]| m.is_identical(a, b));
-    let tested_for_nan = is_itself
-        .inspect(|_| flip())
-        .map(|[x, _]| x)
-        .or_else(|| m.as_map(Func::IsNan, &condition).map(|[x]| x));
-    let replacement = m.as_number(&replacement)?;
-    let mut probability = through_guards(m, &kept, depth.checked_sub(1)?)?;
-    match tested_for_nan {
-        Some(tested) => {
-            probability.zero_nan_rows = (replacement == 0.0 && m.same(&tested, &kept)).then_some(true)?
-        }
-        None => needs_infinite_probability(m, &condition, depth - 1).then_some(())?,
-    }
-    Some(probability)
-}
-
-/// Whether a condition is false because no probability is infinite.
-fn needs_infinite_probability(m: &mut Matcher, condition: &At, depth: usize) -> bool {
-    if let Some([inner]) = m.as_map(Func::Cast(DType::Bool), condition) {
-        return m.dtype(&inner) == DType::Bool && needs_infinite_probability(m, &inner, depth);
-    }
-    let parts = m.as_map::<2>(Func::And, condition).map_or(vec![condition.clone()], Vec::from);
-    parts.iter().any(|part| {
-        let Some([x, limit]) = m.as_map(Func::Eq, part) else { return false };
-        let x = m.as_map(Func::Abs, &x).map_or(x, |[inner]| inner);
-        m.as_number(&limit).is_some_and(f64::is_infinite) && through_guards(m, &x, depth).is_some()
-    })
-}
 
 /// The element before it is multiplied by a choice between two constants, and that factor.
 pub fn without_dropout(m: &mut Matcher, at: &At) -> (At, Option<At>) {
@@ -122,21 +70,23 @@ pub fn mask_out(m: &mut Matcher, root: &Found) -> Outcome {
     })
 }
 
-/// The probability with 0 for NaN, and for each row a number that is NaN if the row was, and else 0. Clearing a row
-/// after the product would leave its NaN in the gradients.
+/// The probability with 0 in an empty row, and for each row a number that is NaN if the row was, and else 0.
+/// Clearing a row after the product would leave its NaN in the gradients.
 fn with_nan_apart(m: &mut Matcher, at: &At, keys: &[Axis]) -> Option<(At, Option<At>)> {
-    let Probability { softmax, zero_nan_rows } = as_probability(m, at)?;
-    if zero_nan_rows {
+    let Probability { softmax, cleared } = as_probability(m, at)?;
+    if cleared != ClearedRows::None {
         return Some((at.clone(), None));
     }
     let Operation { op: Op::Softmax(length), dtype, len } = &*softmax.member.operation else { return None };
-    let (index, _) = m.space.divide(&softmax.index, length)?;
-    let rows = len.div_exact(length)?;
-    let class = m.add(Op::Reduce(Fold::LogSumExp, length.clone()), &softmax.member.args, *dtype, rows);
-    let total = Some(At { class, index }).filter(|total| !m.varies_along(total, keys))?;
-    let (is_nan, zero) = (m.apply(Func::IsNan, std::slice::from_ref(at)), m.number(m.dtype(at), 0.0));
-    let poison = m.combine(Func::Mul, &total, &zero);
-    Some((m.apply(Func::Select, &[is_nan, zero, at.clone()]), Some(poison)))
+    let ((index, _), rows) = (m.space.divide(&softmax.index, length)?, len.div_exact(length)?);
+    let [max, total] = [Fold::MAX, Fold::LogSumExp].map(|fold| At {
+        class: m.add(Op::Reduce(fold, length.clone()), &softmax.member.args, *dtype, rows.clone()),
+        index: index.clone(),
+    });
+    (!m.varies_along(&total, keys)).then_some(())?;
+    let (hidden, zero) = (m.number(*dtype, f64::NEG_INFINITY), m.number(m.dtype(at), 0.0));
+    let (is_empty, poison) = (m.combine(Func::Eq, &max, &hidden), m.combine(Func::Mul, &total, &zero));
+    Some((m.apply(Func::Select, &[is_empty, zero, at.clone()]), Some(poison)))
 }
 
 /// A gate on heads or queries moves after the product, and one on keys moves to the values. One dropout or mask

@@ -58,10 +58,17 @@ fn two_factors(m: &mut Matcher, element: &At, digit: Axis) -> Option<Product> {
         (first.1 || second.1).then_some((first.0.saturating_add(second.0), group))
     });
     let (_, group) = splits.min()?;
+    // Two factors that the model never multiplies by themselves may leave the range of `f16`.
+    let is_new = |group: u32| members(group).filter(|&n| !supports[n].is_empty()).count() > 1;
+    let dtype = match m.dtype(element) {
+        DType::F16 if is_new(group) || is_new(everything ^ group) => DType::F32,
+        own => own,
+    };
     let operands = [group, everything ^ group].map(|group| {
         let mut group: Vec<&Factor> = members(group).map(|n| &factors[n]).collect();
         group.sort_by_key(|factor| factor.divides);
-        group[1..].iter().fold(group[0].element.clone(), |product, factor| {
+        let first = m.convert(&group[0].element, dtype);
+        group[1..].iter().fold(first, |product, factor| {
             m.combine(if factor.divides { Func::Div } else { Func::Mul }, &product, &factor.element)
         })
     });

@@ -12,6 +12,7 @@ pub(super) struct Statistics<T> {
     pub maxima: [T; MAX_PANEL],
     pub log_sums: [T; MAX_PANEL],
     pub dots: [T; MAX_PANEL],
+    pub is_cleared: [bool; MAX_PANEL],
 }
 
 /// For each query, the rows `start..end` of a tile that it sees.

@@ -282,15 +282,18 @@ impl<T: Float> Pass<T> {
             }
             values
         });
+        let is_cleared = maxima.map(|max| self.launch.kernel.forward.cleared.includes(max.into()));
         maxima.iter_mut().filter(|max| !(**max).into().is_finite()).for_each(|max| *max = T::of(f64::NAN));
-        Statistics { maxima, log_sums, dots }
+        Statistics { maxima, log_sums, dots, is_cleared }
     }
 
     /// The keys where one of a panel's queries may have a probability other than 0.
     pub fn band_of(&self, batch: usize, panel: &Panel<T>, lane: usize) -> Range<usize> {
-        let zeroed =
-            self.launch.kernel.forward.zero_nan_rows && panel.statistics.maxima[lane].into().is_nan();
-        if zeroed { 0..0 } else { self.common.band_of(batch, panel.queries.start + lane) }
+        if panel.statistics.is_cleared[lane] {
+            0..0
+        } else {
+            self.common.band_of(batch, panel.queries.start + lane)
+        }
     }
 
     unsafe fn group(

@@ -1,8 +1,8 @@
 //! Where cuDNN finds attention's tensors, and the kernels of ours that stand between it and the plan.
 
 use einfuse_plan::{
-    Attention, AttentionGrad, DType, Dim, Func, Grads, Kernel, Math, Op, Operand, Plan, Program, Reg, Scalar,
-    Sizes, Step, Store,
+    Attention, AttentionGrad, ClearedRows, DType, Dim, Func, Grads, Kernel, Math, Op, Operand, Plan, Program,
+    Reg, Scalar, Sizes, Step, Store,
 };
 
 use super::graphs::{self, Backward, Forward};
@@ -83,8 +83,9 @@ const OPERANDS: [Shape; 3] = [Shape::Queries, Shape::Keys, Shape::Values];
 
 impl Memory {
     fn forward(&mut self, operands: [TensorId; 3], kernel: &Attention) -> Forward {
-        let Attention { epilogue, row_max, row_log_sum, zero_nan_rows, .. } = kernel;
-        let needs_statistics = *zero_nan_rows || row_max.is_some() || row_log_sum.is_some();
+        let Attention { epilogue, row_max, row_log_sum, cleared, .. } = kernel;
+        let clears = *cleared != ClearedRows::None;
+        let needs_statistics = clears || row_max.is_some() || row_log_sum.is_some();
         let statistics = needs_statistics.then(|| [(); 2].map(|()| self.temporary(Shape::Rows, DType::F32)));
         if let Some([(_, max), (_, sum)]) = &statistics
             && (row_max.is_some() || row_log_sum.is_some())
@@ -100,7 +101,7 @@ impl Memory {
         let is_bare =
             |store: &Store| epilogue.insts[unrounded(epilogue, store.value, self.dtype)].op == Op::Product;
         let in_place = match &epilogue.stores[..] {
-            [store] if !zero_nan_rows && is_bare(store) => {
+            [store] if !clears && is_bare(store) => {
                 self.in_place(Shape::Output, &Operand::new(store.buffer, store.index.clone()))
             }
             _ => None,
@@ -109,10 +110,9 @@ impl Memory {
             let (id, sums) = self.temporary(Shape::Output, self.dtype);
             let mut program = Program::default();
             let mut result = program.push(DType::F32, load(sums));
-            if let Some([(_, max), (_, sum)]) = statistics.as_ref().filter(|_| *zero_nan_rows) {
+            if let Some([(_, max), (_, sum)]) = statistics.as_ref().filter(|_| clears) {
                 let [max, _] = restate(&mut program, max, sum);
-                let (is_sound, zero) = (is_finite(&mut program, max), number(&mut program, 0.0));
-                result = apply(&mut program, Func::Select, &[is_sound, result, zero]);
+                result = clear(&mut program, *cleared, max, result);
             }
             if !epilogue.stores.is_empty() {
                 append(&mut program, epilogue, result);
@@ -132,7 +132,7 @@ impl Memory {
         let Some(output) = &kernel.output else {
             return Err("the rows' log-sum-exp has a gradient too".into());
         };
-        if kernel.forward.zero_nan_rows {
+        if kernel.forward.cleared != ClearedRows::None {
             return Err("it would let a NaN back through a row that the graph sets to zero".into());
         }
         if self.dtype == DType::F16
@@ -214,6 +214,18 @@ fn restate(program: &mut Program, max: &Operand, sum: &Operand) -> [Reg; 2] {
     let (log, limit) = (apply(program, Func::Log, &[sum]), apply(program, Func::Min, &[max, zero]));
     let has_max = is_finite(program, max);
     [max, apply(program, Func::Select, &[has_max, log, limit])]
+}
+
+/// A row's result, given its greatest score. cuDNN does not say what it gives where that is not finite.
+fn clear(program: &mut Program, cleared: ClearedRows, max: Reg, result: Reg) -> Reg {
+    let mut otherwise = number(program, 0.0);
+    if cleared == ClearedRows::Empty {
+        let [hidden, nan] = [f64::NEG_INFINITY, f64::NAN].map(|value| number(program, value));
+        let is_empty = apply(program, Func::Eq, &[max, hidden]);
+        otherwise = apply(program, Func::Select, &[is_empty, otherwise, nan]);
+    }
+    let is_sound = is_finite(program, max);
+    apply(program, Func::Select, &[is_sound, result, otherwise])
 }
 
 fn is_finite(program: &mut Program, x: Reg) -> Reg {

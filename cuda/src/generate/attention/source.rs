@@ -74,7 +74,7 @@ pub fn row_roles(kernel: &Attention) -> [Role<'_>; 2] {
 fn write_common(out: &mut Writer, kernel: &Attention, finish: &Finish) {
     let sum = kernel.math.accumulator();
     write_math(out, kernel.math);
-    emit!(out, "static constexpr bool ZERO_NAN_ROWS = {};", kernel.zero_nan_rows);
+    emit!(out, "static constexpr auto CLEARED = ClearedRows::{:?};", kernel.cleared);
     out.extent_function("queries", &kernel.queries);
     out.extent_function("width", &kernel.width);
     emit!(

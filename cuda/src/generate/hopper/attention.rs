@@ -81,7 +81,7 @@ impl Shape {
         emit!(out, "static constexpr int DEPTH = {depth}, WIDTH = {width};");
         emit!(out, "static constexpr bool SKIPS = {}, DROPS = {};", skips(kernel), kernel.dropout.is_some());
         emit!(out, "static constexpr bool RANGED = {};", kernel.key_range.is_some());
-        emit!(out, "static constexpr bool ZERO_NAN_ROWS = {};", kernel.zero_nan_rows);
+        emit!(out, "static constexpr auto CLEARED = ClearedRows::{:?};", kernel.cleared);
         emit!(
             out,
             "static constexpr Longest LONGEST = Longest::{};",

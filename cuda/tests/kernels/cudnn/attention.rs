@@ -3,7 +3,7 @@
 use einfuse_compiler::{Compiled, Options, compile_gradients_with, compile_with};
 use einfuse_cuda::{Engine, Implementation};
 use einfuse_ir::{Builder, Result, Value};
-use einfuse_plan::{Affine, DType, Dim, Func, Math, Scalar, Symbol, Target};
+use einfuse_plan::{Affine, ClearedRows, DType, Dim, Func, Math, Scalar, Symbol, Target};
 use einfuse_simulator::control;
 use einfuse_testkit::{LENGTH, request};
 
@@ -218,12 +218,12 @@ fn both_gradient_kernels_run_in_one_step_where_cudnn_declines() {
 #[test]
 #[ignore = "needs NVRTC"]
 fn row_statistics_and_guarded_rows_are_those_of_the_plan() {
-    for zero_nan_rows in [false, true] {
+    for cleared in ClearedRows::ALL {
         let s = crate::attention::attention("i=4 j=5 d=8 e=8", Math::F16, |s, kernel| {
             let poisoned = |at| [0.5, f64::NAN, f64::INFINITY, -3.0][at / 8] * (1 + at % 8) as f64;
             kernel.q = s.input_of(DType::F16, "id", |at| Scalar::Float(poisoned(at)));
             kernel.k = s.input_of(DType::F16, "jd", |at| Scalar::Float((1 + at % 7) as f64 / 8.0));
-            kernel.zero_nan_rows = zero_nan_rows;
+            kernel.cleared = cleared;
         });
         let executable = engine("all").load(s.plan()).unwrap();
         assert_eq!(executable.implementations(&s.sizes).unwrap()[0].name, "cudnn");

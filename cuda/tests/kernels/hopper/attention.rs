@@ -84,7 +84,7 @@ fn bands_mask_their_edges_and_skip_the_rest() {
     {
         let s = attention("b=5 i=512 j=512 d=16 e=72", Math::F16, |s, kernel| {
             band(s, kernel, first, last);
-            kernel.zero_nan_rows = first.is_none();
+            kernel.cleared = if first.is_none() { ClearedRows::Empty } else { ClearedRows::None };
         });
         let before = count("global_bytes_read");
         check(&s, 2, tolerance(Math::F16), &format!("{first:?} to {last:?}"));
@@ -124,10 +124,10 @@ fn modifiers_and_dropout_compile_in() {
 #[test]
 #[ignore = "needs NVRTC"]
 fn extreme_scores_keep_their_meaning() {
-    for zero_nan_rows in [false, true] {
+    for cleared in ClearedRows::ALL {
         let s = attention("i=40 j=400 d=16 e=16", Math::F16, |s, kernel| {
             bias(s, kernel, extreme_rows);
-            kernel.zero_nan_rows = zero_nan_rows;
+            kernel.cleared = cleared;
         });
         check(&s, 1, tolerance(Math::F16), "extreme rows");
     }

@@ -64,7 +64,7 @@ fn bands_mask_their_edges() {
     for (first, last) in [(None, Some(0)), (Some(-100), Some(-30))] {
         let s = gradient("b=3 g=2 i=400 j=560 d=16 e=16", Math::F16, "qkv", |s, kernel| {
             band(s, kernel, first, last);
-            kernel.zero_nan_rows = true;
+            kernel.cleared = ClearedRows::Nan;
             constant_slope()
         });
         check(&s, 2, 2.0 * tolerance(Math::F16), &format!("{first:?} to {last:?}"));
@@ -104,10 +104,10 @@ fn modifiers_and_dropout_compile_in() {
 #[test]
 #[ignore = "needs NVRTC"]
 fn extreme_scores_keep_their_meaning() {
-    for zero_nan_rows in [false, true] {
+    for cleared in ClearedRows::ALL {
         let s = gradient("i=40 j=300 d=16 e=16", Math::F16, "qkv", |s, kernel| {
             bias(s, kernel, extreme_rows);
-            kernel.zero_nan_rows = zero_nan_rows;
+            kernel.cleared = cleared;
             constant_slope()
         });
         check(&s, 1, tolerance(Math::F16), "extreme rows");

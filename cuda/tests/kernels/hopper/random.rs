@@ -48,7 +48,7 @@ fn random_attention_with_its_gradient() {
         let (axes, math) = (format!("{}d={d} e={e}", dice.axes("ij", "bgl")), Math::F16);
         let s = gradient(&axes, math, "qkv", |s, kernel| {
             [kernel.q, kernel.k, kernel.v] = ["bgid", "bjld", "bjle"].map(|axes| dice.operand(s, math, axes));
-            kernel.zero_nan_rows = true;
+            kernel.cleared = ClearedRows::Nan;
             if kernel.keys.len() == 1 && !kernel.queries.is_empty() {
                 let ends = (dice.pick(&[None, Some(-9), Some(70)]), dice.pick(&[None, Some(0), Some(75)]));
                 band(s, kernel, ends.0, ends.1);

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional as F
 
 from .._graph import Length, Number, Value
 from .elementwise import dropout
-from .reductions import softmax
-from .table import Call, Results, spells
+from .reductions import fold
+from .table import Call, Results, spells, with_axis
 
 
 def attend(
@@ -28,16 +29,20 @@ def attend(
     if diagonal is not None:
         last = q.graph.arange(queries).reshape([queries, 1]) + diagonal
         scores = scores.where(q.graph.arange(keys) <= last, -math.inf)
-    probabilities = scores.op("Softmax", axis=-1)
-    if mask is not None:
-        probabilities = probabilities.unless(probabilities.is_nan(), 0)
+    leaves_a_key = mask is None and (diagonal is None or statically_known_true(diagonal >= 0))
+    probabilities = scores.op("Softmax", axis=-1) if leaves_a_key else _softmax_or_zeros(scores, -1)
     return dropout(probabilities, dropout_p).to(v.dtype).op("MatMul", _repeated(v, heads))
 
 
 @spells("_safe_softmax")
 def _safe_softmax(c: Call, x: Value, dim: int, dtype: object = None) -> Value:
-    probabilities = softmax(c, x, dim)
-    return probabilities.unless(probabilities.is_nan(), 0)
+    return _softmax_or_zeros(with_axis(c.value(x)), dim).reshape(c.shape)
+
+
+def _softmax_or_zeros(scores: Value, axis: int) -> Value:
+    """Zeros for a row of -inf. Replacing such scores first keeps NaN out of the gradients."""
+    is_empty = fold(scores, "ReduceMax", [axis]).equals(-math.inf)
+    return scores.unless(is_empty, 0).op("Softmax", axis=axis).unless(is_empty, 0)
 
 
 def _repeated(x: Value, heads: Length) -> Value:

@@ -77,7 +77,6 @@ pub(super) fn gradient(scope: &Scope, job: &Job, tile: &Tile) -> Source {
         ("FOR_KEYS", job.for_keys),
         ("WHOLE", whole),
         ("SKIPS", forward.band.is_some() || forward.key_range.is_some()),
-        ("ZERO_NAN_ROWS", forward.zero_nan_rows),
         ("SUMS_DEEP", job.deep.is_some()),
         ("SUMS_WIDE", job.wide.is_some()),
         ("KEEPS_OPERANDS", !job.operands.is_empty()),
@@ -85,6 +84,7 @@ pub(super) fn gradient(scope: &Scope, job: &Job, tile: &Tile) -> Source {
     ] {
         emit!(out, "static constexpr bool {name} = {value};");
     }
+    emit!(out, "static constexpr auto CLEARED = ClearedRows::{:?};", forward.cleared);
     write_extents(&mut out, job);
     write_operands(&mut out, job);
     write_spans(&mut out, forward);
