@@ -53,6 +53,7 @@ mod tensors;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use einfuse_compiler::{AttentionSpec, ConvSpec, HeadMatmulSpec, Mask, Region};
+pub use einfuse_cpu::interruptible;
 pub use einfuse_plan::{DType, Symbol};
 pub use half::{bf16, f16};
 

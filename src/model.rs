@@ -10,6 +10,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use einfuse_compiler::{compile, compile_gradients, compile_split};
 use einfuse_ir::{Request, Signature, Source, limits};
+use einfuse_onnx::Access;
 use einfuse_plan::{Sizes, Symbol};
 use indexmap::IndexSet;
 
@@ -48,6 +49,8 @@ struct Shared {
     positions: HashMap<String, usize>,
     /// The inputs and weights whose gradients are wanted.
     gradients: Vec<String>,
+    /// Whether one of those may turn out to have none.
+    allows_unused: bool,
     /// How many of dropout's random streams its graphs have taken.
     streams: u64,
 }
@@ -65,20 +68,12 @@ pub struct Input {
 }
 
 impl Model {
-    /// Reads an `.onnx` or `.ein` file. Weights are mapped, not copied, so their files must not be changed while
-    /// the model is in use.
+    /// Reads an `.onnx` or `.ein` file. The model stays as it was read, whatever then becomes of its files.
     ///
     /// `hf:OWNER/NAME[@REVISION][/FILE]` names a model on the Hugging Face Hub, which is downloaded to its
     /// standard cache.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        let path = &*local_file(path.as_ref())?;
-        if is_ein(path)? {
-            let (mut contents, enough) = (Vec::new(), einfuse_ein::limits::BYTES.most as u64 + 1);
-            let read = File::open(path).and_then(|file| file.take(enough).read_to_end(&mut contents));
-            read.map_err(Error::io(path))?;
-            return Self::parse(&path.to_string_lossy(), &contents);
-        }
-        Self::of_onnx(einfuse_onnx::Model::open(path))
+        Self::open(&local_file(path.as_ref())?, None, Access::Snapshot)
     }
 
     /// [`load`](Self::load) and [`select_outputs`](Self::select_outputs) at once, which also reads an ONNX model
@@ -87,11 +82,8 @@ impl Model {
         path: impl AsRef<Path>,
         names: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<Self> {
-        let path = &*local_file(path.as_ref())?;
-        if is_ein(path)? {
-            return Self::load(path)?.select_outputs(names);
-        }
-        Self::of_onnx(einfuse_onnx::Model::open_with_outputs(path, &Vec::from_iter(names)))
+        let names: Vec<String> = names.into_iter().map(|name| name.as_ref().to_owned()).collect();
+        Self::open(&local_file(path.as_ref())?, Some(&names), Access::Snapshot)
     }
 
     /// Reads an ONNX model that holds its own weights, sharing them with `bytes`.
@@ -158,6 +150,11 @@ impl Model {
         Self(Arc::new(shared))
     }
 
+    /// The same model, whose plans leave out a gradient that no output gives rise to.
+    pub(crate) fn allowing_unused(&self) -> Self {
+        Self(Arc::new(Shared { allows_unused: true, ..Shared::clone(&self.0) }))
+    }
+
     /// The names that were given to [`with_gradients`](Self::with_gradients).
     pub fn gradients(&self) -> &[String] {
         &self.0.gradients
@@ -182,6 +179,20 @@ impl Model {
         SplitPlan::new(self.compile_for(&sizes, &inputs, options, Passes::Apart)?, sizes)
     }
 
+    pub(crate) fn open(path: &Path, outputs: Option<&[String]>, access: Access) -> Result<Self> {
+        if !is_ein(path)? {
+            return Self::of_onnx(einfuse_onnx::Model::open_with(path, outputs, access));
+        }
+        let (mut contents, enough) = (Vec::new(), einfuse_ein::limits::BYTES.most as u64 + 1);
+        let read = File::open(path).and_then(|file| file.take(enough).read_to_end(&mut contents));
+        read.map_err(Error::io(path))?;
+        let model = Self::parse(&path.to_string_lossy(), &contents)?;
+        match outputs {
+            Some(names) => model.select_outputs(names),
+            None => Ok(model),
+        }
+    }
+
     fn parse(path: &str, contents: &[u8]) -> Result<Self> {
         Ok(Self::new(Arc::new(einfuse_ein::Program::parse(path, contents).map_err(Error::from_ir)?), None, 0))
     }
@@ -202,7 +213,16 @@ impl Model {
         let positions =
             inputs.iter().enumerate().map(|(position, input)| (input.name.clone(), position)).collect();
         let outputs = signature.outputs.iter().map(ToString::to_string).collect();
-        Self(Arc::new(Shared { source, onnx, inputs, outputs, positions, gradients: Vec::new(), streams }))
+        Self(Arc::new(Shared {
+            source,
+            onnx,
+            inputs,
+            outputs,
+            positions,
+            gradients: Vec::new(),
+            allows_unused: false,
+            streams,
+        }))
     }
 
     pub(crate) fn streams(&self) -> u64 {
@@ -229,7 +249,8 @@ impl Model {
             .map(|&(position, x)| Ok((self.signature().inputs[position].name, x.on_host()?.into_owned())));
         let request =
             Request { sizes: sizes.clone(), values: values.collect::<Result<_>>()?, ..Request::default() };
-        let (source, options) = (self.source(), options.resolved()?);
+        let (source, mut options) = (self.source(), options.resolved()?);
+        options.allow_unused = self.0.allows_unused;
         let wrt: Vec<Symbol> = self.gradients().iter().map(|name| Symbol::new(name)).collect();
         let compiled = match passes {
             _ if wrt.is_empty() => compile(source, &request, &options).map(|inner| (inner, None)),
@@ -270,7 +291,8 @@ pub(crate) enum Passes {
     Apart,
 }
 
-fn local_file(path: &Path) -> Result<PathBuf> {
+/// The path itself, or for a name on the hub its file in the cache.
+pub(crate) fn local_file(path: &Path) -> Result<PathBuf> {
     match path.to_str().and_then(|path| path.strip_prefix("hf:")) {
         #[cfg(feature = "hub")]
         Some(name) => crate::hub::fetch(name),
@@ -278,6 +300,17 @@ fn local_file(path: &Path) -> Result<PathBuf> {
         Some(name) => Err(Error::Unsupported(format!("hf:{name} needs einfuse's feature `hub`"))),
         None => Ok(path.into()),
     }
+}
+
+/// A model's own file, and those of its external data. A pipe cannot be read again to find them.
+#[cfg(feature = "cli")]
+pub(crate) fn files_of(model: &Path) -> Result<Vec<PathBuf>> {
+    let mut files = vec![model.to_owned()];
+    if model.is_file() && !is_ein(model)? {
+        let locations = einfuse_onnx::external_files(model).map_err(Error::from_ir)?;
+        files.extend(locations.iter().map(|location| model.with_file_name(location)));
+    }
+    Ok(files)
 }
 
 /// Whether a model's file is in index notation rather than ONNX.

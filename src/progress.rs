@@ -7,7 +7,6 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 const REDRAW_INTERVAL: Duration = Duration::from_millis(120);
 
 /// Shows a spinner, for work of unknown length.
-#[cfg(feature = "cli")]
 pub fn during<T>(doing: &str, work: impl FnOnce() -> T) -> T {
     let _spinner = start(doing, None, "{spinner} {prefix} {elapsed}");
     work()

@@ -13,7 +13,7 @@ use crate::access::Space;
 use crate::engine::lock;
 use crate::memory::Block;
 use crate::step::{Bound, Loaded, Needs, Run};
-use crate::{Engine, Error, attention};
+use crate::{Engine, Error, attention, is_interrupted};
 
 /// How many sets of sizes stay bound.
 const BINDINGS_KEPT: usize = 16;
@@ -156,6 +156,9 @@ impl Executable {
                 pool: self.engine.pool(),
             };
             for (position, step) in binding.steps.iter().enumerate() {
+                if is_interrupted() {
+                    return Err(Error::Interrupted);
+                }
                 let start = times.is_some().then(Instant::now);
                 // SAFETY: the ports' lengths were checked, and the workspace holds the rest at these sizes.
                 unsafe { step.bound.run(&run) }.map_err(|error| error.in_step(plan, position))?;

@@ -7,10 +7,10 @@ use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
-use std::{hint, ptr};
+use std::{hint, mem, process, ptr};
 
 const SPIN_BEFORE_SLEEP: Duration = Duration::from_micros(500);
 
@@ -36,67 +36,90 @@ struct Shared {
     job: AtomicPtr<()>,
     /// The workers that may be looking at the job.
     inside: AtomicUsize,
-    /// Whether some caller has the workers.
-    taken: AtomicBool,
     closing: AtomicBool,
     /// For each thread, how many tasks of its share have been started.
     started: Vec<Apart<AtomicUsize>>,
 }
 
 pub(crate) struct Pool {
+    threads: usize,
+    /// Started by the first job that can use them, and locked by the caller that has them.
+    workers: Mutex<Option<Workers>>,
+}
+
+struct Workers {
     shared: Arc<Shared>,
-    /// Started by the first job that can use them.
-    workers: OnceLock<Vec<JoinHandle<()>>>,
+    handles: Vec<JoinHandle<()>>,
+    /// A forked child inherits this record, but none of the threads.
+    process: u32,
 }
 
 impl Pool {
     pub fn new(threads: usize) -> Self {
-        let started = (0..threads).map(|_| Apart::default()).collect();
-        Self { shared: Arc::new(Shared { started, ..Shared::default() }), workers: OnceLock::new() }
+        Self { threads, workers: Mutex::default() }
     }
 
     pub fn threads(&self) -> usize {
-        self.shared.started.len()
+        self.threads
     }
 
     /// Calls `work(task, thread)` for each task. While another caller has the workers, this one works alone.
     pub fn run(&self, tasks: usize, work: Work) {
-        let shared = &*self.shared;
-        if tasks <= 1 || self.threads() == 1 || shared.taken.swap(true, SeqCst) {
+        let is_shared = tasks > 1 && self.threads > 1;
+        let Some(mut workers) = is_shared.then(|| self.workers.try_lock().ok()).flatten() else {
             return (0..tasks).for_each(|task| work(task, 0));
-        }
+        };
         let job = Job { tasks, work, panic: Mutex::new(None) };
-        shared.started.iter().for_each(|started| started.0.store(0, Relaxed));
-        shared.job.store(ptr::from_ref(&job).cast_mut().cast(), SeqCst);
-        shared.epoch.0.fetch_add(1, SeqCst);
-        self.workers.get_or_init(|| self.spawn()).iter().for_each(|worker| worker.thread().unpark());
-
-        shared.work_on(&job, 0);
-        shared.job.store(ptr::null_mut(), SeqCst);
-        while !spin_until(|| shared.inside.load(SeqCst) == 0) {
-            thread::yield_now();
-        }
-        shared.taken.store(false, SeqCst);
+        workers.take_if(|workers| workers.are_inherited());
+        workers.get_or_insert_with(|| Workers::spawn(self.threads)).share(&job);
+        drop(workers);
         if let Some(payload) = job.panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
             panic::resume_unwind(payload);
         }
     }
+}
 
+impl Workers {
     /// A worker that the system refuses is done without: the others take its share.
-    fn spawn(&self) -> Vec<JoinHandle<()>> {
+    fn spawn(threads: usize) -> Self {
+        let started = (0..threads).map(|_| Apart::default()).collect();
+        let shared = Arc::new(Shared { started, ..Shared::default() });
         let spawn = |thread| {
-            let shared = Arc::clone(&self.shared);
+            let shared = Arc::clone(&shared);
             thread::Builder::new().name(format!("einfuse-{thread}")).spawn(move || shared.serve(thread)).ok()
         };
-        (1..self.threads()).filter_map(spawn).collect()
+        Self { handles: (1..threads).filter_map(spawn).collect(), shared, process: process::id() }
+    }
+
+    fn are_inherited(&self) -> bool {
+        self.process != process::id()
+    }
+
+    fn share(&self, job: &Job) {
+        let shared = &*self.shared;
+        shared.started.iter().for_each(|started| started.0.store(0, Relaxed));
+        shared.job.store(ptr::from_ref(job).cast_mut().cast(), SeqCst);
+        shared.epoch.0.fetch_add(1, SeqCst);
+        self.handles.iter().for_each(|worker| worker.thread().unpark());
+
+        shared.work_on(job, 0);
+        shared.job.store(ptr::null_mut(), SeqCst);
+        while !spin_until(|| shared.inside.load(SeqCst) == 0) {
+            thread::yield_now();
+        }
     }
 }
 
-impl Drop for Pool {
+impl Drop for Workers {
     fn drop(&mut self) {
+        let handles = mem::take(&mut self.handles);
+        if self.are_inherited() {
+            // The system may have given these handles to new threads, so they are neither joined nor detached.
+            return mem::forget(handles);
+        }
         self.shared.closing.store(true, SeqCst);
         self.shared.epoch.0.fetch_add(1, SeqCst);
-        for worker in self.workers.take().into_iter().flatten() {
+        for worker in handles {
             worker.thread().unpark();
             // A worker hands its panics to the caller, so there is none to report.
             let _ = worker.join();

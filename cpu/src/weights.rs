@@ -10,7 +10,7 @@ use crate::matmul::packed::Packing;
 use crate::memory::{Block, MappedFiles, Part, Slabs};
 use crate::pool::Pool;
 use crate::simd::Isa;
-use crate::{Engine, Error};
+use crate::{Engine, Error, interruptible};
 
 /// Runs a weight's recipe.
 pub fn evaluate(weight: &Weight) -> Result<Tensor, Error> {
@@ -27,7 +27,9 @@ fn derive(recipe: &Arc<Plan>, engine: &Engine, files: &MappedFiles) -> Result<Te
     let ([output], sizes) = (&recipe.outputs[..], Sizes::default()) else { return Err(invalid()) };
     let buffer = &recipe.buffers[output.buffer];
     let mut block = Block::new(buffer.bytes(&sizes))?;
-    engine.load_with(Arc::clone(recipe), files)?.run(&sizes, &[], &mut [block.as_mut()])?;
+    let executable = engine.load_with(Arc::clone(recipe), files)?;
+    // Loading holds locks, so it is not interrupted.
+    interruptible(|| false, || executable.run(&sizes, &[], &mut [block.as_mut()]))?;
     for buffer in &recipe.buffers {
         if let Place::Weight(Weight::Stored(source)) = &buffer.place {
             files.release(source.0.bytes());

@@ -54,6 +54,11 @@ impl Engine {
         DeviceBuffer { engine: self.clone(), memory }
     }
 
+    /// Does another library's work with this GPU as the thread's current device.
+    pub fn while_current<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
+        self.0.context.enter().map(|_current| work())
+    }
+
     /// Makes later runs and copies follow the work that is now on another library's stream, a live `CUstream`.
     pub fn wait_for(&self, stream: usize) -> Result<()> {
         let _current = self.0.context.enter()?;

@@ -1,4 +1,4 @@
-//! Lists the files that a model needs beside it, for one that has yet to be downloaded whole.
+//! Lists the files that a model needs beside it, without opening them.
 
 use std::path::Path;
 
@@ -6,11 +6,11 @@ use einfuse_ir::Result;
 use prost::Message;
 
 use crate::proto::{Entry, GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto};
-use crate::{census, storage};
+use crate::{Access, census, storage};
 
 /// The locations of a model's external data, each once. A damaged model has none; opening it says what is wrong.
 pub fn external_files(model: &Path) -> Result<Vec<String>> {
-    let bytes = storage::map(model)?;
+    let bytes = storage::read(model, Access::InPlace)?;
     census::check(&bytes)?;
     let model = ModelProto::decode(bytes).unwrap_or_default();
     let mut tensors = Vec::new();

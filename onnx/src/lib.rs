@@ -2,13 +2,14 @@
 //!
 //! **Internal to einfuse.** Nothing here is stable; use the `einfuse` crate.
 //!
-//! Opening a [`Model`] maps the file, decodes its tensors without reading the weights, orders the nodes and
+//! Opening a [`Model`] maps a copy of the file, decodes its tensors in place, orders the nodes and
 //! refuses what cannot run. Each [`emit`](einfuse_ir::Source::emit) then walks the nodes, and the table in `ops`
 //! lowers each one to calls of the builder. No other place knows an operator.
 
 mod attribute;
 mod call;
 mod census;
+mod contents;
 mod emit;
 mod expr;
 mod external_files;
@@ -23,6 +24,7 @@ mod storage;
 mod support;
 mod tensor;
 
+pub use contents::Access;
 pub use external_files::external_files;
 pub use model::Model;
 pub use ops::operator_manual;

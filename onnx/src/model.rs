@@ -12,9 +12,9 @@ use prost::Message;
 use crate::graph::{Function, Graph, Reader};
 use crate::proto::ModelProto;
 use crate::storage::{self, ExternalData};
-use crate::{census, emit, signature, support};
+use crate::{Access, census, emit, signature, support};
 
-/// An ONNX model. Its weights stay in the mapped files, which must not change while it or its plans live.
+/// An ONNX model. Its weights stay in mapped files, and are not read until they are needed.
 #[derive(Clone)]
 pub struct Model {
     signature: Signature,
@@ -27,13 +27,20 @@ pub struct Model {
 impl Model {
     /// Reads a file, and the external data beside it.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        Self::read_file(path.as_ref())?.checked()
+        Self::open_with(path.as_ref(), None, Access::Snapshot)
     }
 
-    /// As [`open`](Self::open) and then [`with_outputs`](Self::with_outputs), except that the rest of the model
-    /// may use operators that cannot run.
-    pub fn open_with_outputs(path: impl AsRef<Path>, names: &[impl AsRef<str>]) -> Result<Self> {
-        Self::read_file(path.as_ref())?.with_outputs(names)
+    /// As [`open`](Self::open) and then, if there are names, [`with_outputs`](Self::with_outputs), except that
+    /// the rest of the model may use operators that cannot run.
+    pub fn open_with(path: &Path, outputs: Option<&[String]>, access: Access) -> Result<Self> {
+        let model = decode(storage::read(path, access)?)
+            .and_then(|proto| Self::read(proto, ExternalData::beside(path, access)))
+            .map_err(|error| error.at(path.to_string_lossy()))?;
+        let model = Self { file: Some(path.into()), ..model };
+        match outputs {
+            Some(names) => model.with_outputs(names),
+            None => model.checked(),
+        }
     }
 
     /// Reads a model from memory. Its external data, if it has any, is in `folder`.
@@ -54,12 +61,6 @@ impl Model {
             }
         }
         self.checked()
-    }
-
-    fn read_file(path: &Path) -> Result<Self> {
-        let model =
-            decode(storage::map(path)?).and_then(|proto| Self::read(proto, ExternalData::beside(path)));
-        Ok(Self { file: Some(path.into()), ..model.map_err(|error| error.at(path.to_string_lossy()))? })
     }
 
     fn read(proto: ModelProto, external: ExternalData) -> Result<Self> {

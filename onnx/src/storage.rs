@@ -1,33 +1,20 @@
-//! Maps the model's file, and the files of its external data.
+//! Finds and reads the model's file, and the files of its external data.
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::{Component, Path, PathBuf};
 
 use bytes::Bytes;
 use einfuse_ir::{Error, Result, ensure};
-use memmap2::Mmap;
 use rustc_hash::FxHashMap;
 
+use crate::contents::{self, Access};
 use crate::proto::Entry;
 
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 const HTML_PAGE: &str = "an HTML page; download the raw file, not the page that shows it";
-/// No protobuf is longer, and a pipe or a device may have no end.
-const LONGEST_STREAM: u64 = 1 << 31;
 
-pub(crate) fn map(path: &Path) -> Result<Bytes> {
-    let read = || -> io::Result<Bytes> {
-        let file = File::open(path)?;
-        if !file.metadata()?.is_file() {
-            let mut bytes = Vec::new();
-            file.take(LONGEST_STREAM).read_to_end(&mut bytes)?;
-            return Ok(bytes.into());
-        }
-        // SAFETY: the map is only read. As with any mapped file, it must not be rewritten while in use.
-        Ok(Bytes::from_owner(unsafe { Mmap::map(&file) }?))
-    };
-    read().map_err(|error| cannot_read(path, &error))
+pub(crate) fn read(path: &Path, access: Access) -> Result<Bytes> {
+    contents::read(path, access).map_err(|error| cannot_read(path, &error))
 }
 
 fn cannot_read(path: &Path, error: &io::Error) -> Error {
@@ -57,10 +44,11 @@ pub(crate) fn impostor(bytes: &[u8]) -> Option<&'static str> {
     })
 }
 
-/// The files beside a model, each mapped once.
+/// The files beside a model, each read once.
 #[derive(Default)]
 pub(crate) struct ExternalData {
     folder: Option<PathBuf>,
+    access: Access,
     /// Where a link may lead.
     allowed: Vec<PathBuf>,
     files: FxHashMap<String, Bytes>,
@@ -75,10 +63,10 @@ impl ExternalData {
         Self { folder: Some(folder.into()), allowed, ..Self::default() }
     }
 
-    pub fn beside(model: &Path) -> Self {
-        let mut data = Self::in_folder(model.parent().unwrap_or(Path::new("")));
-        // In a Hugging Face cache, the model and its data are both links into one folder of blobs.
+    pub fn beside(model: &Path, access: Access) -> Self {
+        let mut data = Self { access, ..Self::in_folder(model.parent().unwrap_or(Path::new(""))) };
         data.allowed.extend(model.canonicalize().ok().and_then(|real| real.parent().map(PathBuf::from)));
+        data.allowed.extend(blob_folders(model).into_iter().flatten());
         data
     }
 
@@ -116,10 +104,19 @@ impl ExternalData {
         let real = path.canonicalize().map_err(|error| cannot_read(&path, &error))?;
         ensure!(self.allowed.iter().any(|allowed| real.starts_with(allowed)), "{outside}");
         ensure!(real.is_file(), "its data is in `{location}`, which is not a file");
-        let bytes = map(&real)?;
+        let bytes = read(&real, self.access)?;
         match failed_download(&bytes) {
             Some(stand_in) => Err(Error::Invalid(format!("`{location}` is {stand_in}"))),
             None => Ok(bytes),
         }
     }
+}
+
+/// In a Hugging Face cache, each file is a link into its repository's `blobs`. That may link on into the `blobs`
+/// that all repositories share.
+fn blob_folders(model: &Path) -> Option<[PathBuf; 2]> {
+    let blob = model.parent()?.join(model.read_link().ok()?);
+    let own = blob.parent()?.canonicalize().ok().filter(|folder| folder.ends_with("blobs"))?;
+    let shared = own.ancestors().nth(2)?.join("blobs");
+    Some([own, shared])
 }

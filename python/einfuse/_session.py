@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 from . import _native, _tensors
 
+_LONGEST_PATH = 4096
+
 
 class Session:
     """An `.onnx` or `.ein` model on a device, ready to run at whatever shapes come.
@@ -16,7 +18,7 @@ class Session:
     the process that loads it must be able to read the same path.
 
     Args:
-        path: The model's file, or `hf:OWNER/NAME[/FILE]`.
+        path: The model's file, `hf:OWNER/NAME[/FILE]`, or the bytes of an ONNX model that holds its own weights.
         device: `auto`, `cpu`, `cuda` or `cuda:N`. Only `auto` falls back to the CPU.
         precision: The operand type of matrix products. The default is the model's own.
         threads: How many threads a run on the CPU uses. The default is one for each core.
@@ -25,19 +27,22 @@ class Session:
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: str | os.PathLike[str] | bytes,
         device: str = "auto",
         *,
         precision: Literal["f32", "tf32", "f16", "bf16"] | None = None,
         threads: int | None = None,
         dims: Mapping[str, int] | None = None,
     ) -> None:
-        path, dims = os.fsdecode(path), dict(dims or {})
+        source = bytes(path) if isinstance(path, bytes | bytearray | memoryview) else os.fsdecode(path)
+        if isinstance(source, str) and len(source) > _LONGEST_PATH:
+            raise ValueError(f"expected a model's path, but got {len(source)} characters that start {source[:40]!r}")
+        dims = dict(dims or {})
         for name, size in [("threads", threads or 0), *dims.items()]:
             if size < 0:
                 raise ValueError(f"`{name}` cannot be {size}")
-        self._native = _native.Session(path, str(device), precision, threads or 0, list(dims.items()))
-        self._path = path if path.startswith("hf:") else os.path.abspath(path)
+        self._native = _native.Session(source, str(device), precision, threads or 0, list(dims.items()))
+        self._source = source if isinstance(source, bytes) or source.startswith("hf:") else os.path.abspath(source)
         self._options: dict[str, Any] = dict(device=device, precision=precision, threads=threads, dims=dims)
         self._latest: _native.Plan | None = None
 
@@ -87,7 +92,8 @@ class Session:
         return borrowed
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(type(self), **self._options), (self._path,)
+        return functools.partial(type(self), **self._options), (self._source,)
 
     def __repr__(self) -> str:
-        return f"Session({self._path!r}, device={self.device!r})"
+        source = f"<{len(self._source)} bytes>" if isinstance(self._source, bytes) else repr(self._source)
+        return f"Session({source}, device={self.device!r})"

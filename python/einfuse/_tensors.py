@@ -1,6 +1,8 @@
 """Passes tensors between the native module and NumPy or DLPack, without copies."""
 
+import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -85,15 +87,38 @@ def borrow(session: _native.Session, value: Any) -> Borrowed:
         array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
         return Borrowed(session.borrow(array.dtype.name, array.shape, "cpu", array.ctypes.data), array, False)
 
-    # The producer makes the default stream wait for its current one, and `Session.borrow` waits for that.
-    is_on_device = value.__dlpack_device__()[0] == _CUDA
-    capsule = value.__dlpack__(stream=_native.DEFAULT_STREAM) if is_on_device else value.__dlpack__()
-    dtype, shape, strides, device, address = _native.describe(capsule)
+    imported = _native.Imported(_capsule(session, value))
+    dtype, shape, strides, device, address = imported.describe()
+    is_on_device = device != "cpu"
     if strides is None or _is_row_major(shape, strides):
-        return Borrowed(session.borrow(dtype, shape, device, address), capsule, is_on_device)
+        return Borrowed(session.borrow(dtype, shape, device, address), imported, is_on_device)
     if is_on_device:
         raise ValueError(f"a tensor on a GPU must be contiguous, but has shape {shape} and strides {strides}")
-    return borrow(session, _view(capsule, address, dtype, shape, strides))
+    return borrow(session, _view(imported, address, dtype, shape, strides))
+
+
+def _capsule(session: _native.Session, value: Any) -> object:
+    torch: Any = sys.modules.get("torch")
+    is_torch = torch is not None and isinstance(value, torch.Tensor)
+    if is_torch:
+        # PyTorch negates lazily, and leaves the sign out of what it exports.
+        value = value.resolve_neg()
+    kind, ordinal = value.__dlpack_device__()
+    if kind != _CUDA:
+        return _export(value)
+    # The producer makes the default stream wait for its current one, and `Session.borrow` waits for that. Both are
+    # streams of the current device. PyTorch keeps its own record of which that is, and refuses any other's tensors.
+    with torch.cuda.device(ordinal) if is_torch else nullcontext():
+        return session.on_device(lambda: _export(value, stream=_native.DEFAULT_STREAM))
+
+
+def _export(value: Any, **options: int) -> object:
+    try:
+        # Only DLPack 1 can hand over a read-only tensor.
+        return value.__dlpack__(max_version=(1, 0), **options)
+    except TypeError:
+        # By the protocol, this is how an older producer declines.
+        return value.__dlpack__(**options)
 
 
 def output(tensor: _native.Tensor) -> Array | DeviceTensor:

@@ -1,5 +1,6 @@
 //! `einfuse._native`: the thin layer under the Python package. `einfuse/_native.pyi` has its types.
 
+mod detached;
 mod dlpack;
 mod onnx;
 mod program;
@@ -14,8 +15,11 @@ use pyo3::exceptions::{
 };
 use pyo3::prelude::*;
 
+use crate::detached::detached;
+
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
+    detached::register_fork_hooks(module)?;
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add("SEED_INPUT", einfuse::SEED_INPUT)?;
     module.add("ALIGNMENT", einfuse::foreign::ALIGNMENT)?;
@@ -25,7 +29,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<session::Tensor>()?;
     module.add_class::<program::Program>()?;
     module.add_class::<program::Pass>()?;
-    module.add_function(wrap_pyfunction!(dlpack::describe, module)?)?;
+    module.add_class::<dlpack::Imported>()?;
     module.add_function(wrap_pyfunction!(onnx::encode, module)?)?;
     module.add_function(wrap_pyfunction!(command_line, module)?)?;
     module.add_function(wrap_pyfunction!(search_sites, module)?)
@@ -61,11 +65,6 @@ fn exception(error: Error) -> PyErr {
         | Error::NeedsValues { .. } => PyValueError::new_err(message),
         _ => PyRuntimeError::new_err(message),
     }
-}
-
-/// Does work that needs no Python, and lets other threads run meanwhile.
-fn detached<T: Send>(py: Python, work: impl FnOnce() -> einfuse::Result<T> + Send) -> PyResult<T> {
-    py.detach(work).map_err(exception)
 }
 
 /// The name that NumPy and PyTorch share.

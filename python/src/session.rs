@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use einfuse::{Device, Error, Model, SessionOptions, Shapes, foreign};
 use pyo3::prelude::*;
-use pyo3::types::PyCapsule;
+use pyo3::pybacked::PyBackedBytes;
 
-use crate::{detached, dlpack, dtype_name, named_dtype};
+use crate::{detached, dlpack, dtype_name, exception, named_dtype};
 
 #[pyclass(frozen)]
 pub struct Session(einfuse::Session);
@@ -16,6 +16,12 @@ pub struct Plan(einfuse::Plan);
 
 #[pyclass(frozen)]
 pub struct Tensor(einfuse::Tensor);
+
+#[derive(FromPyObject)]
+enum Source {
+    Onnx(PyBackedBytes),
+    File(PathBuf),
+}
 
 type Inputs<'py> = Vec<(String, PyRef<'py, Tensor>)>;
 
@@ -28,7 +34,7 @@ impl Session {
     #[new]
     fn new(
         py: Python,
-        path: PathBuf,
+        source: Source,
         device: &str,
         precision: Option<&str>,
         threads: usize,
@@ -38,12 +44,21 @@ impl Session {
             let precision = precision.map(str::parse).transpose()?;
             let options = SessionOptions::new().device(device.parse()?).precision(precision).threads(threads);
             let options = dims.into_iter().fold(options, |options, (name, size)| options.dim(name, size));
-            einfuse::Session::with_options(&Model::load(path)?, &options).map(Self)
+            let model = match source {
+                Source::Onnx(bytes) => Model::from_onnx(bytes)?,
+                Source::File(path) => Model::load(path)?,
+            };
+            einfuse::Session::with_options(&model, &options).map(Self)
         })
     }
 
     fn device(&self) -> String {
         self.0.device().to_string()
+    }
+
+    /// Calls a function with the session's GPU as this thread's current device.
+    fn on_device<'py>(&self, function: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        foreign::on_device(&self.0, || function.call0()).map_err(exception)?
     }
 
     /// The caller keeps the memory alive and unchanged for as long as the result.
@@ -116,7 +131,7 @@ impl Tensor {
         detached(py, || self.0.to_host()).map(Self)
     }
 
-    fn capsule<'py>(&self, py: Python<'py>, stream: usize) -> PyResult<Bound<'py, PyCapsule>> {
+    fn capsule<'py>(&self, py: Python<'py>, stream: usize) -> PyResult<Bound<'py, PyAny>> {
         foreign::lend(&self.0, stream);
         dlpack::export(py, self.0.clone())
     }

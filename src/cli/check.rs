@@ -19,7 +19,8 @@ pub fn check(arguments: &CheckArguments) -> Result<Report> {
             progress::during("running the reference", || plan.reference(&inputs))?,
         )
     } else {
-        ("the expected tensors", inputs::read(&arguments.expected, &names)?)
+        let entries = inputs::read(&arguments.expected, &names)?.into_iter();
+        ("the expected tensors", entries.map(|(name, tensor)| Ok((name, tensor?))).collect::<Result<_>>()?)
     };
     if expected.is_empty() {
         return Err(Error::InvalidTensor("there is no expected tensor to compare with".into()));

@@ -2,25 +2,29 @@
 
 use std::path::{Path, PathBuf};
 
+use einfuse_onnx::Access;
+use indexmap::IndexMap;
+
 use super::arguments::Problem;
 use super::terminal::note;
+use crate::files::{self, Entries};
+use crate::model::local_file;
 use crate::{DType, Error, Model, Plan, Port, Result, SEED_INPUT, Shapes, Tensor, Tensors};
 
 pub struct Loaded {
     pub model: Model,
+    /// Where the model was read from.
+    pub file: PathBuf,
     pub shapes: Shapes,
     /// `None` without `--input`.
     pub inputs: Option<Tensors>,
 }
 
 impl Problem {
-    pub fn load(&self) -> Result<Loaded> {
-        let model = if self.select.is_empty() {
-            Model::load(&self.model)?
-        } else {
-            Model::load_outputs(&self.model, &self.select)?
-        };
-        let model = model.with_gradients(&self.grad);
+    pub fn load(&self, access: Access) -> Result<Loaded> {
+        let (file, outputs) =
+            (local_file(&self.model)?, (!self.select.is_empty()).then_some(&self.select[..]));
+        let model = Model::open(&file, outputs, access)?.with_gradients(&self.grad);
         let names: Vec<&str> = model.inputs().iter().map(|input| input.name.as_str()).collect();
         let inputs = fitted(&model, read(&self.inputs, &names)?)?;
         let shapes = self.dims.iter().fold(Shapes::new(), |shapes, (name, size)| shapes.dim(name, *size));
@@ -29,31 +33,32 @@ impl Problem {
             shapes: shapes.inputs(&inputs),
             inputs: (!self.inputs.is_empty()).then_some(inputs),
             model,
+            file,
         })
     }
 }
 
 /// The tensors of several files. An `.npy` file needs no name if only one is `expected`.
-pub fn read(files: &[PathBuf], expected: &[&str]) -> Result<Tensors> {
-    let mut all = Tensors::new();
+pub fn read(files: &[PathBuf], expected: &[&str]) -> Result<Entries> {
+    let mut all = IndexMap::new();
     for file in files {
         for (name, tensor) in read_one(file, expected)? {
-            if all.insert(&name, tensor).is_some() {
+            if all.insert(name.clone(), tensor).is_some() {
                 let message = format!("{}: an earlier file also holds `{name}`", file.display());
                 return Err(Error::InvalidTensor(message));
             }
         }
     }
-    Ok(all)
+    Ok(all.into_iter().collect())
 }
 
-fn read_one(file: &Path, expected: &[&str]) -> Result<Tensors> {
+fn read_one(file: &Path, expected: &[&str]) -> Result<Entries> {
     let is_npy =
         |file: &Path| file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("npy"));
     let named = file.to_str().and_then(|text| text.split_once('=')).filter(|_| !file.exists());
     let (name, file) = match (named, expected) {
         (Some((name, path)), _) if is_npy(file) || expected.contains(&name) => (name, Path::new(path)),
-        _ if !is_npy(file) => return Tensors::load(file),
+        _ if !is_npy(file) => return files::entries(file),
         (_, [only]) => (*only, file),
         _ => {
             let (file, names) = (file.display(), expected.join(", "));
@@ -61,22 +66,22 @@ fn read_one(file: &Path, expected: &[&str]) -> Result<Tensors> {
             return Err(Error::InvalidOption(message));
         }
     };
-    Ok(Tensors::from_iter([(name, Tensor::load(file)?)]))
+    Ok(vec![(name.into(), Ok(Tensor::load(file)?))])
 }
 
 /// Converts types where that is plain, and sets aside tensors that cannot be misnamed inputs.
-fn fitted(model: &Model, given: Tensors) -> Result<Tensors> {
-    let is_complete = model.inputs().iter().all(|input| given.get(&input.name).is_some());
+fn fitted(model: &Model, given: Entries) -> Result<Tensors> {
+    let is_complete = given.iter().filter(|(name, _)| model.has_input(name)).count() == model.inputs().len();
     let (mut inputs, mut unused) = (Tensors::new(), Vec::new());
     for (name, tensor) in given {
         match model.position(&name) {
             Ok(position) => {
-                let tensor = converted(&name, tensor, model.inputs()[position].dtype)?;
+                let tensor = converted(&name, tensor?, model.inputs()[position].dtype)?;
                 inputs.insert(name, tensor);
             }
-            Err(_) if model.takes_further(&name) => drop(inputs.insert(name, tensor)),
+            Err(_) if model.takes_further(&name) => drop(inputs.insert(name, tensor?)),
             Err(_) if is_complete => unused.push(format!("`{name}`")),
-            Err(error) => return Err(error),
+            Err(error) => return Err(tensor.err().unwrap_or(error)),
         }
     }
     if !unused.is_empty() {

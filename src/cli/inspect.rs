@@ -3,6 +3,8 @@
 use std::cmp::Ordering;
 use std::str::FromStr;
 
+use einfuse_onnx::Access;
+
 use super::Report;
 use super::arguments::{ExplainArguments, Format, Inspection, PlanArguments, PlanFormat};
 use super::terminal::note;
@@ -41,7 +43,7 @@ pub fn note_limit(plan: &Plan) {
 
 impl Inspection {
     fn compile(&self) -> Result<Plan> {
-        let loaded = self.problem.load()?;
+        let loaded = self.problem.load(Access::InPlace)?;
         let options = CompileOptions::new().target(self.target).precision(self.problem.precision);
         progress::during("planning", || loaded.model.compile(&loaded.shapes, &options))
     }

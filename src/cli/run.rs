@@ -1,7 +1,10 @@
 //! `run`, and the setting up that `check` and `bench` share with it.
 
+use std::io;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
+use einfuse_onnx::Access;
 use indexmap::IndexMap;
 use serde_json::json;
 
@@ -10,9 +13,11 @@ use super::arguments::{Execution, Format, Machine, RunArguments, Switch};
 use super::inputs::{Loaded, fitted_to_plan};
 use super::terminal::{milliseconds, note, number, table, time};
 use crate::feed::Given;
+use crate::files::destination::{Destination, is_same_file, is_standard_output};
+use crate::model::files_of;
 use crate::{
-    Cudnn, Device, KernelChoice, Model, Plan, Result, Session, SessionOptions, Shapes, Tensor, Tensors,
-    progress,
+    Cudnn, Device, Error, KernelChoice, Model, Plan, Result, Session, SessionOptions, Shapes, Tensor,
+    Tensors, progress,
 };
 
 /// A model that is compiled and loaded on its device, with its inputs.
@@ -52,7 +57,10 @@ pub fn described(session: &Session) -> String {
 
 impl Execution {
     pub fn start(&self) -> Result<Job> {
-        let Loaded { model, shapes, inputs } = self.problem.load()?;
+        self.start_with(self.problem.load(Access::Snapshot)?)
+    }
+
+    fn start_with(&self, Loaded { model, shapes, inputs, .. }: Loaded) -> Result<Job> {
         // A missing tensor is a better thing to report than the dimension that it would have bound.
         inputs.iter().try_for_each(|inputs| Given::new(&model, inputs).map(drop))?;
         let (sizes, _) = shapes.bind(&model, &[])?;
@@ -108,17 +116,44 @@ fn note_kernels(plan: &Plan, choices: &[KernelChoice], kind: &str, noun: &str) {
 }
 
 pub fn run(RunArguments { execution, output }: &RunArguments) -> Result<Report> {
-    let Job { session, inputs, compile_time, .. } = execution.start()?;
+    let loaded = execution.problem.load(Access::Snapshot)?;
+    output.iter().try_for_each(|output| check_output(output, &loaded.file))?;
+    let Job { session, inputs, compile_time, .. } = execution.start_with(loaded)?;
     let started = Instant::now();
     let outputs = session.run(&inputs)?;
     let run_time = started.elapsed();
-    if let Some(path) = output {
-        outputs.save(path)?;
+    let is_piped = output.as_deref().is_some_and(is_standard_output);
+    match output.iter().try_for_each(|path| outputs.save(path)) {
+        Err(Error::Io { source, .. }) if is_piped && source.kind() == io::ErrorKind::BrokenPipe => {}
+        saved => saved?,
     }
+    if is_piped {
+        // Standard output holds a tensor file, and must hold nothing else.
+        return Ok(String::new().into());
+    }
+    summary(&session, &outputs, [compile_time, run_time], execution.format).map(Report::from)
+}
 
+/// Refuses, before any work is done, to save where that cannot or must not be done.
+fn check_output(output: &Path, model: &Path) -> Result<()> {
+    if let Some(file) = files_of(model)?.iter().find(|file| is_same_file(output, file)) {
+        let (output, file) = (output.display(), file.display());
+        let message =
+            format!("--output {output} would destroy {file}, which holds the model; name another file");
+        return Err(Error::InvalidOption(message));
+    }
+    Destination::of(output).map(drop).map_err(Error::io(output))
+}
+
+fn summary(
+    session: &Session,
+    outputs: &Tensors,
+    [compile_time, run_time]: [Duration; 2],
+    format: Format,
+) -> Result<String> {
     let summaries = outputs.iter().map(|(name, tensor)| Ok((name, tensor, Summary::of(tensor)?)));
     let summaries: Vec<_> = summaries.collect::<Result<_>>()?;
-    if execution.format == Format::Json {
+    if format == Format::Json {
         let outputs = summaries.iter().map(|(name, tensor, Summary { min, max, mean, nans })| {
             let (dtype, shape) = (tensor.dtype().name(), tensor.shape());
             json!({"name": name, "dtype": dtype, "shape": shape, "min": min, "max": max, "mean": mean, "nan": nans})
@@ -130,7 +165,7 @@ pub fn run(RunArguments { execution, output }: &RunArguments) -> Result<Report> 
             "run_ms": milliseconds(run_time),
             "outputs": outputs.collect::<Vec<_>>(),
         });
-        return Ok(format!("{results:#}").into());
+        return Ok(format!("{results:#}"));
     }
     let mut rows = vec![["output", "type", "min", "max", "mean", "first values"].map(String::from).to_vec()];
     for (name, tensor, Summary { min, max, mean, nans }) in summaries {
@@ -140,10 +175,10 @@ pub fn run(RunArguments { execution, output }: &RunArguments) -> Result<Report> 
         row.extend((nans > 0).then(|| format!("({nans} NaN)")));
         rows.push(row);
     }
-    let (device, run_time, compile_time) = (described(&session), time(run_time), time(compile_time));
+    let (device, run_time, compile_time) = (described(session), time(run_time), time(compile_time));
     let heading =
         format!("device  {device}\ntime    {run_time} for the first run, after {compile_time} to compile");
-    Ok(format!("{heading}\n\n{}", table(rows, &[2, 3, 4])).into())
+    Ok(format!("{heading}\n\n{}", table(rows, &[2, 3, 4])))
 }
 
 /// Of the elements that are not NaN.

@@ -12,6 +12,9 @@ use crate::{Error, Result};
 
 /// Prints results. A reader that has had enough, as `head` does, is not an error.
 pub fn print(text: &str) -> Result<()> {
+    if text.is_empty() {
+        return Ok(());
+    }
     match writeln!(io::stdout().lock(), "{}", printable(text.trim_end())) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             Err(Error::io(Path::new("standard output"))(error))

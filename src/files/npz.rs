@@ -6,14 +6,14 @@ use bytes::Bytes;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
-use super::{invalid, npy, within};
+use super::{Entries, invalid, npy, within};
 use crate::pool::{HostBuffer, check_room};
 use crate::{Result, Tensors};
 
 /// Deflate cannot pack more than this many bytes into one.
 const BEST_RATIO: u128 = 1032;
 
-pub fn read(bytes: &Bytes) -> Result<Tensors> {
+pub fn read(bytes: &Bytes) -> Result<Entries> {
     let damaged = |error: &dyn std::error::Error| invalid(format!("this is not a whole .npz file ({error})"));
     let mut archive = ZipArchive::new(Cursor::new(&bytes[..])).map_err(|error| damaged(&error))?;
     let sizes = (0..archive.len()).map(|position| archive.by_index_raw(position).map(|member| member.size()));
@@ -26,7 +26,8 @@ pub fn read(bytes: &Bytes) -> Result<Tensors> {
         let mut member = archive.by_index(position).map_err(|error| damaged(&error))?;
         let file_name = String::from_utf8_lossy(member.name_raw()).into_owned();
         let Some(name) = file_name.strip_suffix(".npy") else {
-            return Err(invalid(format!("the archive holds `{file_name}`, so it is not an .npz file")));
+            let stranger = invalid(format!("the archive holds `{file_name}`, so it is not an .npz file"));
+            return Ok((file_name, Err(stranger)));
         };
         let stored = member.data_start().filter(|_| member.compression() == CompressionMethod::Stored);
         let in_place = stored.and_then(|start| bytes.get(start as usize..)?.get(..member.size() as usize));
@@ -39,7 +40,7 @@ pub fn read(bytes: &Bytes) -> Result<Tensors> {
             }
         };
         let tensor = npy::read(contents.map_err(|error| damaged(&error))?);
-        Ok((name.to_owned(), tensor.map_err(|error| within(format!("`{name}`"), error))?))
+        Ok((name.to_owned(), tensor.map_err(|error| within(format!("`{name}`"), error))))
     });
     tensors.collect()
 }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensors};
 
-use super::invalid;
+use super::{Entries, invalid};
 use crate::{DType, Result, Tensor, Tensors};
 
 fn stored_as(dtype: DType) -> Dtype {
@@ -28,18 +28,19 @@ fn stored_as(dtype: DType) -> Dtype {
     }
 }
 
-pub fn read(bytes: &Bytes) -> Result<Tensors> {
+pub fn read(bytes: &Bytes) -> Result<Entries> {
     let file = SafeTensors::deserialize(bytes)
         .map_err(|error| invalid(format!("this is not a whole .safetensors or .npz file ({error})")))?;
     let mut views: Vec<_> = file.iter().collect();
     views.sort_by_key(|(name, view)| (view.data().as_ptr(), *name));
     let tensors = views.into_iter().map(|(name, view)| {
         let dtype = DType::ALL.into_iter().find(|&dtype| stored_as(dtype) == view.dtype());
-        let dtype = dtype
-            .ok_or_else(|| invalid(format!("`{name}` holds {}, which is not supported", view.dtype())))?;
-        Ok((name, Tensor::from_bytes(dtype, view.shape(), bytes.slice_ref(view.data()))?))
+        let dtype =
+            dtype.ok_or_else(|| invalid(format!("`{name}` holds {}, which is not supported", view.dtype())));
+        let data = bytes.slice_ref(view.data());
+        (name.to_owned(), dtype.and_then(|dtype| Tensor::from_bytes(dtype, view.shape(), data)))
     });
-    tensors.collect()
+    Ok(tensors.collect())
 }
 
 pub fn write(tensors: &Tensors, out: &mut impl Write) -> io::Result<()> {

@@ -5,8 +5,11 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use super::client::{Failure, Remote};
-use super::is_plain;
+use atomic_write_file::AtomicWriteFile;
+
+use super::client::Remote;
+use super::failure::Failure;
+use super::name::is_plain;
 
 pub struct Cache {
     folder: PathBuf,
@@ -32,7 +35,7 @@ impl Cache {
         &self,
         file: &str,
         remote: &Remote,
-        download: impl FnOnce(&mut File) -> Result<(), Failure>,
+        download: impl FnOnce(&mut File, &Path) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
         let is_whole = |path: &Path| {
             path.metadata().is_ok_and(|found| remote.size.is_none_or(|size| size == found.len()))
@@ -53,31 +56,33 @@ impl Cache {
             return Ok(());
         }
         let path = self.folder.join("refs").join(revision);
-        write_whole(&path, |file| file.write_all(commit.as_bytes()).map_err(Failure::at(&path)))
+        write_whole(&path, |file, path| file.write_all(commit.as_bytes()).map_err(Failure::at(path)))
     }
 }
 
-fn write_whole(path: &Path, write: impl FnOnce(&mut File) -> Result<(), Failure>) -> Result<(), Failure> {
-    // `File::create` leaves the permissions to the umask, as a shared cache needs.
-    let mut file = beside(path, |path| File::create_new(path)).map_err(Failure::at(path))?;
-    write(file.as_file_mut())?;
-    file.persist(path).map(drop).map_err(|error| Failure::at(path)(error.error))
+fn write_whole(
+    path: &Path,
+    write: impl FnOnce(&mut File, &Path) -> Result<(), Failure>,
+) -> Result<(), Failure> {
+    let mut options = AtomicWriteFile::options();
+    // A shared cache needs the umask's permissions, not those of a stale link that is replaced.
+    #[cfg(unix)]
+    atomic_write_file::unix::OpenOptionsExt::preserve_mode(&mut options, false);
+    let mut file = folder_for(path).and_then(|_| options.open(path)).map_err(Failure::at(path))?;
+    write(file.as_file_mut(), path)?;
+    file.commit().map_err(Failure::at(path))
 }
 
 fn make_link(link: &Path, target: &Path) -> io::Result<()> {
     #[cfg(unix)]
-    let made = beside(link, |path| std::os::unix::fs::symlink(target, path))?;
+    let make = |path: &Path| std::os::unix::fs::symlink(target, path);
     #[cfg(not(unix))]
-    let made = beside(link, |path| fs::hard_link(link.with_file_name(target), path))?;
-    made.persist(link).map_err(|error| error.error)
+    let make = |path: &Path| fs::hard_link(link.with_file_name(target), path);
+    tempfile::Builder::new().make_in(folder_for(link)?, make)?.persist(link).map_err(|error| error.error)
 }
 
-/// Makes something under a temporary name in the folder of `path`.
-fn beside<T>(
-    path: &Path,
-    make: impl FnMut(&Path) -> io::Result<T>,
-) -> io::Result<tempfile::NamedTempFile<T>> {
+/// Makes the folder that `path` is to be in.
+fn folder_for(path: &Path) -> io::Result<&Path> {
     let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
-    fs::create_dir_all(folder)?;
-    tempfile::Builder::new().suffix(".incomplete").make_in(folder, make)
+    fs::create_dir_all(folder).map(|()| folder)
 }

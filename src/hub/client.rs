@@ -1,47 +1,30 @@
 //! Asks the hub about a file, and downloads it.
 
 use std::fs::File;
-use std::io;
-use std::path::{Path, PathBuf};
+use std::io::{self, Read, Seek, Write};
+use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use indicatif::ProgressBar;
-use ureq::config::RedirectAuthHeaders;
+use iri_string::types::{IriReferenceStr, IriStr};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use ureq::http::{Method, Request, Response};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
-use super::is_plain;
+use super::failure::{Backoff, Failure};
+use super::name::is_plain;
+use super::route::Origin;
 use super::settings::Settings;
 use crate::progress;
 
-const MOST_REDIRECTS: u32 = 8;
+const MOST_REDIRECTS: u32 = 20;
+const PIECE_BYTES: usize = 1 << 18;
 
-#[derive(Debug, thiserror::Error)]
-pub enum Failure {
-    #[error("the hub has no {0} there; name an ONNX file, as in hf:OWNER/NAME/onnx/model.onnx")]
-    NotFound(String),
-    #[error(
-        "the hub refused (status {0}): the model is misspelt, private or gated; for access, set HF_TOKEN"
-    )]
-    Refused(u16),
-    #[error("it is not in the cache, and HF_HUB_OFFLINE is set")]
-    Offline,
-    #[error("cannot download it: {0}")]
-    Transfer(String),
-    #[error("cannot write {path}: {1}; HF_HOME chooses another folder", path = .0.display())]
-    Storage(PathBuf, io::Error),
-}
-
-impl Failure {
-    pub fn at(path: &Path) -> impl Fn(io::Error) -> Self {
-        move |error| Self::Storage(path.into(), error)
-    }
-
-    fn transfer(cause: impl ToString) -> Self {
-        Self::Transfer(cause.to_string())
-    }
-}
+/// What is escaped in one segment of a path, and in several.
+const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+const PATH: &AsciiSet = &SEGMENT.remove(b'/');
 
 /// A file on the hub. The commit and the tag are safe as names in the cache.
 pub struct Remote {
@@ -66,88 +49,174 @@ impl<'a> Client<'a> {
             .tls_config(tls.build())
             .user_agent(concat!("einfuse/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost);
+            // Each hop has its own proxy, and its own right to the token.
+            .max_redirects(0);
         Self { settings, repository, agent: config.build().into() }
     }
 
+    /// Asks once.
     pub fn describe(&self, file: &str, revision: &str) -> Result<Remote, Failure> {
-        let mut url = self.url(file, revision);
-        for _ in 0..MOST_REDIRECTS {
-            let response = self.send(Method::HEAD, &url, file)?;
-            let header = |name: &str| response.headers().get(name)?.to_str().ok();
-            // A large file is described by the answer that points to another host.
-            if let Some(location) = header("location").filter(|location| location.starts_with('/')) {
-                let uri: ureq::http::Uri = url.parse().map_err(Failure::transfer)?;
-                let origin = uri.path_and_query().and_then(|path| url.strip_suffix(path.as_str()));
-                url = format!("{}{location}", origin.unwrap_or(&self.settings.endpoint));
-                continue;
-            }
-            let etag = header("x-linked-etag").or(header("etag"));
-            let etag = etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
-            let size = header("x-linked-size")
-                .or(header("content-length").filter(|_| response.status().is_success()));
-            let (Some(commit), Some(etag)) =
-                (header("x-repo-commit").filter(|c| is_plain(c)), etag.filter(|e| is_plain(e)))
-            else {
-                return Err(Failure::Transfer(format!("{url} does not answer as a Hugging Face hub does")));
-            };
-            return Ok(Remote {
+        let url = self.url(file, revision);
+        let response = self.follow(Method::HEAD, &url, file, 0)?;
+        let header = |name| header(&response, name);
+        let etag = header("x-linked-etag").or(header("etag"));
+        let etag = etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
+        let size =
+            header("x-linked-size").or(header("content-length").filter(|_| response.status().is_success()));
+        match (header("x-repo-commit").filter(|commit| is_plain(commit)), etag.filter(|etag| is_plain(etag)))
+        {
+            (Some(commit), Some(etag)) => Ok(Remote {
                 commit: commit.into(),
                 etag: etag.into(),
                 size: size.and_then(|size| size.parse().ok()),
-            });
+            }),
+            _ => Err(Failure::Transfer(format!("{url} does not answer as a Hugging Face hub does"))),
         }
-        Err(Failure::transfer("the hub redirects it without end"))
     }
 
-    pub fn download(&self, file: &str, remote: &Remote, to: &mut File) -> Result<(), Failure> {
-        let response = self.send(Method::GET, &self.url(file, &remote.commit), file)?;
+    /// Fills `to`, which will be named `path`. A transfer that breaks off goes on from where it stopped.
+    pub fn download(&self, file: &str, remote: &Remote, to: &mut File, path: &Path) -> Result<(), Failure> {
         let bar = if self.settings.shows_progress {
             progress::transfer("downloading", remote.size)
         } else {
             ProgressBar::hidden()
         };
-        let copied = io::copy(&mut bar.wrap_read(response.into_body().into_reader()), to)
-            .map_err(Failure::transfer)?;
+        let (url, mut sink) = (self.url(file, &remote.commit), Sink { file: to, path, len: 0, bar });
+        let (mut backoff, mut furthest) = (Backoff::default(), 0);
+        while let Err(failure) =
+            self.follow(Method::GET, &url, file, sink.len).and_then(|reply| sink.take(reply))
+        {
+            if matches!(failure, Failure::Transient { .. }) && remote.size == Some(sink.len) && sink.len > 0 {
+                break;
+            }
+            if sink.len > furthest {
+                (backoff, furthest) = (Backoff::default(), sink.len);
+            }
+            backoff.wait(failure)?;
+        }
         match remote.size {
-            Some(size) if size != copied => {
-                Err(Failure::Transfer(format!("{copied} of {file}'s {size} bytes came")))
+            Some(size) if size != sink.len => {
+                Err(Failure::Transfer(format!("{} of {file}'s {size} bytes came", sink.len)))
             }
             _ => Ok(()),
         }
     }
 
     fn url(&self, file: &str, revision: &str) -> String {
-        let path = format!("{}/resolve/{revision}/{file}", self.repository);
-        let escaped = path.bytes().map(|byte| match byte {
-            _ if byte.is_ascii_alphanumeric() || b"-._~/".contains(&byte) => char::from(byte).to_string(),
-            _ => format!("%{byte:02X}"),
-        });
-        format!("{}/{}", self.settings.endpoint, escaped.collect::<String>())
+        let [repository, file] = [self.repository, file].map(|path| utf8_percent_encode(path, PATH));
+        format!(
+            "{}/{repository}/resolve/{}/{file}",
+            self.settings.endpoint,
+            utf8_percent_encode(revision, SEGMENT)
+        )
     }
 
-    fn send(&self, method: Method, url: &str, file: &str) -> Result<Response<Body>, Failure> {
-        let Settings { token, is_offline, patience, download_patience, .. } = self.settings;
+    /// Follows redirects. A large file is described by the answer that points to its store, so `HEAD` stops there.
+    fn follow(&self, method: Method, url: &str, file: &str, from: u64) -> Result<Response<Body>, Failure> {
+        let (hub, mut url) = (Origin::of(&self.settings.endpoint)?, url.to_owned());
+        for _ in 0..=MOST_REDIRECTS {
+            let response = checked(self.send(&method, &url, from)?, file)?;
+            let Some(location) = header(&response, "location").filter(|_| response.status().is_redirection())
+            else {
+                return Ok(response);
+            };
+            url = resolve(&url, location)?;
+            let is_hub = Origin::of(&url).is_ok_and(|next| next == hub || next.is_public_hub());
+            if method == Method::HEAD && (!is_hub || header(&response, "x-linked-etag").is_some()) {
+                return Ok(response);
+            }
+        }
+        Err(Failure::transfer("the hub redirects it without end"))
+    }
+
+    fn send(&self, method: &Method, url: &str, from: u64) -> Result<Response<Body>, Failure> {
+        let Settings { endpoint, token, is_offline, patience, download_patience, .. } = self.settings;
         if *is_offline {
             return Err(Failure::Offline);
         }
-        let (redirects, patience) =
-            if method == Method::HEAD { (0, patience) } else { (MOST_REDIRECTS, download_patience) };
+        let (hub, origin) = (Origin::of(endpoint)?, Origin::of(url)?);
         let mut request = Request::builder().method(method).uri(url).header("accept-encoding", "identity");
-        if let Some(token) = token {
+        let is_trusted = origin == hub || (origin.is_public_hub() && hub.is_public_hub());
+        if let Some(token) = token.as_ref().filter(|_| is_trusted) {
             request = request.header("authorization", format!("Bearer {token}"));
         }
+        if from > 0 {
+            request = request.header("range", format!("bytes={from}-"));
+        }
+        let patience = Some(*if method == Method::HEAD { patience } else { download_patience });
         let request = self.agent.configure_request(request.body(()).map_err(Failure::transfer)?);
-        let request = request
-            .max_redirects(redirects)
-            .timeout_connect(Some(*patience))
-            .timeout_per_read(Some(*patience));
-        let response = self.agent.run(request.build()).map_err(Failure::transfer)?;
-        match response.status().as_u16() {
-            404 => Err(Failure::NotFound(file.into())),
-            status @ (401 | 403) => Err(Failure::Refused(status)),
-            status @ 400.. => Err(Failure::Transfer(format!("the hub answered with status {status}"))),
-            _ => Ok(response),
+        let request = request.proxy(origin.proxy(|name| std::env::var(name).ok())?);
+        Ok(self.agent.run(request.timeout_connect(patience).timeout_per_read(patience).build())?)
+    }
+}
+
+/// A file that is being downloaded.
+struct Sink<'a> {
+    file: &'a mut File,
+    path: &'a Path,
+    len: u64,
+    bar: ProgressBar,
+}
+
+impl Sink<'_> {
+    fn take(&mut self, response: Response<Body>) -> Result<(), Failure> {
+        let cannot_write = Failure::at(self.path);
+        if response.status() != 206 {
+            // The server ignored the range, if there was one.
+            self.file.set_len(0).and_then(|()| self.file.rewind()).map_err(&cannot_write)?;
+            self.len = 0;
+        } else if !header(&response, "content-range")
+            .is_some_and(|range| range.starts_with(&format!("bytes {}-", self.len)))
+        {
+            return Err(Failure::transfer("the server sent another part than was asked for"));
+        }
+        let (mut body, mut piece) = (response.into_body().into_reader(), vec![0; PIECE_BYTES]);
+        loop {
+            Failure::check_interrupt()?;
+            let count = match body.read(&mut piece) {
+                Ok(0) => return Ok(()),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                count => count.map_err(Failure::transient)?,
+            };
+            self.file.write_all(&piece[..count]).map_err(&cannot_write)?;
+            self.len += count as u64;
+            self.bar.set_position(self.len);
         }
     }
+}
+
+fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+fn resolve(base: &str, location: &str) -> Result<String, Failure> {
+    let (Ok(base), Ok(location)) = (IriStr::new(base), IriReferenceStr::new(location)) else {
+        return Err(Failure::transfer("the hub redirects it to what is not an address"));
+    };
+    Ok(location.resolve_against(base.to_absolute()).to_string())
+}
+
+fn checked(response: Response<Body>, file: &str) -> Result<Response<Body>, Failure> {
+    let status = response.status().as_u16();
+    let cause = format!("the hub answered with status {status}");
+    Err(match status {
+        ..=399 => return Ok(response),
+        404 if header(&response, "x-error-code") == Some("RevisionNotFound") => Failure::NoRevision,
+        404 => Failure::NotFound(file.into()),
+        401 | 403 => Failure::Refused(status),
+        408 | 429 | 500 | 502..=504 => Failure::Transient { cause, wait: wait_asked(&response) },
+        _ => Failure::Transfer(cause),
+    })
+}
+
+/// From `RateLimit: "NAME";r=0;t=SECONDS`, or else `Retry-After: SECONDS`, with a second to spare.
+fn wait_asked(response: &Response<Body>) -> Option<Duration> {
+    let limit = |key: &str| {
+        let mut fields =
+            header(response, "ratelimit")?.split([';', ',']).filter_map(|field| field.split_once('='));
+        fields.find(|field| field.0.trim() == key)?.1.trim().parse::<u32>().ok()
+    };
+    let reset = limit("t").filter(|_| response.status() == 429 && limit("r") == Some(0));
+    let seconds = reset.or_else(|| header(response, "retry-after")?.trim().parse().ok())?;
+    Some(Duration::from_secs(u64::from(seconds) + 1))
 }

@@ -5,12 +5,17 @@
 
 mod cache;
 mod client;
+mod failure;
+mod name;
+mod route;
 mod settings;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use self::cache::Cache;
-use self::client::{Client, Failure};
+use self::client::{Client, Remote};
+use self::failure::{Backoff, Failure};
+use self::name::{Name, is_plain};
 use self::settings::Settings;
 use crate::{Error, Result};
 
@@ -19,53 +24,32 @@ const USUAL_FILES: [&str; 2] = ["onnx/model.onnx", "model.onnx"];
 
 /// The model's file in the cache, once it and its external data are there. `name` is what follows `hf:`.
 pub fn fetch(name: &str) -> Result<PathBuf> {
-    let failed = |reason: String| Error::Download(format!("hf:{name}: {reason}"));
+    let refused = |reason: String| Error::Download(format!("hf:{name}: {reason}"));
+    let failed = |failure| match failure {
+        Failure::Interrupted => Error::Interrupted,
+        failure => refused(failure.to_string()),
+    };
     let Name { repository, revision, file } = Name::parse(name).ok_or_else(|| {
         Error::InvalidOption(format!("`hf:{name}` is not of the form hf:OWNER/NAME[@REVISION][/FILE]"))
     })?;
-    let settings = Settings::from_environment().map_err(failed)?;
+    let settings = Settings::from_environment().map_err(refused)?;
     let source =
         Source { cache: Cache::new(&settings.cache, repository), client: Client::new(&settings, repository) };
 
     let candidates = file.map_or(USUAL_FILES.to_vec(), |file| vec![file]);
-    let (file, commit) =
-        source.first_of(&candidates, revision).map_err(|failure| failed(failure.to_string()))?;
+    let (file, commit) = source.first_of(&candidates, &revision).map_err(failed)?;
     let path = source.cache.snapshot(&commit, file);
     let folder = file.rsplit_once('/').map_or(String::new(), |(folder, _)| format!("{folder}/"));
     for location in einfuse_onnx::external_files(&path).map_err(Error::from_ir)? {
         // A location that leaves the model's folder is refused when the model is opened.
         let location = location.trim_start_matches("./");
         if location.split('/').all(is_plain) {
-            source
-                .first_of(&[&format!("{folder}{location}")], &commit)
-                .map_err(|failure| failed(failure.to_string()))?;
+            source.first_of(&[&format!("{folder}{location}")], &commit).map_err(failed)?;
         }
     }
-    // Until the new snapshot is whole, the old one serves.
-    source.cache.set_commit(revision, &commit).map_err(|failure| failed(failure.to_string()))?;
+    // Until the new snapshot is whole, the old one serves. A cache that cannot be written to still does.
+    let _ = source.cache.set_commit(&revision, &commit);
     Ok(path)
-}
-
-struct Name<'a> {
-    repository: &'a str,
-    revision: &'a str,
-    file: Option<&'a str>,
-}
-
-impl<'a> Name<'a> {
-    fn parse(name: &'a str) -> Option<Self> {
-        let (end, _) = name.match_indices('/').nth(1).unwrap_or((name.len(), ""));
-        let (repository, revision) = name[..end].split_once('@').unwrap_or((&name[..end], "main"));
-        let file = name.get(end + 1..);
-        let mut parts =
-            repository.split('/').chain([revision]).chain(file.into_iter().flat_map(|file| file.split('/')));
-        (repository.contains('/') && parts.all(is_plain)).then_some(Self { repository, revision, file })
-    }
-}
-
-/// Whether a word from a user, a model or a server names something inside the folder that it is joined to.
-fn is_plain(word: &str) -> bool {
-    Path::new(word).file_name().is_some_and(|name| name == word) && !word.contains('\\')
 }
 
 struct Source<'a> {
@@ -84,15 +68,28 @@ impl Source<'_> {
             return Ok(found);
         }
         for &file in files {
-            match self.client.describe(file, revision) {
+            match self.describe(file, revision, cached.is_none()) {
                 Ok(remote) => {
-                    self.cache.store(file, &remote, |to| self.client.download(file, &remote, to))?;
+                    self.cache
+                        .store(file, &remote, |to, path| self.client.download(file, &remote, to, path))?;
                     return Ok((file, remote.commit));
                 }
                 Err(Failure::NotFound(_)) => {}
+                Err(failure @ (Failure::NoRevision | Failure::Interrupted)) => return Err(failure),
                 Err(failure) => return cached.ok_or(failure),
             }
         }
         Err(Failure::NotFound(files.join(" or ")))
+    }
+
+    /// A hub that is busy or out of reach is waited for only if the cache has nothing to serve instead.
+    fn describe(&self, file: &str, revision: &str, should_wait: bool) -> Result<Remote, Failure> {
+        let mut backoff = Backoff::default();
+        loop {
+            match self.client.describe(file, revision) {
+                Err(failure) if should_wait => backoff.wait(failure)?,
+                answer => return answer,
+            }
+        }
     }
 }

@@ -23,7 +23,8 @@ impl Settings {
         let cache = path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE")).or_else(|| in_home("hub"));
         let stored_token =
             || std::fs::read_to_string(path("HF_TOKEN_PATH").or_else(|| in_home("token"))?).ok();
-        let token = text("HF_TOKEN").or_else(stored_token).map(|token| token.trim().to_owned());
+        let token = text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN")).or_else(stored_token);
+        let token = token.map(|token| token.trim().to_owned());
         Ok(Self {
             endpoint: text("HF_ENDPOINT")
                 .as_deref()
@@ -32,7 +33,10 @@ impl Settings {
                 .into(),
             cache: cache.ok_or("there is no home folder to download to; set HF_HOME")?,
             token: token.filter(|token| !token.is_empty() && !is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")),
-            is_offline: is_on("HF_HUB_OFFLINE"),
+            is_offline: ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]
+                .into_iter()
+                .find(|name| text(name).is_some())
+                .is_some_and(is_on),
             shows_progress: !is_on("HF_HUB_DISABLE_PROGRESS_BARS"),
             patience: seconds("HF_HUB_ETAG_TIMEOUT"),
             download_patience: seconds("HF_HUB_DOWNLOAD_TIMEOUT"),

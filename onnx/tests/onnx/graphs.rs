@@ -89,7 +89,8 @@ fn any_tensor_can_be_an_output() {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, with_x(&["a = Neg(x)", "y = NonZero(a)"]).bytes()).unwrap();
     assert_refused(Model::open(&file), &["NonZero"]);
-    assert_eq!(Model::open_with_outputs(&file, &["a"]).unwrap().signature().outputs, ["a".into()]);
+    let part = Model::open_with(&file, Some(&["a".into()]), Default::default());
+    assert_eq!(part.unwrap().signature().outputs, ["a".into()]);
 }
 
 #[test]

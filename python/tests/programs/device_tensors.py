@@ -89,10 +89,10 @@ for offset in [0, 4]:
 
 # Memory that went to the default stream is reused. What went to another may still be in use there, so it is freed.
 for stream, is_reused in [(None, True), (x.stream, False)]:
-    capsule = session.run({"X": y})["Y"].__dlpack__(stream=stream)
-    dtype, shape, _, device, address = _native.describe(capsule)
+    imported = _native.Imported(session.run({"X": y})["Y"].__dlpack__(stream=stream))
+    dtype, shape, _, device, address = imported.describe()
     assert (dtype, shape, device) == ("float32", [COUNT], "cuda:0") and (download(address) == 12).all()
-    del capsule
+    del imported
     assert (driver.cuMemsetD8Async(ctypes.c_uint64(address), 0, ctypes.c_size_t(1), None) == 0) == is_reused
 
 with pytest.raises(ValueError, match="input `X`: a tensor on a GPU must be contiguous"):
