@@ -28,21 +28,31 @@ pub(crate) struct Packing {
     mixed: bool,
 }
 
-/// Makes the matrices of other batches from those of a weight. Each lies after the one before.
-type Mix<T> = fn(&[T], &mut [T]);
+/// Keeps other batches than a weight's own. Its functions see a few rows of a panel at a time, with each batch's
+/// after those of the one before.
+#[derive(Clone, Copy)]
+pub(super) struct Mix<T> {
+    pub batches: usize,
+    /// Makes those from the weight's.
+    pub transform: fn(&[T], &mut [T]),
+    /// Adds what it sees of the weight's to the panel's survey: `survey_rows` rows, which start as zeros.
+    pub survey: fn(&[T], &mut [T]),
+    pub survey_rows: usize,
+}
 
 /// How a weight is to be packed.
 pub(super) struct Arrangement<'a, T> {
     /// The axes of the batches, the depth and the columns.
     pub roles: [&'a [Axis]; 3],
-    /// The number of batches to keep instead, and how each element of them is made.
-    pub mix: Option<(usize, Mix<T>)>,
+    pub mix: Option<Mix<T>>,
 }
 
 pub(super) struct Packed {
     block: Arc<Part>,
     /// Where the matrix of each batch starts.
     pub matrix: Affine,
+    /// The elements that hold the surveys of a [`Mix`], and how many a whole panel has.
+    surveys: (Range<usize>, usize),
 }
 
 impl Packed {
@@ -95,8 +105,9 @@ impl Packed {
         let [batches, depth, columns] = roles.map(|role| space.count(role));
         let (panel, lanes, padded) = (multiplier.panel, multiplier.lanes, multiplier.padded(columns));
 
-        let kept = mix.map_or(batches, |mix| mix.0);
-        let bytes = kept * depth * padded * size_of::<T>();
+        let (kept, survey_rows) = mix.map_or((batches, 0), |mix| (mix.batches, mix.survey_rows));
+        let surveys = kept * depth * padded..(kept * depth + survey_rows) * padded;
+        let bytes = surveys.end * size_of::<T>();
         let block = loader.packed(packing, weight, bytes, |source, block, pool| {
             let mut layout = Layout::default();
             let reader =
@@ -116,13 +127,16 @@ impl Packed {
                         let tile = Tile::new(batch, depths.clone(), columns.clone());
                         reader.read_padded(source.as_ptr().cast_mut(), scratch, tile, to, width);
                     };
-                    let Some((_, mix)) = mix else { return read(batch, place(batch)) };
+                    let Some(mix) = mix else { return read(batch, place(batch)) };
                     let [before, after] = [before, after].map(|room| scratch.at::<T>(room));
                     (0..batches).for_each(|batch| read(batch, before.add(batch * len)));
-                    mix(
-                        slice::from_raw_parts(before, batches * len),
-                        slice::from_raw_parts_mut(after, kept * len),
-                    );
+                    let given = slice::from_raw_parts(before, batches * len);
+                    let survey = block.start().cast::<T>().add(surveys.start + columns.start * survey_rows);
+                    if depths.start == 0 {
+                        survey.write_bytes(0, survey_rows * width);
+                    }
+                    (mix.survey)(given, slice::from_raw_parts_mut(survey, survey_rows * width));
+                    (mix.transform)(given, slice::from_raw_parts_mut(after, kept * len));
                     (0..kept)
                         .for_each(|batch| place(batch).copy_from_nonoverlapping(after.add(batch * len), len));
                 }
@@ -138,7 +152,18 @@ impl Packed {
             Ok(())
         })?;
         let matrix = Affine::row_major(roles[0].iter().map(|&axis| (axis, &step.extents[axis])));
-        Ok(Some(Self { block, matrix: &matrix * (depth * padded) as i64 }))
+        let matrix = &matrix * (depth * padded) as i64;
+        Ok(Some(Self { block, matrix, surveys: (surveys, survey_rows * panel) }))
+    }
+
+    /// The survey of each panel.
+    ///
+    /// # Safety
+    /// The weight must have been packed with a `Mix<T>`.
+    pub unsafe fn surveys<T>(&self) -> slice::Chunks<'_, T> {
+        let (all, each) = &self.surveys;
+        // SAFETY: packing filled them.
+        unsafe { slice::from_raw_parts(self.start::<T>().add(all.start), all.len()) }.chunks(*each)
     }
 
     pub fn start<T>(&self) -> *const T {

@@ -4,7 +4,7 @@ use einfuse_plan::{DType, Func, Scalar, Tensor};
 
 use crate::case::Case;
 
-const FUNCTIONS: [Func; 42] = {
+const FUNCTIONS: [Func; 44] = {
     use Func::*;
     [
         Neg, Abs, Not, IsNan, Floor, Ceil, Round, Sqrt, Exp, Expm1, Log, Log1p, Log2, Log10, Erf, Sigmoid,

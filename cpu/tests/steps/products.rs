@@ -208,3 +208,60 @@ fn small_filters_keep_infinities_and_do_not_overflow_early() {
         case.check(1e-5, 1e-5);
     }
 }
+
+/// Checks a convolution of 8 × 8 pixels and 19 channels, given by pixel and channel, and by filter, channel and tap.
+/// All the numbers are positive, so that each output is held to its own size.
+fn check_small_filters(pixel: impl Fn(usize, usize) -> f32, tap: impl Fn(usize, usize, usize) -> f32) {
+    let mut case = Case::new(0);
+    small_filters(&mut case, [8, 8], 1, [19, 70]);
+    let uneven = |at: usize| 1.0 + (at * 7 % 11) as f32 / 13.0;
+    let image = (0..case.inputs[0].len()).map(|at| pixel(at / 19, at % 19) * uneven(at));
+    case.inputs[0] = Tensor::vector(image.collect());
+    let filters = (0..70 * 19 * 9).map(|at| tap(at / 9 / 19, at / 9 % 19, at % 9) * uneven(at));
+    let Kernel::Matmul(kernel) = &case.plan.steps[0].kernel else { panic!("the step is a product") };
+    case.plan.buffers[kernel.b.buffer].place =
+        Place::Weight(Weight::Stored(Stored(Tensor::vector(filters.collect()))));
+    case.check(1e-5, 1e-5);
+}
+
+#[test]
+fn an_outlier_spoils_no_output_that_does_not_depend_on_it() {
+    for place in [0, 27, 28, 35, 36, 63] {
+        for (background, weak) in [(1.0, 0.0), (0.0, 0.0), (1.0, 1e-9)] {
+            let image = |pixel, channel| if (pixel, channel) == (place, 18) { 1e9 } else { background };
+            // One filter sees only the centre of the outlier's channel.
+            check_small_filters(
+                image,
+                |filter, channel, tap| {
+                    if (filter, channel) == (69, 18) && tap != 4 { weak } else { 1.0 }
+                },
+            );
+        }
+    }
+    // A huge tap lies over the padding, and over a channel that is blank in every other pixel.
+    for huge in [0, 4, 8] {
+        let image = |pixel, channel| if channel == 18 && pixel % 2 == 0 { 0.0 } else { 1.0 };
+        check_small_filters(
+            image,
+            |filter, channel, tap| if (filter, channel, tap) == (69, 18, huge) { 1e9 } else { 1.0 },
+        );
+    }
+}
+
+#[test]
+fn a_masked_convolution_does_not_depend_on_hidden_pixels_at_all() {
+    let mut case = Case::new(0);
+    small_filters(&mut case, [8, 8], 1, [16, 16]);
+    let Kernel::Matmul(kernel) = &case.plan.steps[0].kernel else { panic!("the step is a product") };
+    // As in a PixelCNN, an output sees only the pixels before its own.
+    let filters = (0..16 * 16 * 9).map(|at| if at % 9 < 4 { 1.0 / (1 + at % 7) as f32 } else { 0.0 });
+    case.plan.buffers[kernel.b.buffer].place =
+        Place::Weight(Weight::Stored(Stored(Tensor::vector(filters.collect()))));
+    let executable = einfuse_cpu::Engine::new(1).load(case.plan.clone().into()).unwrap();
+    let [first, second] = [0.3_f32, 0.7].map(|later| {
+        let image = (0..case.inputs[0].len()).map(|at| if at / 16 < 27 { 0.9 } else { later });
+        case.inputs[0] = Tensor::vector(image.collect());
+        case.run(&executable).unwrap()[0].scalars().take(28 * 16).collect::<Vec<_>>()
+    });
+    assert_eq!(first, second);
+}

@@ -1,9 +1,10 @@
 //! 3 × 3 convolution by Winograd's F(2 × 2, 3 × 3), which makes a square of 4 outputs from 16 products, not 36.
 //!
-//! Its factors are all 1 or ½, so it rounds about as well as the direct sum, and an output reads no pixel outside
-//! its window. But it subtracts pixels, which can turn an infinity into NaN or overflow too early. So a step whose
-//! sums are not all finite is done again directly.
+//! Its factors are all 1 or ½, and an output reads no pixel outside its window. It rounds about as well as the direct
+//! sum where `spread` finds no outlier. It also subtracts pixels, which can turn an infinity into NaN or overflow too
+//! early. So a step that meets an outlier, or whose sums are not all finite, is done again directly.
 
+mod spread;
 mod transforms;
 
 use std::ops::Range;
@@ -12,8 +13,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use einfuse_plan::{Affine, Axis, Buffer, DType, Form, Matmul, Operand, Step};
 
+use self::spread::{Check, Demand, SURVEY_ROWS, pixels_are_alike, survey_filters};
 use self::transforms::{PLANES, Planes, Transforms, transform_filters};
-use super::packed::{Arrangement, Packed};
+use super::packed::{Arrangement, Mix, Packed};
 use super::{MAX_RUN, point_at_runs};
 use crate::Error;
 use crate::access::{Access, Space, Tile, chunks, share};
@@ -82,20 +84,30 @@ pub(super) struct Winograd {
     epilogue: Arc<Code>,
     multiplier: Multiplier<f32>,
     transforms: Transforms,
+    demand: Demand,
+    check: Check,
 }
 
 impl Winograd {
     pub fn new(step: &Step, kernel: &Matmul, loader: &mut Loader) -> Result<Option<Arc<Self>>, Error> {
         let Some(roles) = Roles::find(step, kernel, loader.buffers) else { return Ok(None) };
-        let (multiplier, transforms) =
-            dispatch!(loader.isa, V => (Multiplier::new::<V>(), Transforms::new::<V>()));
+        let (multiplier, transforms, check) = dispatch!(loader.isa, V => {
+            (Multiplier::new::<V>(), Transforms::new::<V>(), pixels_are_alike::<V> as Check)
+        });
         let arrangement = Arrangement {
             roles: [&roles.taps, &roles.channel, &kernel.columns],
-            mix: Some((PLANES, transform_filters)),
+            mix: Some(Mix {
+                batches: PLANES,
+                transform: transform_filters,
+                survey: survey_filters,
+                survey_rows: SURVEY_ROWS,
+            }),
         };
         let Some(filters) = Packed::arranged(step, kernel, arrangement, &multiplier, loader)? else {
             return Ok(None);
         };
+        // SAFETY: they were mixed as `f32`.
+        let Some(demand) = Demand::of(unsafe { filters.surveys() }) else { return Ok(None) };
         let first_tap =
             |affine: &Affine| affine.renumber(|axis| (!roles.taps.contains(&axis)).then_some(axis));
         let Operand { buffer, index, bounds } = &kernel.a;
@@ -109,6 +121,8 @@ impl Winograd {
             epilogue: lower(&kernel.epilogue, loader.buffers, loader.isa, Ending::Stores),
             multiplier,
             transforms,
+            demand,
+            check,
         })))
     }
 }
@@ -215,7 +229,8 @@ impl BoundWinograd {
         })
     }
 
-    unsafe fn transform_inputs(&self, run: &Run, scratch: Scratch, strip: Strip) {
+    /// Says whether the pixels suit the method.
+    unsafe fn transform_inputs(&self, run: &Run, scratch: Scratch, strip: Strip) -> bool {
         let (length, pitch) = (2 * strip.count + 2, self.width + 2);
         // SAFETY: the tiles lie within the padded image, and binding reserved room for the longest strip.
         unsafe {
@@ -229,6 +244,7 @@ impl BoundWinograd {
                 point_at_runs(&self.image, base, tile, self.channels, row.as_mut_ptr(), std::ptr::null_mut());
             }
             (self.loaded.transforms.inputs)(pointers, self.channels, self.inputs.from(scratch, strip.place));
+            (self.loaded.check)(self.loaded.demand, pointers, self.channels)
         }
     }
 
@@ -267,7 +283,7 @@ impl BoundWinograd {
         }
     }
 
-    /// Makes some columns of a block, and says whether its sums were all finite.
+    /// Makes some columns of a block, and says whether they can be trusted.
     unsafe fn task(
         &self,
         run: &Run,
@@ -279,8 +295,10 @@ impl BoundWinograd {
         let (sums, padded) = (scratch.at::<f32>(self.sums), self.loaded.multiplier.padded(columns.len()));
         // SAFETY: every tile lies within the step's axes, and binding reserved room for the largest.
         unsafe {
-            if scratch.at::<Option<usize>>(self.at_hand).replace(Some(block)) != Some(block) {
-                self.strips(squares.clone()).for_each(|strip| self.transform_inputs(run, scratch, strip));
+            if scratch.at::<Option<usize>>(self.at_hand).replace(Some(block)) != Some(block)
+                && !self.strips(squares.clone()).all(|strip| self.transform_inputs(run, scratch, strip))
+            {
+                return Ok(false);
             }
             self.multiply(scratch, squares.len(), columns.clone());
             for Strip { place, count, image, y, x } in self.strips(squares) {
@@ -302,7 +320,7 @@ impl BoundWinograd {
 
 impl Bound for BoundWinograd {
     unsafe fn run(&self, run: &Run) -> Result<(), Error> {
-        let (task_columns, finite) = (self.products.pitch, AtomicBool::new(true));
+        let (task_columns, trusted) = (self.products.pitch, AtomicBool::new(true));
         let across = self.columns.div_ceil(task_columns);
         for thread in 0..run.pool.threads() {
             // SAFETY: binding reserved it, and no task has started.
@@ -312,12 +330,12 @@ impl Bound for BoundWinograd {
             let column = task % across * task_columns;
             let columns = column..self.columns.min(column + task_columns);
             // SAFETY: the caller vouches for the run.
-            if finite.load(Relaxed) && !unsafe { self.task(run, scratch, task / across, columns)? } {
-                finite.store(false, Relaxed);
+            if trusted.load(Relaxed) && !unsafe { self.task(run, scratch, task / across, columns)? } {
+                trusted.store(false, Relaxed);
             }
             Ok(())
         })?;
         // SAFETY: as above.
-        if finite.into_inner() { Ok(()) } else { unsafe { self.direct.run(run) } }
+        if trusted.into_inner() { Ok(()) } else { unsafe { self.direct.run(run) } }
     }
 }
