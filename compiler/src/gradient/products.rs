@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use einfuse_ir::{Contraction, NodeId, Op, Read};
-use einfuse_plan::{Affine, Axis, Bound, Conv, Dim, Form, Pass, Scalar, Window};
+use einfuse_ir::{Contraction, NodeId, Op, Phases, Read};
+use einfuse_plan::{Affine, Axis, Bound, Conv, Dim, Form, Func, Pass, Scalar, Window};
 
 use super::Tape;
 use super::partials::Algebra;
@@ -74,15 +74,37 @@ impl Tape<'_> {
         self.graph.add(Op::Contract(Arc::new(product)), &args, self.dtype(args[0]), size(extents, kept))
     }
 
-    /// The gradient of a convolution's image, as a convolution of the result's gradient with the flipped filter.
-    ///
-    /// With a stride `s`, padded pixel `s·u + φ` is reached only by taps `s·t + φ`, from output `u − t`. So each
-    /// phase `φ` is a set of output channels with a filter of its own, and no zeros are multiplied between
-    /// outputs. `None` if a window has both a stride and a dilation.
+    /// The gradient of a convolution's image, as convolutions of the result's gradient with the flipped filter, by
+    /// [`Phases`]. `None` if a window has both a stride and a dilation.
     fn image_gradient(
         &mut self,
         product: &Contraction,
         conv: &Conv,
+        filter: NodeId,
+        of_result: &(NodeId, Read),
+    ) -> Option<Backflow> {
+        let geometry = |window: &Window| {
+            let [stride, dilation] = moves(window);
+            (stride == 1 || (dilation == 1 && window.padding >= 0)).then_some(())?;
+            Some([size(&product.extents, window.tap.as_slice()).as_const()?, stride, dilation])
+        };
+        let mut sum: Option<Backflow> = None;
+        for phases in Phases::split(conv.windows.iter().map(geometry).collect::<Option<Vec<_>>>()?) {
+            let mut flow = self.phases_of_image_gradient(product, conv, &phases, filter, of_result)?;
+            if let Some(sum) = sum {
+                flow.gradient = self.apply(Func::Add, &[sum.gradient, flow.gradient]);
+            }
+            sum = Some(flow);
+        }
+        sum
+    }
+
+    /// The gradient at some phases of the padded image, and zeros at the rest.
+    fn phases_of_image_gradient(
+        &mut self,
+        product: &Contraction,
+        conv: &Conv,
+        phases: &[Phases],
         filter: NodeId,
         (gradient, of_result): &(NodeId, Read),
     ) -> Option<Backflow> {
@@ -103,17 +125,13 @@ impl Tape<'_> {
         (roles == (0..extents.len()).filter(|&digit| !is_spatial(digit)).count()).then_some(())?;
 
         let not_spatial = |affine: &Affine| affine.renumber(|digit| (!is_spatial(digit)).then_some(digit));
-        let (mut g_read, mut w_read) =
-            (Read::new(not_spatial(&of_result.index)), Read::new(not_spatial(&w.index)));
+        let (mut g_read, mut w_index) = (Read::new(not_spatial(&of_result.index)), not_spatial(&w.index));
         let (mut x_index, mut windows, mut spatial) = (not_spatial(&x.index), Vec::new(), Vec::new());
-        for window in &conv.windows {
-            let extent = |digit: Option<Axis>| size(&product.extents, digit.as_slice());
+        for (window, phases) in conv.windows.iter().zip(phases) {
             let stride_in =
                 |affine: &Affine, digit: Option<Axis>| digit.map_or(Dim::ZERO, |digit| affine.stride(digit));
-            let (count, taps) = (extent(window.output), extent(window.tap).as_const()?);
-            let stride = if window.output.is_some() { window.stride } else { 1 };
-            let dilation = if window.tap.is_some() { window.dilation } else { 1 };
-            (stride == 1 || (dilation == 1 && window.padding >= 0)).then_some(())?;
+            let (count, [stride, dilation]) =
+                (size(&product.extents, window.output.as_slice()), moves(window));
             let (positions, crop) = match stride {
                 1 => (window.pixels.clone(), 0),
                 _ => (
@@ -121,25 +139,23 @@ impl Tape<'_> {
                     window.padding,
                 ),
             };
-            let turns = (taps + stride - 1) / stride;
-            let [u, phase, turn, pixel] = [0, 1, 2, 3].map(|n| extents.len() + n);
-            extents.extend([positions, Dim::new(stride), Dim::new(turns), window.pixels.clone()]);
+            // A phase is one of those made here, and a slot is one of them all.
+            let [u, phase, turn, pixel, slot] = [0, 1, 2, 3, 4].map(|n| extents.len() + n);
+            let [made, turns, slots] = [phases.count(), phases.taps, stride].map(Dim::new);
+            extents.extend([positions, made, turns, window.pixels.clone(), slots]);
 
-            let padding = dilation * (turns - 1) - (window.padding - crop);
+            let padding = phases.reach() - (window.padding - crop);
             let output = Affine::new(-padding, [(u, Dim::ONE), (turn, Dim::new(dilation))]);
-            let tap = Affine::new(stride * (turns - 1), [(turn, Dim::new(-stride)), (phase, Dim::ONE)]);
+            let last_tap = phases.first_tap + stride * (phases.taps - 1);
+            let tap = Affine::new(last_tap, [(turn, Dim::new(-stride)), (phase, Dim::ONE)]);
             // With one output there is no stride to take, and any pitch will do.
             let pitch = Some(stride_in(&of_result.index, window.output))
                 .filter(|pitch| !pitch.is_zero())
                 .unwrap_or(Dim::ONE);
             g_read.index.add_scaled(&output, &pitch);
-            w_read.index.add_scaled(&tap, &stride_in(&w.index, window.tap));
-            for (read, coordinate, limit) in
-                [(&mut g_read, output, count.clone()), (&mut w_read, tap, Dim::new(taps))]
-            {
-                if !self.space(&extents).proves_within(&coordinate, &limit) {
-                    read.bounds.push(Bound { coordinate, limit });
-                }
+            w_index.add_scaled(&tap, &stride_in(&w.index, window.tap));
+            if !self.space(&extents).proves_within(&output, &count) {
+                g_read.bounds.push(Bound { coordinate: output, limit: count.clone() });
             }
             x_index.add_scaled(&Affine::new(window.padding, [(pixel, Dim::ONE)]), &window.pitch);
             windows.push(Window {
@@ -151,32 +167,37 @@ impl Tape<'_> {
                 pixels: count,
                 pitch,
             });
-            spatial.push(([u, phase, turn, pixel], crop));
+            spatial.push(([u, phase, turn, pixel, slot], crop));
         }
         let each = |n: usize| spatial.iter().map(|(digits, _)| digits[n]).collect::<Vec<_>>();
         let (columns, summed) = ([&groups[..], &each(1), &channels].concat(), [each(2), outputs].concat());
         let filter_digits = [&columns[..], &summed].concat();
-        let flipped = self.space(&extents).padded_access(
-            &filter_digits,
-            &w_read.index,
-            w_read.bounds,
-            Scalar::Float(0.0),
-        );
-        let flipped = (self.graph.view(filter, flipped), Read::new(position(&extents, &filter_digits)));
+        let flipped = self.view(filter, &extents, &filter_digits, &w_index);
+        let flipped = (flipped, Read::new(position(&extents, &filter_digits)));
         let kept = [&images[..], &each(0), &columns].concat();
         let form = Form::Conv(Conv { windows, pass: Pass::DataGrad });
-        let phases = self.contract(&extents, &kept, &summed, [(*gradient, g_read), flipped], form);
+        let made = self.contract(&extents, &kept, &summed, [(*gradient, g_read), flipped], form);
 
-        let pixels: Vec<Axis> = spatial.iter().flat_map(|(digits, _)| [digits[0], digits[1]]).collect();
+        let pixels: Vec<Axis> = spatial.iter().flat_map(|(digits, _)| [digits[0], digits[4]]).collect();
         let interleaved = [&images[..], &pixels, &groups, &channels].concat();
-        let padded = self.view(phases, &extents, &interleaved, &position(&extents, &kept));
+        let (mut index, mut bounds) = (position(&extents, &kept), Vec::new());
+        for (&([_, phase, _, _, slot], _), phases) in spatial.iter().zip(phases) {
+            let coordinate = Affine::new(-phases.range.start, [(slot, Dim::ONE)]);
+            index = index
+                .substitute(|digit| if digit == phase { coordinate.clone() } else { Affine::axis(digit) });
+            if extents[phase] != extents[slot] {
+                bounds.push(Bound { coordinate, limit: extents[phase].clone() });
+            }
+        }
+        let access = self.space(&extents).padded_access(&interleaved, &index, bounds, Scalar::Float(0.0));
+        let padded = self.graph.view(made, access);
         let mut at = not_spatial(
             &position(&extents, &interleaved).renumber(|digit| (!pixels.contains(&digit)).then_some(digit)),
         );
-        for ([_, phase, _, pixel], crop) in &spatial {
+        for ([.., pixel, slot], crop) in &spatial {
             at.add_scaled(
                 &Affine::new(*crop, [(*pixel, Dim::ONE)]),
-                &position(&extents, &interleaved).stride(*phase),
+                &position(&extents, &interleaved).stride(*slot),
             );
         }
         Some(Backflow {
@@ -187,4 +208,9 @@ impl Tape<'_> {
             read: Read::new(x_index),
         })
     }
+}
+
+/// A window's stride and dilation, where they matter.
+fn moves(window: &Window) -> [i64; 2] {
+    [window.output.map_or(1, |_| window.stride), window.tap.map_or(1, |_| window.dilation)]
 }

@@ -141,8 +141,8 @@ fn check_function(shape: &[i64], function: impl Fn(&mut Builder, &Value) -> Resu
 fn every_function_has_its_derivative() {
     use Func::*;
     let unary = [
-        Neg, Abs, Floor, Sqrt, Exp, Expm1, Log, Log1p, Log2, Log10, Erf, Sigmoid, Sin, Cos, Tan, Asin, Acos, Atan, Sinh,
-        Cosh,
+        Neg, Abs, Floor, Sqrt, Exp, Expm1, Log, Log1p, Log2, Log10, Erf, Sigmoid, Sin, Cos, Tan, Asin, Acos,
+        Atan, Sinh, Cosh,
     ];
     for func in unary.into_iter().chain([Tanh, Asinh, Acosh, Atanh, Add, Sub, Mul, Div, Rem, Pow, Max, Min]) {
         let compiled = check_function(&[2, 9], |b, x| {

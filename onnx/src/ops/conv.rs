@@ -1,7 +1,7 @@
 //! Convolutions.
 
-use einfuse_ir::{ConvAxis, Result, Value, ensure};
-use einfuse_plan::{Dim, Scalar};
+use einfuse_ir::{ConvAxis, Error, Phases, Result, Value, ensure};
+use einfuse_plan::{Affine, Dim, Scalar};
 
 use super::activation::swish;
 use super::window::{AutoPad, moving_axes, per_axis, reach, stated_axes};
@@ -19,7 +19,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         "auto_pad dilations group kernel_shape output_padding output_shape pads strides",
         conv_transpose,
     )
-    .note("Runs as one convolution of stride 1, with a set of output channels for each phase of the stride."),
+    .note("Runs as convolutions of stride 1, with a set of output channels for each phase of the stride."),
     many("CausalConvWithState", 2..=4, "activation dilation", causal_conv),
 ];
 
@@ -56,20 +56,27 @@ pub(super) fn add_bias(c: &mut Call, y: Value, position: usize) -> Result<Value>
     c.eval(e(y) + bias)
 }
 
-/// Output pixel `q·stride + r` sums `x[q − t] · w[t·stride + r]` over `t`: for each phase `r`, an ordinary
-/// convolution. So no product is spent on the zeros that upsampling the image would insert.
+/// Runs by [`Phases`], so no product is spent on the zeros that upsampling the image would insert.
 fn conv_transpose(c: &mut Call) -> Result<Value> {
     let [x, w] = c.inputs()?;
     let groups = check_filter(c, x, w)?;
     let axes = stated_axes(c, x.rank() - 2)?;
-    let (filter, moves) = filter_by_phase(c, w, groups, &axes)?;
-    let mut y = c.conv(x, &filter, groups, &moves)?;
+    let mut geometry = Vec::new();
+    for (axis, taps) in axes.iter().zip(&w.shape[2..]) {
+        geometry.push([c.pin(taps)?, axis.stride, axis.dilation]);
+    }
+    let mut sum = None;
+    for phases in Phases::split(geometry) {
+        let part = convolve_phases(c, [x, w], groups, &axes, &phases)?;
+        sum = Some(match sum {
+            Some(sum) => c.eval(e(sum) + part)?,
+            None => part,
+        });
+    }
+    let mut y = sum.ok_or_else(|| Error::Invalid("the filter has no taps".into()))?;
 
-    // From [image, (group, phases…, channel), positions…] to [image, (group, channel), (position, phase)…].
-    let (count, phases) = (axes.len(), axes.iter().map(|axis| Dim::new(axis.stride)));
-    let mut shape = vec![y.shape[0].clone(), groups.into()];
-    shape.extend(phases.chain([w.shape[1].clone()]).chain(y.shape[2..].iter().cloned()));
-    y = c.reshape(&y, &shape)?;
+    // From [image, group, phases…, channel, positions…] to [image, (group, channel), (position, phase)…].
+    let count = axes.len();
     let pixels = (0..count).flat_map(|n| [count + 3 + n, 2 + n]);
     y = c.transpose(&y, &[0, 1, count + 2].into_iter().chain(pixels).collect::<Vec<_>>())?;
     for axis in 1..count + 2 {
@@ -84,40 +91,37 @@ fn conv_transpose(c: &mut Call) -> Result<Value> {
     add_bias(c, y, 2)
 }
 
-/// A transposed convolution's filter as `[(group, phases…, output), input, taps…]`, and how that filter moves.
-fn filter_by_phase(
+/// Some phases of a transposed convolution, and zeros for the rest: `[image, group, phases…, channel, positions…]`.
+fn convolve_phases(
     c: &mut Call,
-    w: &Value,
+    [x, w]: [&Value; 2],
     groups: i64,
     axes: &[ConvAxis],
-) -> Result<(Value, Vec<ConvAxis>)> {
-    let zero_extend = |c: &mut Call, w: &Value, axis: usize, length: Dim| {
-        let mut amounts = vec![(Dim::ZERO, Dim::ZERO); w.rank()];
-        amounts[axis].1 = length - &w.shape[axis];
-        c.pad(w, &amounts, Scalar::of(w.dtype, 0.0))
-    };
-    let mut filter = c.unflatten(w, 0, &groups.into())?;
-    let mut moves = Vec::new();
-    for (n, axis) in axes.iter().enumerate() {
-        let (at, mut dilation, mut span) = (3 + 2 * n, axis.dilation, w.shape[2 + n].clone());
-        if axis.stride > 1 && dilation > 1 {
-            filter = c.unsqueeze(&filter, at + 1)?;
-            filter = zero_extend(c, &filter, at + 1, dilation.into())?;
-            filter = c.merge(&filter, at)?;
-            (dilation, span) = (1, reach(axis, &span));
-        }
-        let taps = c.div_ceil(&span, axis.stride)?;
-        filter = zero_extend(c, &filter, at, &taps * axis.stride)?;
-        filter = c.unflatten(&filter, at, &taps)?;
-        filter = c.flip(&filter, at)?;
-        let margin = c.pin(&((taps - 1) * dilation))?;
-        moves.push(ConvAxis { stride: 1, dilation, padding: (margin, margin) });
+    phases: &[Phases],
+) -> Result<Value> {
+    // The filter is flipped, and laid out as [group, phases…, output, input, taps…].
+    let (count, grouped) = (axes.len(), c.unflatten(w, 0, &groups.into())?);
+    let mut shape = vec![Dim::new(groups)];
+    shape.extend(phases.iter().map(|phases| Dim::new(phases.count())));
+    shape.extend([&grouped.shape[2], &grouped.shape[1]].map(Dim::clone));
+    let mut coordinates = [0, count + 2, count + 1].map(Affine::axis).to_vec();
+    let (mut moves, mut gaps) = (Vec::new(), vec![(Dim::ZERO, Dim::ZERO); 2 * count + 3]);
+    for (n, (axis, phases)) in axes.iter().zip(phases).enumerate() {
+        let last_tap = phases.first_tap + (phases.taps - 1) * phases.tap_step;
+        coordinates
+            .push(Affine::new(last_tap, [(1 + n, Dim::ONE), (shape.len(), Dim::new(-phases.tap_step))]));
+        shape.push(Dim::new(phases.taps));
+        let margin = c.pin(&(reach(axis, &w.shape[2 + n]) - 1))? / axis.stride;
+        let padding = (phases.reach(), margin - phases.delay);
+        moves.push(ConvAxis { stride: 1, dilation: phases.dilation, padding });
+        gaps[2 + n] = (Dim::new(phases.range.start), Dim::new(axis.stride - phases.range.end));
     }
-    let (taps, phases) = ((0..axes.len()).map(|n| 3 + 2 * n), (0..axes.len()).map(|n| 4 + 2 * n));
-    filter =
-        c.transpose(&filter, &[0].into_iter().chain(phases).chain([2, 1]).chain(taps).collect::<Vec<_>>())?;
-    let (outputs, rest) = filter.shape.split_at(axes.len() + 2);
-    Ok((c.reshape(&filter, &[&[outputs.iter().product()], rest].concat())?, moves))
+    let filter = c.reindex(&grouped, &shape, &coordinates, None)?;
+    let (outputs, rest) = shape.split_at(count + 2);
+    let filter = c.reshape(&filter, &[&[outputs.iter().product()], rest].concat())?;
+    let y = c.conv(x, &filter, groups, &moves)?;
+    let y = c.reshape(&y, &[&y.shape[..1], outputs, &y.shape[2..]].concat())?;
+    c.pad(&y, &gaps, Scalar::of(y.dtype, 0.0))
 }
 
 /// On each axis, where the output starts within the uncropped result, and its length.

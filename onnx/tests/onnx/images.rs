@@ -37,6 +37,20 @@ fn a_transposed_convolution_spreads_each_pixel_over_its_taps() {
 }
 
 #[test]
+fn a_transposed_convolution_takes_an_infinity_only_where_its_taps_go() {
+    for (taps, stride, dilation) in [(3, 2, 1), (1, 2, 1), (5, 3, 1), (3, 2, 3), (3, 4, 2), (2, 2, 2)] {
+        let inputs =
+            [floats(&[1, 1, 3], &[1.0, f64::INFINITY, 1.0]), floats(&[1, 1, taps], &vec![1.0; taps])];
+        let mut expected = vec![0.0; 2 * stride + (taps - 1) * dilation + 1];
+        for (pixel, value) in values(&inputs[0]).into_iter().enumerate() {
+            (0..taps).for_each(|tap| expected[pixel * stride + tap * dilation] += value);
+        }
+        let node = format!("y = ConvTranspose(x, w) strides=[{stride}] dilations=[{dilation}]");
+        assert_eq!(values(&apply(&node, &inputs)), expected, "{node}");
+    }
+}
+
+#[test]
 fn a_causal_convolution_carries_its_state() {
     let inputs =
         [counting(&[1, 1, 2]), floats(&[1, 1, 3], &[100.0, 10.0, 1.0]), floats(&[1, 1, 2], &[7.0, 8.0])];
@@ -80,6 +94,21 @@ fn resizing() {
     resize("mode=linear coordinate_transformation_mode=align_corners", 2, 3, &[0.0, 0.5, 1.0]);
     resize("mode=cubic", 2, 4, &[-0.105_468_75, 0.226_562_5, 0.773_437_5, 1.105_468_75]);
     resize("mode=linear antialias=1 exclude_outside=1", 6, 2, &[1.25, 3.75]);
+}
+
+#[test]
+fn nearest_pixels_under_a_fractional_scale() {
+    let pixels = |attributes: &str, opset: i64, length: usize, scale: f64| {
+        let node = format!("y = Resize(x, {}scales) {attributes}", if opset < 11 { "" } else { ", " });
+        let draft = Draft::new(&[&node]).opset(opset).weight("scales", floats(&[1], &[scale]));
+        values(&draft.run(&[("x", counting(&[length]))]).unwrap()[0])
+    };
+    let floor = "nearest_mode=floor coordinate_transformation_mode=asymmetric";
+    assert_eq!(pixels(floor, 19, 20, 0.2), [0.0, 5.0, 10.0, 15.0]);
+    assert_eq!(pixels("nearest_mode=round_prefer_ceil", 19, 30, 0.1), [5.0, 15.0, 25.0]);
+    assert_eq!(pixels(floor, 19, 4, 1.2), [0.0, 1.0, 2.0, 3.0]);
+    assert_eq!(pixels("", 10, 5, 0.6), [0.0, 2.0, 4.0]);
+    assert_eq!(pixels("", 10, 2, 1.5), [0.0, 0.0, 1.0]);
 }
 
 #[test]
