@@ -4,6 +4,7 @@ mod conv_scale;
 mod detach;
 mod operands;
 mod siblings;
+mod sums;
 
 use einfuse_ir::{Access, Binding, Graph, NodeId, Op};
 use einfuse_plan::Affine;
@@ -14,7 +15,7 @@ use crate::Options;
 pub fn prepare(graph: &Graph, options: &Options) -> Graph {
     let graph = conv_scale::fold(&detach::remove(graph));
     let graph = siblings::merge(&graph);
-    let mut graph = operands::convert(&graph, options);
+    let mut graph = operands::convert(&sums::widen(&graph), options);
     separate_outputs(&mut graph);
     graph
 }

@@ -6,3 +6,4 @@ mod limits;
 mod numerics;
 mod properties;
 mod snapshots;
+mod sums;
