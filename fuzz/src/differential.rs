@@ -61,7 +61,7 @@ fn compare(
     let live = graph.live();
     let Ok(values) = reference::evaluate(&graph, &live, sizes, &inputs) else { return Ok(false) };
     // But it may, so the lookups that constant lengths made dead are tried too.
-    if let Err(Error::IndexOutOfRange(_)) = outputs {
+    if let Err(Error::IndexOutOfRange(_) | Error::DivisionByZero(_)) = outputs {
         let is_lookup = |&id: &usize| matches!(graph[id].op, Op::Gather(_) | Op::Scatter(..));
         let lookups: Vec<usize> = (0..graph.node_count()).filter(is_lookup).collect();
         if reference::evaluate(&graph, &lookups, sizes, &inputs).is_err() {

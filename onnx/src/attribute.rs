@@ -87,16 +87,16 @@ impl Attributes {
     getter!(float -> f64, "a float", Attribute::Float(value) => f64::from(*value));
     getter!(text -> &str, "a string", Attribute::Text(value) => value.as_str());
 
-    getter!(list -> Vec<i64>, "a list of integers",
+    getter!(ints -> Vec<i64>, "a list of integers",
         Attribute::Ints(values) => values.scalars().map(|value| value.to_i64()).collect());
     getter!(floats -> Vec<f64>, "a list of floats",
         Attribute::Floats(values) => values.scalars().map(|value| value.to_f64()).collect());
     getter!(tensor -> Tensor, "a tensor", Attribute::Tensor(tensor) => tensor.clone()?);
     getter!(graph -> &Graph, "a graph", Attribute::Graph(graph) => &**graph);
 
-    /// A list that has a default. Exporters ask for that with an empty list too.
-    pub fn ints(&self, name: &str) -> Result<Option<Vec<i64>>> {
-        Ok(self.list(name)?.filter(|list| !list.is_empty()))
+    /// For the operators that take an empty list as an absent one.
+    pub fn nonempty_ints(&self, name: &str) -> Result<Option<Vec<i64>>> {
+        Ok(self.ints(name)?.filter(|list| !list.is_empty()))
     }
 
     pub fn int_or(&self, name: &str, default: i64) -> Result<i64> {

@@ -103,18 +103,13 @@ impl Call<'_, '_> {
     pub fn lengths_from(&mut self, position: usize, attribute: &str) -> Result<Option<Vec<Dim>>> {
         match self.optional(position)? {
             Some(input) => self.known_lengths(input).map(Some),
-            None => Ok(self.attrs.list(attribute)?.map(|ints| ints.into_iter().map(Dim::new).collect())),
+            None => Ok(self.attrs.ints(attribute)?.map(|ints| ints.into_iter().map(Dim::new).collect())),
         }
     }
 
     /// As [`lengths_from`](Self::lengths_from), for integers that cannot be symbolic.
     pub fn ints_from(&mut self, position: usize, attribute: &str) -> Result<Option<Vec<i64>>> {
         self.lengths_from(position, attribute)?.map(|lengths| self.pin_all(&lengths)).transpose()
-    }
-
-    /// As [`ints_from`](Self::ints_from), where an empty list asks for the default.
-    pub fn stated_ints(&mut self, position: usize, attribute: &str) -> Result<Option<Vec<i64>>> {
-        Ok(self.ints_from(position, attribute)?.filter(|ints| !ints.is_empty()))
     }
 
     pub fn pin_all(&mut self, lengths: &[Dim]) -> Result<Vec<i64>> {

@@ -12,8 +12,10 @@ aten = torch.ops.aten
 
 KINKS = torch.tensor([-800, -3, -1, -0.5, 0, 0, 0.5, 1, 1, 2.5, 3, 6, 800], dtype=torch.float64, requires_grad=True)
 TIES = torch.tensor([[1, 3, 3, 0], [2, 2, 2, 2], [0, 0, 0, 0]], dtype=torch.float64, requires_grad=True)
+ROW = TIES[0].detach().clone().requires_grad_()
 WHOLE = torch.tensor([[7, -7, 0, 5], [-1, 12, 3, -9], [2, 2, -2, 1]])
 FRACTIONS = torch.linspace(0.1, 0.9, 5, dtype=torch.float64, requires_grad=True)
+NOT_FINITE = torch.tensor([1, math.inf, math.nan, -math.inf], requires_grad=True)
 IDS = torch.tensor([[0, 2, 2], [1, 0, 2]])
 X, Y, CUBE, IMAGE = variable(3, 4), variable(3, 4), variable(3, 4, 5), variable(2, 4, 7, 6)
 
@@ -34,6 +36,27 @@ def batch_norm(x, weight, bias, mean, variance):
     return trained, F.batch_norm(x, None, None, training=True), F.batch_norm(x, mean.clone(), variance.clone(), weight)
 
 
+def resized(x):
+    """Scales that some kernels round to 1 or 2, and others do not."""
+    images = [x[0], x, x.repeat(1, 1, 1, 22), x.repeat(1, 1, 1, 22).contiguous(memory_format=torch.channels_last)]
+    scales = [[1.1], [1.1, 2.1], [2.1, 1], [2.1, 1]]
+    linear = {3: "linear", 4: "bilinear"}
+    return [
+        F.interpolate(image, scale_factor=scale, mode=mode)
+        for image, scale in zip(images, scales, strict=True)
+        for mode in ["nearest", "nearest-exact", linear[image.dim()]]
+    ]
+
+
+def sampled(x, grid):
+    return [
+        F.grid_sample(x, grid, mode, padding, is_aligned)
+        for mode in ["nearest", "bilinear", "bicubic"]
+        for padding in ["zeros", "border", "reflection"]
+        for is_aligned in [False, True]
+    ]
+
+
 # fmt: off
 CASES = {
     "functions": (each("abs atan asinh cos cosh erf exp exp2 expm1 neg reciprocal sigmoid sin sinh tan tanh"), X),
@@ -46,6 +69,16 @@ CASES = {
         F.gelu(x, approximate="tanh"), F.elu(x, 0.3), F.softplus(x, 2, 5), F.threshold(x, 0.5, 9), F.prelu(x, x[3:4])
     ], KINKS),
     "clamps": (lambda x: [x.clamp(-1, 1), x.clamp_min(0), x.clamp_max(3), x.clamp(min=x.flip(0) + 0.25)], KINKS),
+    "clamps by tensors": (lambda x, y: [x.clamp(min=y), x.clamp(y - 1, y), x.clamp_max(y.detach())], TIES, ROW),
+    "NaN keeps its gradient": (lambda x: [x.relu(), x.maximum(x.flip(0)), x.max(0)], NOT_FINITE),
+    "NaN's rank": (lambda x: [
+        x.topk(2), x.topk(3, largest=False), F.pad(x, (70, 0)).topk(2), x.argmin(),
+        F.max_pool1d(x.repeat(1, 2), 8, return_indices=True),
+    ], NOT_FINITE),
+    "subtracting tied extremes": (lambda x: [x - x.max(1, keepdim=True).values, x - x.min(0).values], TIES),
+    "remainders and rounded quotients of multiples": (lambda x, y: [
+        x % (y + 1), x % (-1 - y), x.div(y, rounding_mode="floor"), x.div(y, rounding_mode="trunc")
+    ], TIES, ROW),
     "extremes of pairs": (lambda x: [x.maximum(x.flip(0)), x.minimum(x.new_ones(()))], KINKS),
     "arithmetic": (lambda x, y: [
         x + y, x.sub(y, alpha=3), 2 - x, x * y, x / y, x**3, 2**x, x.abs() ** y, x.abs() ** -0.5, x % y, x.fmod(y),
@@ -56,9 +89,12 @@ CASES = {
         n // 3, n // -2, n % 3, n.fmod(3), n / 2, n**2, n * 1.5, n & 5, n | 2, n ^ 3, n << 2, n >> 1, n.byte() + 250,
         n.div(2, rounding_mode="trunc"), n.int() + n, (n > 0) + (n < -5), (n > 0) * (n < 6), n.logical_xor(n - 2),
     ], WHOLE),
+    "the ends of an integer type": (lambda n: [
+        n // 10, n // -3, n % 10, n.div(7, rounding_mode="floor"), n // n.flip(0), n.byte() // 7
+    ], torch.tensor([-128, -125, -7, 7, 127], dtype=torch.int8)),
     "comparisons": (lambda n, x: [n == 2, n != 2.5, n < 2.5, n <= x, n.byte() > n, x >= 0, ~(x > n)], WHOLE, X),
     "choices": (lambda x, y: [torch.where(x > y, x, 2.0), x.masked_fill(y > 0, -1), x.tril(), x.triu(-1)], X, Y),
-    "not finite": (each("nan_to_num isnan isinf isposinf isneginf"), torch.tensor([1, math.nan, math.inf, -math.inf])),
+    "not finite": (each("nan_to_num isnan isinf isposinf isneginf"), NOT_FINITE.detach()),
     "factories": (lambda x: [
         x.new_full((2,), 3), torch.ones_like(x), torch.zeros(2, 0), torch.arange(2, 11, 3), torch.arange(0, 1, 0.3),
         torch.eye(3), torch.linspace(0, 1, 5), torch.tensor([[1.5, 2], [3, 4]]), x.to(torch.int32), x.float(),
@@ -75,6 +111,9 @@ CASES = {
     "pads": (lambda x: [F.pad(x, (1, -2, 0, 3), value=2), *(F.pad(x, (1, 2, 2, 0), mode) for mode in (
         "reflect", "replicate", "circular"
     ))], IMAGE),
+    "pads that also crop": (lambda x: [
+        F.pad(x, (-4, 4, 5, -3), mode) for mode in ("reflect", "replicate")
+    ], IMAGE),
     "whole reductions": (each("sum mean prod max min argmax argmin var std any all"), TIES),
     "reductions": (each("sum mean prod amax amin max min argmax logsumexp cumsum cumprod any all"), TIES, 1),
     "moments and norms": (lambda x: [
@@ -116,6 +155,12 @@ CASES = {
         F.interpolate(x, scale_factor=2), F.interpolate(x, (9, 4), mode="bilinear"), F.pixel_shuffle(x, 2),
         F.grid_sample(x, x[..., :2], align_corners=False),
     ], IMAGE),
+    "resizing by nearly whole scales": (resized, IMAGE.detach().float()),
+    "sampling on pixels and borders": (
+        sampled, variable(1, 2, 5, 4), (torch.arange(-20, 22).double() / 8).view(1, 3, 7, 2).repeat(1, 2, 1, 1).add(
+            torch.tensor([0, 0.125]).repeat_interleave(3).view(6, 1, 1)
+        ).requires_grad_(),
+    ),
     "norms": (lambda x, w: [
         F.layer_norm(x, [7, 6]), F.layer_norm(x.movedim(1, -1), [4], w, w * 2), F.rms_norm(x, [6]),
         F.group_norm(x, 2, w, w), F.instance_norm(x, weight=w),
@@ -127,6 +172,11 @@ CASES = {
         F.nll_loss(x[0], classes[0], reduction="none"), F.cross_entropy(x.T[None], classes[None]), F.mse_loss(x, y),
         F.l1_loss(x, y), F.smooth_l1_loss(x, y), F.huber_loss(x, y), F.binary_cross_entropy_with_logits(x, y.sigmoid()),
     ], X, Y, IDS[1]),
+    "losses on their margin": (lambda x, classes, labels: [
+        F.multi_margin_loss(x, classes), F.multi_margin_loss(x, classes, 2, 2, x[0].detach(), reduction="none"),
+        F.multi_margin_loss(x[0], classes[0], reduction="sum"), F.multilabel_margin_loss(x, labels),
+        F.multilabel_margin_loss(x[0], labels[0], reduction="none"),
+    ], TIES, IDS[0], torch.tensor([[0, 2, -1, 1], [-1, 0, 0, 0], [3, 3, 1, -1]])),
 }
 # fmt: on
 
@@ -141,10 +191,53 @@ def test_a_number_is_not_rounded_to_a_16_bit_type():
     assert torch.equal(compiled(lambda x: x * 0.044715)(x), x * 0.044715)
 
 
-@pytest.mark.parametrize("position", [-1, 3])
-def test_a_token_outside_the_table_is_an_error(position):
-    with pytest.raises(IndexError):
-        compiled(lambda ids, table: F.embedding(ids, table))(torch.tensor([0, position]), X)
+def test_a_scalar_tensor_is_not_rounded_to_a_16_bit_type():
+    def scale(x, small, count):
+        return x * small, x / count, x // count[None], x.div(count, rounding_mode="trunc"), x == small, x < count
+
+    x = torch.tensor([60000, -1000, 0], dtype=torch.float16)
+    check(scale, x, torch.tensor(1e-8), torch.tensor(100_000), tolerance=0)
+
+
+@pytest.mark.parametrize(("dtype", "doublings", "digits"), [(torch.float32, 127, 38), (torch.float64, 1023, 22)])
+def test_logarithms_of_powers_are_whole(dtype, doublings, digits):
+    for logarithm, base, powers in [(torch.log2, 2, range(-doublings, doublings)), (torch.log10, 10, range(digits))]:
+        x = torch.tensor([float(base**power) for power in powers], dtype=dtype)
+        assert compiled(lambda x, f: f(x))(x, logarithm).tolist() == list(powers)
+
+
+LOOKUPS = {
+    "embedding": lambda x, i: F.embedding(i, x),
+    "one_hot": lambda x, i: F.one_hot(i, 3),
+    "index_select": lambda x, i: x.index_select(0, i),
+    "gather": lambda x, i: x.gather(0, i[None]),
+    "scatter": lambda x, i: x.scatter(0, i[None], 1),
+    "index_add": lambda x, i: x.index_add(0, i, x[:2]),
+    "index_copy": lambda x, i: x.index_copy(0, i, x[:2]),
+    "cross_entropy": lambda x, i: F.cross_entropy(x.T[:2], i),
+}
+
+
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_a_position_outside_its_axis_is_an_error(name):
+    for position in [-1, 3]:
+        with pytest.raises(IndexError, match=f"index {position} is out of range for an axis of length 3"):
+            compiled(LOOKUPS[name])(X, torch.tensor([0, position]))
+
+
+@pytest.mark.parametrize("divide", [torch.floor_divide, torch.remainder, torch.fmod], ids=lambda f: f.__name__)
+def test_dividing_an_integer_by_zero_is_an_error(divide):
+    run = compiled(lambda a, b: divide(a, b))
+    with pytest.raises(RuntimeError, match="divided by zero"):
+        run(WHOLE, WHOLE)
+    assert torch.equal(run(WHOLE, WHOLE * 2 + 1), divide(WHOLE, WHOLE * 2 + 1))
+
+
+def test_a_fill_that_overflows_is_left_for_pytorch_to_refuse():
+    x = X.detach().half()
+    check(lambda x: torch.where(x > 0, x, -1e9), x)
+    with pytest.warns(UserWarning, match="overflows"), pytest.raises(RuntimeError, match="without overflow"):
+        compiled(lambda x: x.masked_fill(x > 0, -1e9), options={})(x)
 
 
 @pytest.mark.parametrize("layer", [nn.Dropout(0.25), nn.Dropout2d(0.25)], ids=str)

@@ -139,12 +139,8 @@ fn modulo(c: &mut Call) -> Result<Value> {
         return c.eval(e(a) % b);
     }
     let rest = e(a).modulo(b);
-    // A zero takes the divisor's sign too.
-    c.eval(if a.dtype.is_float() {
-        rest.eq(0.0).select(e(b).lt(0.0).select(-0.0, rest.abs()), &rest)
-    } else {
-        rest
-    })
+    // A zero takes the divisor's sign too. Adding zero sets that, and keeps the slope.
+    c.eval(if a.dtype.is_float() { e(b).lt(0.0).select(-(e(0.0) - &rest), &rest + 0.0) } else { rest })
 }
 
 fn pow(c: &mut Call) -> Result<Value> {

@@ -89,6 +89,7 @@ fn reverse_sequence(c: &mut Call) -> Result<Value> {
     let time = axis(c.attrs.int_or("time_axis", 0)?, x.rank())?;
     ensure!(batch != time, "the batch axis and the time axis are the same");
     let (length, step) = (e(c.spread(lengths, batch, x)?), e(c.positions(&x.shape[time], time, x.rank())?));
-    let source = c.eval(step.lt(&length).select(length - 1.0 - &step, &step))?;
+    let source = c.eval((step.lt(&length) | length.lt(0.0)).select(length - 1.0 - &step, &step))?;
+    let source = c.unwrapped(&source)?;
     c.gather(x, &x.shape, &lookup_along(x.rank(), time, &source))
 }

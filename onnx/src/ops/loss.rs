@@ -38,7 +38,6 @@ fn likelihood_loss(c: &mut Call, log_probabilities: &Value) -> Result<Value> {
         None => e(0.0).cast(DType::Bool),
     };
     let classes = c.eval(is_ignored.select(0.0, &targets))?;
-    let classes = c.unwrapped(&classes)?;
     let picked = c.gather(log_probabilities, &classes.shape, &lookup_along(shape.len(), 1, &classes))?;
     let dtype = given.dtype.computed();
     let weights = match c.optional(2)? {

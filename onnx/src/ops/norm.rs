@@ -163,7 +163,7 @@ fn group_norm(c: &mut Call) -> Result<Value> {
 fn mean_variance_norm(c: &mut Call) -> Result<Value> {
     let given = c.input(0)?;
     let x = stashed(c, given)?;
-    let mut axes = axes(&c.attrs.list("axes")?.unwrap_or_else(|| vec![0, 2, 3]), x.rank())?;
+    let mut axes = axes(&c.attrs.ints("axes")?.unwrap_or_else(|| vec![0, 2, 3]), x.rank())?;
     if axes.is_empty() {
         axes = (0..x.rank()).collect();
     }

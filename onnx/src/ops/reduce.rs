@@ -48,11 +48,17 @@ pub(super) fn sum(c: &mut Call, terms: Expr, axes: &[usize]) -> Result<Value> {
     c.reduce(Reduction::Sum, &terms, axes)
 }
 
-/// The sum of integers can overflow their type where their mean does not.
 fn mean(c: &mut Call, x: &Value, axes: &[usize]) -> Result<Value> {
-    let wide = c.cast(x, if x.dtype.is_integer() && x.dtype.size() < 8 { DType::I64 } else { x.dtype })?;
-    let mean = c.mean(&wide, axes)?;
-    c.cast(&mean, x.dtype)
+    if !x.dtype.is_integer() {
+        return c.mean(x, axes);
+    }
+    // A sum of integers can overflow where their mean does not, so quotients and remainders are summed apart.
+    let count: Dim = axes.iter().map(|&axis| &x.shape[axis]).product();
+    let wide = e(x).cast(if x.dtype == DType::U64 { DType::U64 } else { DType::I64 });
+    let rests = e(sum(c, &wide % &count, axes)?);
+    let (whole, rest) = (e(sum(c, wide / &count, axes)?) + &rests / &count, rests % &count);
+    let towards_zero = (whole.lt(0.0) & rest.gt(0.0)).select(&whole + 1.0, &whole);
+    c.eval_as(x.dtype, (whole.gt(0.0) & rest.lt(0.0)).select(&whole - 1.0, towards_zero))
 }
 
 /// Works on `x` in floats that are wide enough for its sums, and gives the result its type.

@@ -128,9 +128,18 @@ impl Method {
 
 fn resize(c: &mut Call, early: bool) -> Result<Value> {
     let (given, method) = (c.input(0)?, Method::of(c, early)?);
+    let changes = changes(c, given, early, method.mapping == Mapping::Crop)?;
+    // A scale too near 1 to change any length changes no pixel, in onnxruntime and in PyTorch.
+    let keeps_length = |change: &Change| match change.scale {
+        Some(_) => c.size_of(&change.from) == c.size_of(&change.to),
+        None => change.from == change.to,
+    };
+    if changes.iter().all(|change| keeps_length(change) && change.region == (0.0, 1.0)) {
+        return Ok(given.clone());
+    }
     let mut x = given.clone();
     let mut is_outside: Option<Expr> = None;
-    for change in changes(c, given, early, method.mapping == Mapping::Crop)? {
+    for change in changes {
         let Change { axis, from, to, .. } = &change;
         if from == to && change.scale.is_none() && change.region == (0.0, 1.0) {
             continue;
@@ -163,7 +172,7 @@ fn resize(c: &mut Call, early: bool) -> Result<Value> {
 
 fn changes(c: &mut Call, x: &Value, early: bool, crops: bool) -> Result<Vec<Change>> {
     let resized =
-        c.attrs.ints("axes")?.map_or(Ok((0..x.rank()).collect()), |given| axes(&given, x.rank()))?;
+        c.attrs.nonempty_ints("axes")?.map_or(Ok((0..x.rank()).collect()), |given| axes(&given, x.rank()))?;
     let count = resized.len();
     let given = |position: usize| c.optional(position).map(|input| input.filter(|input| !input.is_empty()));
     let (region, scales, sizes) =

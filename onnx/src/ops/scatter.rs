@@ -96,6 +96,7 @@ fn tensor_scatter(c: &mut Call) -> Result<Value> {
         position = position.modulo(&cache.shape[axis]);
     }
     let position = c.eval(position)?;
+    let position = c.unwrapped(&position)?;
     c.scatter(cache, update, &lookup_along(shape.len(), axis, &position), None)
 }
 

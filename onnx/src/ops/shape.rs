@@ -68,7 +68,8 @@ fn flatten(c: &mut Call) -> Result<Value> {
 fn squeeze(c: &mut Call) -> Result<Value> {
     let x = c.input(0)?;
     // An empty input names no axis, but an empty attribute is an absent one.
-    let given = if c.optional(1)?.is_some() { c.ints_from(1, "axes")? } else { c.attrs.ints("axes")? };
+    let given =
+        if c.optional(1)?.is_some() { c.ints_from(1, "axes")? } else { c.attrs.nonempty_ints("axes")? };
     let axes = match given {
         Some(given) => axes(&given, x.rank())?,
         None => {

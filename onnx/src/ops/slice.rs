@@ -22,8 +22,8 @@ fn slice(c: &mut Call) -> Result<Value> {
         return Err(Error::Invalid("it needs starts and ends".into()));
     };
     let count = starts.len();
-    let sliced = axes(&c.stated_ints(3, "axes")?.unwrap_or_else(|| (0..count as i64).collect()), x.rank())?;
-    let steps = c.stated_ints(4, "steps")?.unwrap_or_else(|| vec![1; count]);
+    let sliced = axes(&c.ints_from(3, "axes")?.unwrap_or_else(|| (0..count as i64).collect()), x.rank())?;
+    let steps = c.ints_from(4, "steps")?.unwrap_or_else(|| vec![1; count]);
     let agree = [ends.len(), sliced.len(), steps.len()] == [count; 3];
     ensure!(agree, "its starts, ends, axes and steps differ in number");
     for (((axis, start), end), step) in sliced.into_iter().zip(starts).zip(ends).zip(steps) {
@@ -56,7 +56,7 @@ fn split(c: &mut Call) -> Result<Vec<Value>> {
     let x = c.input(0)?;
     let axis = axis(c.attrs.int_or("axis", 0)?, x.rank())?;
     let count = c.output_count() as i64;
-    let lengths = match c.lengths_from(1, "split")?.filter(|lengths| !lengths.is_empty()) {
+    let lengths = match c.lengths_from(1, "split")? {
         Some(lengths) => lengths,
         None => {
             let stated = c.attrs.int_or("num_outputs", count)?;

@@ -97,7 +97,8 @@ pub fn attribute(text: &str) -> AttributeProto {
     let (name, value) = text.split_once('=').unwrap();
     let mut attribute = AttributeProto { name: name.into(), ..Default::default() };
     if let Some(list) = value.strip_prefix('[').and_then(|list| list.strip_suffix(']')) {
-        attribute.ints = list.split(',').map(|item| item.parse().unwrap()).collect();
+        attribute.ints = list.split_terminator(',').map(|item| item.parse().unwrap()).collect();
+        attribute.r#type = attribute_type::INTS;
     } else if let Some(target) = value.strip_prefix('@') {
         attribute.ref_attr_name = target.into();
     } else if let Ok(integer) = value.parse() {

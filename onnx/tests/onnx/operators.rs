@@ -37,6 +37,34 @@ fn arithmetic() {
 }
 
 #[test]
+fn an_integer_is_not_divided_by_zero() {
+    for node in ["y = Div(a, b)", "y = Mod(a, b)", "y = Mod(a, b) fmod=1"] {
+        assert_refused(try_apply(node, &[ints(&[4, 5]), ints(&[2, 0])]), &["divided by zero"]);
+    }
+    check("y = Div(a, b)", &[number(1.0), number(0.0)], &[INF]);
+}
+
+#[test]
+fn a_mean_of_integers_does_not_overflow() {
+    let mean = |values: &[i64]| apply("y = ReduceMean(x)", &[ints(values)]).get(0).to_i64();
+    assert_eq!(mean(&[i64::MAX, i64::MAX, i64::MAX - 3]), i64::MAX - 1);
+    assert_eq!(mean(&[i64::MIN; 5]), i64::MIN);
+    assert_eq!([mean(&[6, -1]), mean(&[-6, 1]), mean(&[1, 1, 2]), mean(&[-1, 0])], [2, -2, 1, 0]);
+}
+
+#[test]
+fn early_opsets() {
+    let run = |node: &str, opset: i64, x: Tensor| Draft::new(&[node]).opset(opset).run(&[("x", x)]);
+    assert_eq!(run("y = Squeeze(x) axes=[]", 11, counting(&[1, 2, 1])).unwrap()[0].shape(), [2]);
+    assert_close(
+        &run("y = Clip(x) min=0.0", 9, vector(&[-INF, INF])).unwrap()[0],
+        &[2],
+        &[0.0, f32::MAX.into()],
+    );
+    assert_refused(run("y, z = Split(x)", 13, counting(&[5])), &["5 is not a multiple of 2"]);
+}
+
+#[test]
 fn activations() {
     let x = [vector(&[-1.0, 2.0])];
     check("y = Gelu(x)", &x, &[-0.158_655_25, 1.954_499_74]);
@@ -71,6 +99,19 @@ fn top_k_is_a_stable_sort_by_either_method() {
             try_apply(&format!("y, at = TopK(x, k) largest={largest}"), &[ints(&x), ints(&[k])]).unwrap();
         let expected = order[..k as usize].iter().map(|&i| (x[i] as f64, i as f64)).unzip();
         assert_eq!((values(&found[0]), values(&found[1])), expected);
+    }
+}
+
+#[test]
+fn top_k_ranks_nan_above_infinity_by_either_method() {
+    for n in [5, 100] {
+        let mut x = vec![INF; n];
+        x[..5].copy_from_slice(&[INF, NAN, 3.0, NAN, INF]);
+        let positions = |largest: i64| {
+            let node = format!("y, at = TopK(x, k) largest={largest}");
+            values(&try_apply(&node, &[vector(&x), ints(&[3])]).unwrap()[1])
+        };
+        assert_eq!([positions(1), positions(0)], [[1.0, 3.0, 0.0], [2.0, 0.0, 4.0]]);
     }
 }
 
@@ -156,6 +197,12 @@ fn gathers_and_scatters() {
     check("y = ScatterND(x, at, u)", &inputs, &[0.0, 1.0, 8.0, 9.0]);
     let inputs = [counting(&[1, 3, 1]), floats(&[1, 2, 1], &[8.0, 9.0]), ints(&[2])];
     check("y = TensorScatter(cache, u, at) mode=circular", &inputs, &[9.0, 1.0, 8.0]);
+    let inputs = [inputs[0].clone(), inputs[1].clone(), ints(&[-1])];
+    assert_refused(try_apply("y = TensorScatter(cache, u, at)", &inputs), &["index -1 is out of range"]);
+    assert_refused(
+        try_apply("y = ReverseSequence(x, n)", &[counting(&[3, 1]), ints(&[-1])]),
+        &["out of range"],
+    );
 }
 
 #[test]

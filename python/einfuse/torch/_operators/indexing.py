@@ -157,5 +157,6 @@ def _likelihood_loss(
 ) -> Results:
     if x.rank == 1:
         x, targets = x.reshape([1, *x.shape]), targets.reshape([1])
+    classes = _strict(targets).unless(targets.to(torch.int64).equals(ignore_index), ignore_index)
     options = {"ignore_index": int(ignore_index), "reduction": ["none", "mean", "sum"][reduction]}
-    return x.op("NegativeLogLikelihoodLoss", targets, weight, **options).reshape(c.shape), None
+    return x.op("NegativeLogLikelihoodLoss", classes, weight, **options).reshape(c.shape), None

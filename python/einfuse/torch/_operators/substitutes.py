@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
+from torch.nn import _reduction
 from torch.nn import functional as F
 
 
@@ -52,4 +53,50 @@ def _interpolate(
     return F.interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
 
 
-SUBSTITUTES: dict[Any, Callable[..., Tensor]] = {F.one_hot: _one_hot, F.interpolate: _interpolate}
+def _hinge(shortfall: Tensor, is_rival: Tensor) -> Tensor:
+    """Eager code counts only a positive shortfall, so 0 passes no gradient, and NaN is passed over."""
+    return shortfall.where(is_rival & (shortfall > 0), 0)
+
+
+def _reduced(losses: Tensor, size_average: bool | None, reduce: bool | None, reduction: str) -> Tensor:
+    if size_average is not None or reduce is not None:
+        reduction = _reduction.legacy_get_string(size_average, reduce, emit_warning=False)
+    return losses if reduction == "none" else losses.mean() if reduction == "mean" else losses.sum()
+
+
+def _multi_margin_loss(
+    input: Tensor,
+    target: Tensor,
+    p: int = 1,
+    margin: float = 1.0,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    scores, labels = torch.atleast_2d(input), target.reshape(-1, 1)
+    is_rival = torch.arange(scores.shape[1], device=scores.device) != labels
+    losses = _hinge(margin - scores.gather(1, labels) + scores, is_rival).pow(p).mean(1)
+    if weight is not None:
+        losses = losses * weight.reshape(-1).index_select(0, labels[:, 0])
+    return _reduced(losses.reshape(target.shape), size_average, reduce, reduction)
+
+
+def _multilabel_margin_loss(
+    input: Tensor, target: Tensor, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
+) -> Tensor:
+    scores, labels = torch.atleast_2d(input), torch.atleast_2d(target)
+    # A row's labels end at its first -1.
+    is_label = (labels == -1).cumsum(1) == 0
+    is_named = is_label[:, :, None] & (labels[:, :, None] == torch.arange(scores.shape[1], device=scores.device))
+    chosen = scores.gather(1, labels.where(labels != -1, 0))
+    hinges = _hinge(1 - chosen[:, :, None] + scores[:, None], is_label[:, :, None] & ~is_named.any(1, keepdim=True))
+    return _reduced(hinges.mean(2).sum(1).reshape(input.shape[:-1]), size_average, reduce, reduction)
+
+
+SUBSTITUTES: dict[Any, Callable[..., Tensor]] = {
+    F.one_hot: _one_hot,
+    F.interpolate: _interpolate,
+    F.multi_margin_loss: _multi_margin_loss,
+    F.multilabel_margin_loss: _multilabel_margin_loss,
+}
