@@ -21,6 +21,10 @@ def test_dlpack_and_streams_on_the_simulator(tmp_path):
     run("device_tensors.py", tmp_path, EINFUSE_LIBCUDA=SIMULATOR, EINFUSE_CUDA_LIBS="", VIRTUAL_ENV=tmp_path)
 
 
+def test_a_child_that_is_forked_at_any_moment_can_work(tmp_path):
+    run("forks.py", tmp_path)
+
+
 def test_training_on_the_simulator():
     run("simulated_training.py", EINFUSE_LIBCUDA=SIMULATOR)
 

@@ -1,9 +1,11 @@
 """`einfuse.Session`, and the command."""
 
+import contextlib
 import gc
 import importlib.metadata
 import multiprocessing
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -16,6 +18,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from einfuse import _native
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -122,6 +125,69 @@ def test_a_run_releases_the_gil():
     finally:
         sys.setswitchinterval(interval)
         other.join()
+
+
+def test_a_signal_stops_a_run_between_steps(tmp_path):
+    """Only the last step would notice the bad index."""
+    steps = "".join(f"T{n + 1}[i, j] = tanh(sum(k) T{n}[i, k] * T0[k, j])\n" for n in range(200))
+    path = tmp_path / "long.ein"
+    path.write_text(f"dim n\ninput T0: f32[n, n]\ninput row: i64\nindex i, j, k < n\n{steps}output Y[j] = T200[row, j]")
+    session, small = einfuse.Session(path, "cpu"), {"T0": np.zeros((2, 2), np.float32), "row": np.int64(0)}
+    session.run(small)
+
+    def handler(*_):
+        assert session.run(small)["Y"].tolist() == [0, 0]
+        raise TimeoutError
+
+    previous = signal.signal(signal.SIGPROF, handler)
+    try:
+        with pytest.raises(TimeoutError) as raised:
+            signal.setitimer(signal.ITIMER_PROF, 0.05)
+            session.run({"T0": np.zeros((1500, 1500), np.float32), "row": np.int64(9999)})
+    finally:
+        signal.signal(signal.SIGPROF, previous)
+    assert not isinstance(raised.value.__context__, IndexError)
+    assert session.run(small)["Y"].tolist() == [0, 0]
+
+
+def test_read_only_and_lazily_negated_tensors(doubler):
+    class ReadOnly:
+        array = np.frombuffer(np.float32([1, 2]).tobytes(), np.float32).reshape(1, 2)
+        __dlpack__, __dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+    assert doubler().run({"X": ReadOnly()})["Y"].tolist() == [[2, 4]]
+    assert doubler().run({"X": torch.tensor([[1j, 2j]]).conj().imag})["Y"].tolist() == [[-2, -4]]
+
+
+def test_pytorch_exports_a_tensor_with_its_device_current(doubler, monkeypatch):
+    current = []
+
+    @contextlib.contextmanager
+    def device(ordinal):
+        current.append(ordinal)
+        try:
+            yield
+        finally:
+            current.pop()
+
+    def export(*_, **__):
+        raise BufferError(f"the current device is {current}")
+
+    monkeypatch.setattr(torch.cuda, "device", device)
+    monkeypatch.setattr(torch.Tensor, "__dlpack_device__", lambda _: (2, 1))
+    monkeypatch.setattr(torch.Tensor, "__dlpack__", export)
+    with pytest.raises(ValueError, match=r"the current device is \[1\]"):
+        doubler().run({"X": torch.ones(1, 1)})
+    assert not current
+
+
+def test_a_model_can_be_given_as_bytes():
+    onnx = _native.encode([("x", 1, [2])], [], [("negate", "Neg", ["x"], ["y"], [])], ["y"])
+    session = pickle.loads(pickle.dumps(einfuse.Session(onnx, "cpu")))
+    assert session.run({"x": np.float32([1, 2])})["y"].tolist() == [-1, -2]
+    for mistake in [b"\xff" * 100_000, "x" * 100_000]:
+        with pytest.raises(ValueError, match=r"^.{1,300}$"):
+            einfuse.Session(mistake)
 
 
 def test_a_pickle_keeps_the_path_and_the_options(monkeypatch):

@@ -162,6 +162,15 @@ fn a_full_disk_is_one_error() {
 }
 
 #[test]
+fn an_array_of_no_known_type_matters_only_if_it_is_an_input() {
+    let folder = Folder::new();
+    folder.write("strings.npz", include_bytes!("numpy/strings.npz"));
+    folder.write("words.ein", "input words: f32\noutput Y = words");
+    folder.expect("run double.ein -i in.safetensors -i strings.npz", 0, "ignoring `words`");
+    folder.expect("run words.ein -i strings.npz", 1, "not numbers or booleans");
+}
+
+#[test]
 fn run_says_what_it_chose_and_saves_its_outputs() {
     let folder = Folder::new();
     let outcome = folder.expect(

@@ -61,12 +61,14 @@ fn a_failed_save_leaves_the_old_file_and_nothing_else() {
 }
 
 #[test]
-fn tensors_can_replace_the_file_that_they_are_mapped_from() {
+fn tensors_outlive_the_file_that_they_came_from() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("state.safetensors");
     Tensors::from_iter([("x", counting(&[5000]))]).save(&path).unwrap();
     Tensors::load(&path).unwrap().save(&path).unwrap();
-    assert_eq!(values(&Tensors::load(&path).unwrap()["x"]), values(&counting(&[5000])));
+    let loaded = Tensors::load(&path).unwrap();
+    fs::write(&path, "").unwrap();
+    assert_eq!(values(&loaded["x"]), values(&counting(&[5000])));
 }
 
 #[test]

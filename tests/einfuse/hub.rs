@@ -6,12 +6,10 @@ use std::net::TcpListener;
 use std::process::Command;
 use std::sync::{Arc, Mutex};
 
-use einfuse_onnx::proto::{Entry, ModelProto, TensorProto};
-use prost::Message;
 use tempfile::TempDir;
 
 use crate::command_line::command;
-use crate::onnx;
+use crate::onnx::with_external_data as model;
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 
@@ -23,20 +21,11 @@ struct Hub {
     requests: Arc<Mutex<Vec<String>>>,
 }
 
-/// A model whose input is replaced by a weight in `weights.bin`.
-fn model() -> Vec<u8> {
-    let mut model = ModelProto::decode(&onnx::reshaping("y")[..]).unwrap();
-    let graph = model.graph.as_mut().unwrap();
-    graph.input.clear();
-    let external_data = vec![Entry { key: "location".into(), value: "weights.bin".into() }];
-    let x = TensorProto { name: "x".into(), dims: vec![2], data_type: 1, ..Default::default() };
-    let shape = TensorProto { name: "shape".into(), data_type: 7, int64_data: vec![1, 2], ..x.clone() };
-    graph.initializer = vec![TensorProto { data_location: 1, external_data, ..x }, shape];
-    model.encode_to_vec()
-}
+/// The status, the headers and the body.
+type Answer = (u16, String, Vec<u8>);
 
 /// As the real hub does, it redirects within itself for a small file, and to a store for a large one.
-fn answer(path: &str, endpoint: &str) -> (u16, String, Vec<u8>) {
+fn answer(path: &str, endpoint: &str) -> Answer {
     let weights = [1.5_f32, -2.0].map(f32::to_le_bytes).concat();
     let about = |etag: &str| format!("x-repo-commit: {COMMIT}\r\netag: \"{etag}\"\r\n");
     let file = path.strip_prefix("/owner/name/resolve/").and_then(|rest| rest.split_once('/'));
@@ -59,6 +48,11 @@ fn answer(path: &str, endpoint: &str) -> (u16, String, Vec<u8>) {
 
 impl Hub {
     fn start() -> Self {
+        Self::with(|_, usual| usual)
+    }
+
+    /// `alter` is given each request, and the usual answer to it.
+    fn with(mut alter: impl FnMut(&str, Answer) -> Answer + Send + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let endpoint = format!("http://{}", listener.local_addr().unwrap());
         let hub =
@@ -68,8 +62,12 @@ impl Hub {
             for mut stream in listener.incoming().flatten() {
                 let lines = BufReader::new(&stream).lines().map_while(Result::ok);
                 let request = lines.take_while(|line| !line.is_empty()).collect::<Vec<_>>().join("\n");
-                let (status, headers, body) = answer(request.split(' ').nth(1).unwrap(), &endpoint);
-                let head = format!("HTTP/1.1 {status} X\r\n{headers}content-length: {}\r\n", body.len());
+                let (status, mut headers, body) =
+                    alter(&request, answer(request.split(' ').nth(1).unwrap(), &endpoint));
+                if !headers.contains("content-length") {
+                    headers += &format!("content-length: {}\r\n", body.len());
+                }
+                let head = format!("HTTP/1.1 {status} X\r\n{headers}");
                 let body = if request.starts_with("HEAD") { &[][..] } else { &body };
                 requests.lock().unwrap().push(request);
                 stream.write_all(&[head.as_bytes(), b"connection: close\r\n\r\n", body].concat()).unwrap();
@@ -136,4 +134,61 @@ fn failures_say_what_to_do_and_leave_nothing_in_the_cache() {
     // A branch moves only once its model is whole.
     assert_ends(&mut hub.run("hf:owner/name/lacking/model.onnx"), 1, "lacking/weights.bin");
     assert!(!cache.join("refs").exists());
+}
+
+#[test]
+fn a_busy_hub_is_waited_for_unless_the_cache_can_serve() {
+    let mut refusals = vec![("GET", 429), ("HEAD", 503)];
+    let hub = Hub::with(move |request, usual| match refusals.pop_if(|next| request.starts_with(next.0)) {
+        Some((_, status)) => (status, "retry-after: 0\r\n".into(), Vec::new()),
+        None => usual,
+    });
+    assert_ends(&mut hub.run("hf:owner/name"), 0, "-1.5000 2");
+
+    let down = Hub::with(|_, _| (503, String::new(), Vec::new()));
+    assert_ends(hub.run("hf:owner/name").env("HF_ENDPOINT", &down.endpoint), 0, "-1.5000 2");
+    assert_eq!(down.take_requests().len(), 1);
+}
+
+#[test]
+fn a_broken_download_goes_on_from_where_it_stopped() {
+    for takes_ranges in [true, false] {
+        let hub =
+            Hub::with(move |request, (status, headers, body)| match request.contains("range: bytes=3-") {
+                _ if !request.starts_with("GET /large") => (status, headers, body),
+                false => (200, "content-length: 8\r\n".into(), body[..3].into()),
+                true if takes_ranges => (206, "content-range: bytes 3-7/8\r\n".into(), body[3..].into()),
+                true => (status, headers, body),
+            });
+        assert_ends(&mut hub.run("hf:owner/name"), 0, "-1.5000 2");
+    }
+}
+
+#[test]
+fn the_token_follows_redirects_only_within_the_hub() {
+    let store = Hub::start();
+    let elsewhere = format!("location: {}", store.endpoint);
+    let hub = Hub::with(move |request, (status, headers, body)| {
+        let host = request.lines().find_map(|line| line.strip_prefix("host: ")).unwrap();
+        match request.split(' ').nth(1).unwrap().strip_prefix("/owner/old/") {
+            Some(rest) => (307, format!("location: http://{host}/owner/name/{rest}\r\n"), Vec::new()),
+            None => (status, headers.replace(&format!("location: http://{host}"), &elsewhere), body),
+        }
+    });
+    assert_ends(hub.run("hf:owner/old@refs/pr/7").env("HF_TOKEN", "secret"), 0, "-1.5000 2");
+    let (ours, theirs) = (hub.take_requests(), store.take_requests());
+    assert!(
+        ours[0].contains("/resolve/refs%2Fpr%2F7/") && ours.iter().all(|request| request.contains("secret"))
+    );
+    assert!(theirs.len() == 1 && !theirs[0].contains("secret"), "{theirs:?}");
+    assert_ends(hub.run("hf:owner/old@refs%2Fpr%2F7").env("HF_HUB_OFFLINE", "1"), 0, "-1.5000 2");
+}
+
+#[test]
+fn only_the_proxy_for_the_hubs_scheme_is_used() {
+    let (hub, proxy) = (Hub::start(), Hub::start());
+    assert_ends(hub.run("hf:owner/name").env("http_proxy", &proxy.endpoint), 1, "proxy");
+    assert_eq!(proxy.take_requests().len(), 1);
+    assert_ends(hub.run("hf:owner/name").env("https_proxy", &proxy.endpoint), 0, "-1.5000 2");
+    assert_eq!(proxy.take_requests().len(), 0);
 }

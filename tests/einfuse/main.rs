@@ -14,6 +14,8 @@ mod limits;
 mod manual;
 mod models;
 mod onnx;
+#[cfg(target_os = "linux")]
+mod saving;
 mod session;
 
 use einfuse::{Device, Model, Session, SessionOptions, Tensor};

@@ -1,5 +1,8 @@
 //! One small ONNX model, written by field number so that it shares nothing with the reader.
 
+use einfuse_onnx::proto::{Entry, ModelProto, TensorProto};
+use prost::Message;
+
 const FLOAT: u8 = 1;
 const INT64: u8 = 7;
 
@@ -32,4 +35,16 @@ pub fn reshaping(output: &str) -> Vec<u8> {
         nested(12, nested(1, output)),
     ];
     [number(1, 8), nested(7, graph.concat()), nested(8, number(2, 17))].concat()
+}
+
+/// The same, with its input replaced by a weight in `weights.bin`.
+pub fn with_external_data() -> Vec<u8> {
+    let mut model = ModelProto::decode(&reshaping("y")[..]).unwrap();
+    let graph = model.graph.as_mut().unwrap();
+    graph.input.clear();
+    let external_data = vec![Entry { key: "location".into(), value: "weights.bin".into() }];
+    let x = TensorProto { name: "x".into(), dims: vec![2], data_type: 1, ..Default::default() };
+    let shape = TensorProto { name: "shape".into(), data_type: 7, int64_data: vec![1, 2], ..x.clone() };
+    graph.initializer = vec![TensorProto { data_location: 1, external_data, ..x }, shape];
+    model.encode_to_vec()
 }

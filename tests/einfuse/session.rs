@@ -191,3 +191,14 @@ fn tensors_check_what_they_are_given() {
     assert_eq!(*Tensor::from_bytes(DType::Bool, [2], [0, 255]).unwrap().bytes().unwrap(), [0, 1]);
     assert_eq!(values(&Tensor::scalar(u64::MAX)), [2_f64.powi(64)]);
 }
+
+#[test]
+fn a_run_can_be_stopped_between_steps() {
+    let program = "input X: f32[4, 4]\nindex i, j, k < 4\nT[i, j] = sum(k) X[i, k] * X[k, j]
+output Y[i, j] = sum(k) T[i, k] * T[k, j]";
+    let session = on_cpu(&Model::from_ein(program).unwrap());
+    let run = || session.run([("X", Tensor::new([4, 4], vec![1.0_f32; 16]).unwrap())]);
+    let mut answers = [false, true].into_iter();
+    assert!(matches!(einfuse::interruptible(move || answers.next().unwrap(), run), Err(Error::Interrupted)));
+    assert_eq!(values(&run().unwrap()["Y"]), [64.0; 16]);
+}

@@ -49,6 +49,9 @@ pub(super) struct Record {
     pub summary: String,
 }
 
+/// Plans that are fixed to one size each bring new specimens, which would pile up.
+const MOST_UNTUNED: usize = 4096;
+
 type ByBucket = BTreeMap<Bucket, Record>;
 
 pub(crate) struct Records {
@@ -84,7 +87,11 @@ impl Records {
             let folder = self.folder(specimen).filter(|folder| folder.is_dir());
             folder.map(|folder| read(&folder.join(libraries(shared, specimen)))).unwrap_or_default()
         };
-        lock(&self.known).entry(specimen.key).or_insert_with(from_disk).clone()
+        let mut known = lock(&self.known);
+        if known.len() >= MOST_UNTUNED {
+            known.retain(|_, records| !records.is_empty());
+        }
+        known.entry(specimen.key).or_insert_with(from_disk).clone()
     }
 
     pub(super) fn add(&self, shared: &Shared, specimen: &Specimen, bucket: Bucket, record: Record) {

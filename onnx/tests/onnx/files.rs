@@ -95,6 +95,70 @@ fn sparse_weights_are_filled_out() {
 }
 
 #[test]
+fn a_model_outlives_changes_to_its_files() {
+    let folder = tempfile::tempdir().unwrap();
+    let [model, data] = ["model.onnx", "data"].map(|name| folder.path().join(name));
+    // The larger is copied to a file, and the smaller to memory.
+    for count in [3, 1 << 17] {
+        let weight = counting(&[count]);
+        let external_data = vec![entry("location", "data")];
+        let outside =
+            TensorProto { data_location: 1, external_data, raw_data: Bytes::new(), ..stored("w", &weight) };
+        for draft in [holding(stored("w", &weight)), holding(outside)] {
+            fs::write(&model, draft.bytes()).and_then(|()| fs::write(&data, weight.bytes())).unwrap();
+            let opened = Model::open(&model).unwrap();
+            for replacement in [vec![0xff; 8 * count + 100], Vec::new()] {
+                fs::write(&model, &replacement).and_then(|()| fs::write(&data, &replacement)).unwrap();
+                assert_eq!(
+                    run(&opened, &[]).unwrap()[0].get(count - 1).to_f64(),
+                    weight.get(count - 1).to_f64()
+                );
+            }
+        }
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn the_holes_in_a_file_are_not_copied() {
+    use std::os::unix::fs::FileExt;
+    let (folder, offset) = (tempfile::tempdir().unwrap(), 1_u64 << 40);
+    let data = fs::File::create(folder.path().join("data")).unwrap();
+    data.write_all_at(&7_f32.to_le_bytes(), offset).and_then(|()| data.set_len(2 * offset)).unwrap();
+    let external_data = vec![entry("location", "data"), entry("offset", &(offset - 4).to_string())];
+    let weight =
+        TensorProto { dims: vec![2], data_type: 1, data_location: 1, external_data, ..Default::default() };
+    let model = Model::from_bytes(holding(weight).bytes(), Some(folder.path())).unwrap();
+    assert_close(&run(&model, &[]).unwrap()[0], &[2], &[0.0, 7.0]);
+}
+
+#[cfg(unix)]
+#[test]
+fn links_may_lead_into_a_caches_shared_blobs() {
+    use std::os::unix::fs::symlink;
+    let root = tempfile::tempdir().unwrap();
+    let at = |path: &str| root.path().join(path);
+    for folder in ["blobs/aa", "blobs/bb", "repository/blobs", "repository/snapshots/main"] {
+        fs::create_dir_all(at(folder)).unwrap();
+    }
+    fs::write(at("blobs/aa/model"), with_external("data")).unwrap();
+    fs::write(at("repository/blobs/small"), with_external("data")).unwrap();
+    fs::write(at("repository/blobs/prying"), with_external("secret")).unwrap();
+    ["blobs/bb/data", "token"].into_iter().for_each(|file| write_data(&at(file)));
+    symlink("../../blobs/aa/model", at("repository/blobs/large")).unwrap();
+    symlink("../../blobs/bb/data", at("repository/blobs/data")).unwrap();
+    symlink("../../token", at("repository/blobs/secret")).unwrap();
+    let in_snapshot = |name: &str| at("repository/snapshots/main").join(name);
+    for name in ["small", "large", "prying", "data", "secret"] {
+        symlink(format!("../../blobs/{name}"), in_snapshot(name)).unwrap();
+    }
+    for name in ["small", "large"] {
+        assert_close(&run(&Model::open(in_snapshot(name)).unwrap(), &[]).unwrap()[0], &[2], &[1.0, 2.0]);
+    }
+    assert_refused(Model::open(in_snapshot("prying")), &["outside the model's folder"]);
+}
+
+#[test]
 fn a_weight_must_fill_its_shape() {
     let with_dims =
         |dims: &[i64]| holding(TensorProto { dims: dims.into(), ..stored("w", &counting(&[3])) }).open();

@@ -76,7 +76,22 @@ path = Path(sys.argv[1]) / "double.ein"
 path.write_text("dim n\ninput X: f32[n]\nindex i < n\noutput Y[i] = 2 * X[i]\n")
 session = einfuse.Session(path)
 assert session.device == "cuda:0"
-call("cuCtxPushCurrent_v2", create("cuDevicePrimaryCtxRetain", 0))
+
+
+class Wary(Foreign):
+    def __init__(self):
+        pass
+
+    def __dlpack__(self, stream):
+        raise BufferError(f"the current context is {create('cuCtxGetCurrent')}")
+
+
+# A producer is asked for its tensor while the session's device is current, and the caller's is then put back.
+context = create("cuDevicePrimaryCtxRetain", 0)
+with pytest.raises(ValueError, match=f"the current context is {context}$"):
+    session.run({"X": Wary()})
+assert create("cuCtxGetCurrent") == 0
+call("cuCtxPushCurrent_v2", context)
 assert session.run({"X": np.ones(3, np.float32)})["Y"].tolist() == [2, 2, 2]
 
 for offset in [0, 4]:
