@@ -5,12 +5,10 @@
 
 use std::borrow::Borrow;
 
+use einfuse_compiler::OUTPUT_GRADIENT;
 use einfuse_plan::{Dim, Plan, Sizes};
 
 use crate::{DType, Error, Model, Result, SEED_INPUT, Tensor, Tensors};
-
-/// What the name of an output's gradient starts with.
-pub const OUTPUT_GRADIENT: &str = "grad_output.";
 
 /// An input or output, at a plan's sizes.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -70,6 +70,7 @@ pub struct CompileOptions {
     target: Option<Target>,
     precision: Option<Precision>,
     tf32: Tf32,
+    deterministic: bool,
 }
 
 /// How a [`Session`](crate::Session) runs.
@@ -85,6 +86,7 @@ pub struct SessionOptions {
     pub(crate) seed: u64,
     pub(crate) cudnn: Cudnn,
     pub(crate) tune: bool,
+    pub(crate) deterministic: bool,
     /// Lets the self-test reach with small problems the kernels that a GPU keeps for large ones.
     pub(crate) multiprocessors: Option<u32>,
 }
@@ -109,6 +111,10 @@ impl CompileOptions {
         Self { tf32, ..self }
     }
 
+    pub(crate) fn deterministic(self, deterministic: bool) -> Self {
+        Self { deterministic, ..self }
+    }
+
     pub(crate) fn resolved(&self) -> Result<einfuse_compiler::Options> {
         let target = match self.target.unwrap_or_else(Target::attached).checked()? {
             Target::Cpu => einfuse_plan::Target::Cpu,
@@ -117,6 +123,7 @@ impl CompileOptions {
         let mut options = einfuse_compiler::Options::new(target);
         options.precision = self.precision.map(Precision::math);
         options.tf32 = self.tf32;
+        options.deterministic = self.deterministic;
         Ok(options)
     }
 }
@@ -133,6 +140,7 @@ impl Default for SessionOptions {
             seed: 0,
             cudnn: Cudnn::default(),
             tune: false,
+            deterministic: false,
             multiprocessors: None,
         }
     }
@@ -175,6 +183,13 @@ impl SessionOptions {
     /// are used either way.
     pub fn tune(self, tune: bool) -> Self {
         Self { tune, ..self }
+    }
+
+    /// Whether every run on a GPU gives the same bits for the same inputs, as every run on the CPU does. A scatter's
+    /// colliding updates then land in order, which is slower, and attention's gradients never go to cuDNN. The default
+    /// is `false`.
+    pub fn deterministic(self, deterministic: bool) -> Self {
+        Self { deterministic, ..self }
     }
 
     /// Where dropout's masks start; the default is 0. Each run draws a new mask, and two sessions with one seed

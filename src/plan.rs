@@ -207,7 +207,7 @@ pub struct SplitPlan {
 
 impl SplitPlan {
     pub(crate) fn new(compiled: Compiled, sizes: Sizes) -> Result<Self> {
-        let backward = compiled.backward.clone().ok_or_else(Error::no_gradients)?;
+        let backward = compiled.backward.as_ref().ok_or_else(Error::no_gradients)?.plan.clone();
         Ok(Self { forward: Plan::new(Arc::new(compiled), sizes), backward })
     }
 
@@ -249,7 +249,7 @@ pub(crate) struct Compiled {
     pub model: Model,
     pub inner: einfuse_compiler::Compiled,
     /// If there is one, `inner` is only the forward pass.
-    pub backward: Option<Arc<einfuse_plan::Plan>>,
+    pub backward: Option<einfuse_compiler::Backward>,
     /// The lengths of the model's tensors that depend on the sizes.
     lengths: IndexSet<Dim>,
 }
@@ -258,7 +258,7 @@ impl Compiled {
     pub fn new(
         model: Model,
         inner: einfuse_compiler::Compiled,
-        backward: Option<Arc<einfuse_plan::Plan>>,
+        backward: Option<einfuse_compiler::Backward>,
     ) -> Self {
         let lengths = (0..inner.graph.node_count()).map(|id| &inner.graph[id].len);
         let lengths = lengths.filter(|len| len.as_const().is_none()).cloned().collect();
@@ -267,7 +267,7 @@ impl Compiled {
 
     /// Whether it is right for these sizes, and for the inputs at these positions.
     pub fn serves(&self, sizes: &Sizes, inputs: &[(usize, &Tensor)]) -> Result<bool> {
-        if !self.inner.plan.admits(sizes) || self.backward.as_ref().is_some_and(|plan| !plan.admits(sizes)) {
+        if !self.inner.plan.admits(sizes) || self.backward.as_ref().is_some_and(|it| !it.plan.admits(sizes)) {
             return Ok(false);
         }
         // Planning afresh then names the tensor that has grown too large.

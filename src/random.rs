@@ -1,10 +1,11 @@
 //! Seeded inputs that a model can digest.
 
+use einfuse_compiler::OUTPUT_GRADIENT;
 use einfuse_ir::{Binding, Graph, Op};
 use einfuse_plan::{DType, Func, Scalar, Sizes};
 use fastrand::Rng;
 
-use crate::feed::{OUTPUT_GRADIENT, shape_at};
+use crate::feed::shape_at;
 use crate::pool::check_room;
 use crate::tensor::byte_count;
 use crate::{Result, SEED_INPUT, Tensor, Tensors};

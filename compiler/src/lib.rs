@@ -17,6 +17,7 @@ use std::sync::Arc;
 use einfuse_ir::{Builder, Graph, Op, Request, Result, Source};
 use einfuse_plan::{DType, Math, Plan, Sizes, Symbol, Target};
 
+pub use self::gradient::OUTPUT_GRADIENT;
 use self::report::Findings;
 pub use self::report::{AttentionSpec, ConvSpec, HeadMatmulSpec, Mask, Reason, Region, Report, Verdict};
 use self::rewrite::Extraction;
@@ -28,6 +29,10 @@ pub struct Options {
     /// The operand type of float products, other than those in `f64`. `None` keeps the model's own.
     pub precision: Option<Math>,
     pub tf32: Tf32,
+    /// Whether every run must give the same bits.
+    pub deterministic: bool,
+    /// Whether to leave out a gradient that no output gives rise to. Otherwise asking for one is an error.
+    pub allow_unused: bool,
 }
 
 /// Which products in `f32` are done in `tf32` instead, as PyTorch's two settings say.
@@ -40,7 +45,7 @@ pub struct Tf32 {
 
 impl Options {
     pub fn new(target: Target) -> Self {
-        Self { target, precision: None, tf32: Tf32::default() }
+        Self { target, precision: None, tf32: Tf32::default(), deterministic: false, allow_unused: false }
     }
 
     /// The arithmetic for a product that the model does in `dtype`.
@@ -69,8 +74,23 @@ pub struct Compiled {
 pub struct Split {
     /// Its plan has the extra outputs `saved.N`.
     pub forward: Compiled,
+    pub backward: Backward,
+}
+
+#[derive(Clone, Debug)]
+pub struct Backward {
     /// Each input is, by name, a `grad_output.Y`, or an input or output of the forward plan.
-    pub backward: Arc<Plan>,
+    pub plan: Arc<Plan>,
+    graph: Graph,
+    options: Options,
+    sizes: Sizes,
+}
+
+impl Backward {
+    /// The plan for when these `grad_output.Y` are not given. It has only the ports that it still needs.
+    pub fn without(&self, absent: &[Symbol]) -> Plan {
+        plan(&gradient::prune(&self.graph, absent), &self.options, &self.sizes)
+    }
 }
 
 pub fn compile(source: &dyn Source, request: &Request, options: &Options) -> Result<Compiled> {
@@ -161,29 +181,31 @@ impl<'a> Recognised<'a> {
         }
     }
 
-    fn plan(&self, graph: &Graph) -> Plan {
-        let mut plan = lower::lower(&prepare::prepare(graph, self.options), self.options);
-        lower::add_key_ranges(&mut plan, self.sizes);
-        plan
-    }
-
     fn compile(mut self) -> Result<Compiled> {
         if !self.wrt.is_empty() {
-            gradient::differentiate(&mut self.stated, self.wrt)?;
-            gradient::differentiate(&mut self.fused, self.wrt)?;
+            gradient::differentiate(&mut self.stated, self.wrt, self.options.allow_unused)?;
+            gradient::differentiate(&mut self.fused, self.wrt, self.options.allow_unused)?;
         }
-        let plan = self.plan(&self.fused);
+        let plan = plan(&self.fused, self.options, self.sizes);
         let (plan, report) = self.findings.attach(plan);
         Ok(Compiled { plan, graph: self.stated, report })
     }
 
     fn split(mut self) -> Result<Split> {
         let mut whole = self.fused.clone();
-        gradient::differentiate(&mut whole, self.wrt)?;
-        let (forward, backward) = gradient::split(&self.fused, &whole);
+        gradient::differentiate(&mut whole, self.wrt, self.options.allow_unused)?;
+        let (forward, graph) = gradient::split(&self.fused, &whole);
         (self.fused, self.wrt) = (forward, &[]);
-        Ok(Split { backward: Arc::new(self.plan(&backward)), forward: self.compile()? })
+        let (options, sizes) = (*self.options, self.sizes.clone());
+        let backward = Backward { plan: Arc::new(plan(&graph, &options, &sizes)), graph, options, sizes };
+        Ok(Split { backward, forward: self.compile()? })
     }
+}
+
+fn plan(graph: &Graph, options: &Options, sizes: &Sizes) -> Plan {
+    let mut plan = lower::lower(&prepare::prepare(graph, options), options);
+    lower::add_key_ranges(&mut plan, sizes);
+    plan
 }
 
 /// A GPU kernel keeps a head in registers, so its width must be a constant.

@@ -41,7 +41,13 @@ class Pass:
 
 class Program:
     def __init__(
-        self, onnx: bytes, gradients: Sequence[str], device: str, threads: int, tf32: tuple[bool, bool]
+        self,
+        onnx: bytes,
+        gradients: Sequence[str],
+        device: str,
+        threads: int,
+        tf32: tuple[bool, bool],
+        deterministic: bool,
     ) -> None: ...
     def passes(self, shapes: Sequence[tuple[str, Sequence[int]]]) -> tuple[list[Pass], bool]: ...
 

@@ -30,6 +30,7 @@ impl Program {
         device: &str,
         threads: usize,
         tf32: (bool, bool),
+        deterministic: bool,
     ) -> PyResult<Self> {
         static FIRST: LazyLock<Mutex<HashMap<(Device, usize), Session>>> = LazyLock::new(Mutex::default);
         detached(py, || {
@@ -42,7 +43,12 @@ impl Program {
                 }
             };
             let tf32 = Tf32 { products: tf32.0, convolutions: tf32.1 };
-            let session = foreign::sibling(first.entry((device, threads)).or_insert(opened), &model, tf32)?;
+            let session = foreign::sibling(
+                first.entry((device, threads)).or_insert(opened),
+                &model,
+                tf32,
+                deterministic,
+            )?;
             Ok(Self { session, planning: Mutex::default() })
         })
     }
@@ -74,6 +80,11 @@ impl Pass {
 
     fn outputs(&self) -> Described {
         described(&self.0.outputs)
+    }
+
+    /// The backward pass without these gradients of outputs, and whether a plan had to be made.
+    fn without(&self, py: Python, absent: Vec<String>) -> PyResult<(Self, bool)> {
+        detached(py, || self.0.without(&absent).map(|(pass, is_new)| (Self(pass), is_new)))
     }
 
     fn json(&self) -> String {

@@ -1,30 +1,36 @@
 //! Runs on memory that another framework owns. It serves the Python package, and is not a stable API.
 
+use std::collections::hash_map::Entry;
+use std::iter::once;
 use std::slice;
 use std::sync::Arc;
 
 pub use einfuse_compiler::Tf32;
 pub use einfuse_cuda::search_python_sites;
 use einfuse_cuda::{DeviceBuffer, Input, Output};
-use einfuse_plan::Sizes;
+use einfuse_plan::{Sizes, Symbol};
 
-use super::backend::{Engine, Executable, Gpu, Kernels, Residence};
+use super::backend::{Backend, Engine, Executable, Gpu, Kernels, Residence};
 use super::{Loaded, Run, Session};
 use crate::feed::{Given, ports};
 use crate::model::{LONGEST_FIXED_INPUT, Passes};
 use crate::pool::Lease;
 use crate::tensor::{Storage, byte_count};
-use crate::{DType, Device, Error, Model, Plan, Port, Result, SessionOptions, Shapes, Tensor, Tensors};
+use crate::{DType, Device, Error, Model, Plan, Port, Result, SessionOptions, Shapes, Tensor, Tensors, lock};
 
 /// What kernels assume of an address on a GPU.
 pub const ALIGNMENT: u64 = 16;
 /// `CU_STREAM_LEGACY`.
 pub const DEFAULT_STREAM: usize = 1;
 
-/// A session on another's device, with its threads or its arena and kernels.
-pub fn sibling(session: &Session, model: &Model, tf32: Tf32) -> Result<Session> {
-    let options = SessionOptions { tf32, ..session.options.clone() }.device(Device::Cpu);
-    Ok(Session { backend: session.backend.clone(), ..Session::with_options(model, &options)? })
+/// A session on another's device, with its threads or its arena and kernels. Its plans leave out a gradient that
+/// no output gives rise to.
+pub fn sibling(session: &Session, model: &Model, tf32: Tf32, deterministic: bool) -> Result<Session> {
+    let options = SessionOptions { tf32, deterministic, ..session.options.clone() }.device(Device::Cpu);
+    Ok(Session {
+        backend: session.backend.clone(),
+        ..Session::with_options(&model.allowing_unused(), &options)?
+    })
 }
 
 /// A row-major tensor in the caller's memory.
@@ -57,6 +63,14 @@ pub unsafe fn borrow(
             if address.is_multiple_of(ALIGNMENT) { Ok(tensor) } else { tensor.to_host() }
         }
         _ => Err(Error::InvalidTensor(format!("it is on {device}, and the session on {}", session.device()))),
+    }
+}
+
+/// Does another library's work with the session's GPU, if it has one, as this thread's current device.
+pub fn on_device<T>(session: &Session, work: impl FnOnce() -> T) -> Result<T> {
+    match &session.backend.engine {
+        Engine::Cuda(gpu) => gpu.engine.while_current(work).map_err(Error::from_cuda),
+        Engine::Cpu(_) => Ok(work()),
     }
 }
 
@@ -93,10 +107,17 @@ pub fn run(session: &Session, inputs: Vec<(String, Tensor)>, on_device: bool) ->
 /// The forward or the backward plan of a model, at given sizes.
 pub struct Pass {
     loaded: Arc<Loaded>,
-    is_backward: bool,
+    backend: Backend,
+    direction: Direction,
     sizes: Sizes,
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
+}
+
+enum Direction {
+    Forward,
+    Backward,
+    Pruned(Arc<Executable>),
 }
 
 /// The forward pass at these shapes, and then the backward pass if the model has gradients.
@@ -104,15 +125,38 @@ pub fn passes(session: &Session, shapes: &Shapes) -> Result<Vec<Pass>> {
     let (sizes, inputs) = shapes.bind(&session.model, &session.options.dims)?;
     let passes = if session.model.gradients().is_empty() { Passes::Together } else { Passes::Apart };
     let loaded = session.loaded(&sizes, &inputs, passes)?;
-    let pass = |(position, executable): (usize, &Executable)| {
-        let plan = &executable.plan;
-        let [inputs, outputs] = [&plan.inputs, &plan.outputs].map(|side| ports(plan, side, &sizes));
-        Pass { loaded: loaded.clone(), is_backward: position > 0, sizes: sizes.clone(), inputs, outputs }
-    };
-    Ok([&loaded.executable].into_iter().chain(&loaded.backward).enumerate().map(pass).collect())
+    let directions = once(Direction::Forward).chain(loaded.backward.as_ref().map(|_| Direction::Backward));
+    Ok(directions.map(|direction| Pass::new(&loaded, &session.backend, direction, &sizes)).collect())
 }
 
 impl Pass {
+    fn new(loaded: &Arc<Loaded>, backend: &Backend, direction: Direction, sizes: &Sizes) -> Self {
+        let plan = &direction.of(loaded).plan;
+        let [inputs, outputs] = [&plan.inputs, &plan.outputs].map(|side| ports(plan, side, sizes));
+        Self {
+            loaded: loaded.clone(),
+            backend: backend.clone(),
+            direction,
+            sizes: sizes.clone(),
+            inputs,
+            outputs,
+        }
+    }
+
+    /// The backward pass for when these `grad_output.Y` are not given, and whether its plan had to be made.
+    pub fn without(&self, absent: &[String]) -> Result<(Self, bool)> {
+        let backward = self.loaded.compiled.backward.as_ref().ok_or_else(Error::no_gradients)?;
+        let mut known = lock(&self.loaded.pruned);
+        let (executable, is_new) = match known.entry(absent.iter().map(|name| Symbol::new(name)).collect()) {
+            Entry::Occupied(entry) => (entry.get().clone(), false),
+            Entry::Vacant(entry) => {
+                let executable = self.backend.load(Arc::new(backward.without(entry.key())))?;
+                (entry.insert(Arc::new(executable)).clone(), true)
+            }
+        };
+        Ok((Self::new(&self.loaded, &self.backend, Direction::Pruned(executable), &self.sizes), is_new))
+    }
+
     /// In the form of [`Plan::to_json`].
     pub fn to_json(&self) -> String {
         self.executable().plan.to_json(&self.sizes).to_string()
@@ -154,7 +198,17 @@ impl Pass {
     }
 
     fn executable(&self) -> &Executable {
-        self.loaded.backward.as_ref().filter(|_| self.is_backward).unwrap_or(&self.loaded.executable)
+        self.direction.of(&self.loaded)
+    }
+}
+
+impl Direction {
+    fn of<'a>(&'a self, loaded: &'a Loaded) -> &'a Executable {
+        match (self, &loaded.backward) {
+            (Self::Pruned(executable), _) => executable,
+            (Self::Backward, Some(executable)) => executable,
+            _ => &loaded.executable,
+        }
     }
 }
 

@@ -7,12 +7,13 @@ mod training;
 mod tuning;
 
 use std::borrow::Borrow;
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use einfuse_plan::Sizes;
+use einfuse_plan::{Sizes, Symbol};
 
 use self::backend::{Backend, Executable, Residence};
 pub use self::training::Tape;
@@ -64,6 +65,8 @@ struct Loaded {
     compiled: Arc<Compiled>,
     executable: Executable,
     backward: Option<Executable>,
+    /// Backward plans that do without some outputs' gradients, by the names of those.
+    pruned: Mutex<HashMap<Vec<Symbol>, Arc<Executable>>>,
 }
 
 /// A run that is ready to start.
@@ -279,11 +282,11 @@ impl Session {
             return Ok(loaded);
         }
         let options = CompileOptions::new().target(self.backend.target()).precision(self.options.precision);
-        let options = options.tf32(self.options.tf32);
+        let options = options.tf32(self.options.tf32).deterministic(self.options.deterministic);
         let compiled = Arc::new(self.model.compile_for(sizes, inputs, &options, passes)?);
         let executable = self.backend.load(compiled.inner.plan.clone())?;
-        let backward = compiled.backward.clone().map(|plan| self.backend.load(plan)).transpose()?;
-        let loaded = Arc::new(Loaded { compiled, executable, backward });
+        let backward = compiled.backward.as_ref().map(|it| self.backend.load(it.plan.clone())).transpose()?;
+        let loaded = Arc::new(Loaded { compiled, executable, backward, pruned: Mutex::default() });
         self.plans_made.fetch_add(1, Ordering::Relaxed);
 
         // A plan is dropped only now, or the weights that it shares with the new one would be loaded again.

@@ -4,11 +4,12 @@ use std::borrow::Borrow;
 use std::fmt;
 use std::sync::Arc;
 
+use einfuse_compiler::OUTPUT_GRADIENT;
 use einfuse_plan::Sizes;
 
 use super::backend::Residence;
 use super::{Loaded, Run, Session};
-use crate::feed::{Given, OUTPUT_GRADIENT};
+use crate::feed::Given;
 use crate::model::Passes;
 use crate::{Error, Result, Tensor, Tensors};
 

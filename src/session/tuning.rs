@@ -27,7 +27,8 @@ impl Session {
         for old in stale {
             let executable = self.backend.reload(&old.executable)?;
             let backward = old.backward.as_ref().map(|old| self.backend.reload(old)).transpose()?;
-            let new = Arc::new(Loaded { compiled: old.compiled.clone(), executable, backward });
+            let (compiled, pruned) = (old.compiled.clone(), Default::default());
+            let new = Arc::new(Loaded { compiled, executable, backward, pruned });
             if let Some(place) = lock(&self.plans).iter_mut().find(|place| Arc::ptr_eq(place, &old)) {
                 *place = new;
             }

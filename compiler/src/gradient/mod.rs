@@ -3,6 +3,7 @@
 mod attention;
 mod partials;
 mod products;
+mod prune;
 mod rows;
 mod split;
 mod views;
@@ -11,10 +12,16 @@ use einfuse_ir::{Access, Addressing, Binding, Error, Graph, NodeId, Op, Result, 
 use einfuse_plan::{Affine, DType, Dim, Func, Reduction, Scalar, Symbol};
 
 use self::partials::{Algebra, partial};
+pub use self::prune::prune;
 pub use self::split::split;
 
+/// What the name of an output's gradient starts with.
+pub const OUTPUT_GRADIENT: &str = "grad_output.";
+
 /// Adds an input `grad_output.Y` for each float output `Y`, and an output `grad.A` for each of `wrt`.
-pub fn differentiate(graph: &mut Graph, wrt: &[Symbol]) -> Result<()> {
+///
+/// One that no output depends on is an error or, with `allow_unused`, is left out.
+pub fn differentiate(graph: &mut Graph, wrt: &[Symbol], allow_unused: bool) -> Result<()> {
     let (live, count) = (graph.live(), graph.node_count());
     let mut tape =
         Tape { graph, adjoints: vec![None; count], is_wanted: vec![false; count], parts: Default::default() };
@@ -33,7 +40,7 @@ pub fn differentiate(graph: &mut Graph, wrt: &[Symbol]) -> Result<()> {
     for output in tape.graph.outputs.clone() {
         let (dtype, len) = (tape.graph[output.node].dtype, tape.graph[output.node].len.clone());
         if dtype.is_float() {
-            let name = unused_name(&tape.graph.inputs, format!("grad_output.{}", output.name))?;
+            let name = unused_name(&tape.graph.inputs, format!("{OUTPUT_GRADIENT}{}", output.name))?;
             tape.graph.origin = None;
             let node = tape.graph.add(Op::Input(name), &[], dtype, len);
             tape.graph.name(node, name);
@@ -51,9 +58,11 @@ pub fn differentiate(graph: &mut Graph, wrt: &[Symbol]) -> Result<()> {
     for Binding { name, shape, node } in variables {
         let adjoint = tape.adjoints[node].filter(|_| !tape.graph[node].len.is_zero());
         let Some(node) = adjoint.or_else(|| has_empty_port.then(|| tape.number(node, 0.0))) else {
-            let message =
-                format!("`{name}` has no gradient: no float output depends on it in a differentiable way");
-            return Err(Error::Invalid(message));
+            ensure!(
+                allow_unused,
+                "`{name}` has no gradient: no float output depends on it in a differentiable way"
+            );
+            continue;
         };
         let name = unused_name(&tape.graph.outputs, format!("grad.{name}"))?;
         tape.graph.outputs.push(Binding { name, shape, node });
@@ -82,6 +91,11 @@ fn unused_name(taken: &[Binding], name: String) -> Result<Symbol> {
         "the model already uses the name `{name}`, which gradients need"
     );
     Ok(name)
+}
+
+fn splat(graph: &mut Graph, dtype: DType, len: Dim, value: f64) -> NodeId {
+    let scalar = graph.add(Op::Scalar(Scalar::of(dtype.computed(), value)), &[], dtype, Dim::ONE);
+    graph.view(scalar, Access::splat(len))
 }
 
 struct Tape<'g> {
@@ -113,8 +127,7 @@ impl Algebra for Tape<'_> {
 
 impl Tape<'_> {
     fn splat(&mut self, dtype: DType, len: Dim, value: f64) -> NodeId {
-        let scalar = self.graph.add(Op::Scalar(Scalar::of(dtype.computed(), value)), &[], dtype, Dim::ONE);
-        self.graph.view(scalar, Access::splat(len))
+        splat(self.graph, dtype, len, value)
     }
 
     /// A node like `like`, from other operands.

@@ -40,8 +40,7 @@ pub fn split(forward: &Graph, whole: &Graph) -> (Graph, Graph) {
     first.outputs.truncate(forward.outputs.len());
     let mut second = Rebuild::new(whole);
     let mut is_pending = vec![false; whole.node_count()];
-    for id in (0..whole.node_count()).filter(|&id| is_needed[id] || seeds.iter().any(|seed| seed.node == id))
-    {
+    for id in (0..whole.node_count()).filter(|&id| is_needed[id]) {
         let ports = if is_saved(id) { &first.outputs } else { &whole.inputs };
         let port = match ports.iter().find(|port| port.node == id) {
             Some(port) => port.clone(),
