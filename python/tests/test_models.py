@@ -16,11 +16,10 @@ MASK = (torch.arange(9) < torch.tensor([[9], [5]])).long()
 
 
 def assert_attention_is_fused(plans, layers=LAYERS):
-    forward, backward = plans
-    assert (forward["pass"], backward["pass"]) == ("forward", "backward")
-    assert count([forward], "attention") == layers
-    assert count([backward], "attention_backward") >= 2 * layers
-    assert count([backward], "attention") == 0
+    forward, backward = ([plan for plan in plans if plan["pass"] == name] for name in ["forward", "backward"])
+    assert count(forward, "attention") == layers
+    assert count(backward, "attention_backward") >= 2 * layers
+    assert count(backward, "attention") == 0
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])

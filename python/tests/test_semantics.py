@@ -20,7 +20,7 @@ def writes_through_views(x):
     row.sub_(x[0])
     columns += 1
     y.view(-1).neg_()
-    return y, row + 0, columns.sum(), (x + 1).t_().unsqueeze_(0)
+    return y + 0, row + 0, columns.sum(), (x + 1).t_().unsqueeze_(0)
 
 
 def writes_inputs(x, total):
@@ -48,7 +48,8 @@ def test_one_plan_each_way(function):
 
 
 def test_inputs_are_written():
-    assert len(check(writes_inputs, variable(3, 4), torch.tensor(2.0))) == 2
+    assert len(check(writes_inputs, torch.randn(3, 4), torch.tensor(2.0))) == 1
+    check(writes_inputs, variable(3, 4), torch.tensor(2.0))
 
 
 def test_outputs_alias_and_lie_as_in_eager_code():
@@ -259,7 +260,7 @@ def test_a_graph_on_a_gpu_takes_in_the_cpus_tensors_and_gives_them_back():
         for node, example in zip(graph.graph.nodes, examples, strict=False):
             node.meta["example_value"] = example
         partition = Partition(graph, pytest.fail)
-        outer, _ = partition.run()
+        outer = partition.run()
     assert [str(segment.device) for segment in partition.segments] == ["cuda:0"]
     assert [str(node.args[1]) for node in outer.graph.nodes if node.target == "to"] == ["cuda:0", "cpu"]
 

@@ -4,7 +4,7 @@ import operator
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import fx
@@ -173,14 +173,24 @@ class _Computed(torch.autograd.Function):
         return leaf.new_empty_strided(leaf.shape, leaf.stride())
 
 
+def history(tensor: FakeTensor) -> Any:
+    """Autograd's node for it. A view saves nothing, and its own node may be an error to ask for."""
+    return (tensor if tensor._base is None else tensor._base).grad_fn
+
+
 def fake_like(example: FakeTensor) -> FakeTensor:
     with detect_fake_mode(), torch.enable_grad():
         fresh = torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=example.fake_device)
         fresh.requires_grad_(example.requires_grad)
-        return fresh if example.is_leaf else _Computed.apply(fresh)
+        return fresh if history(example) is None else _Computed.apply(fresh)
 
 
-def memory_of(tensor: FakeTensor) -> int:
+def has_memory(value: object) -> TypeGuard[torch.Tensor]:
+    is_tensor = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return is_tensor and type(value) in (torch.Tensor, torch.nn.Parameter, FakeTensor)
+
+
+def memory_of(tensor: torch.Tensor) -> int:
     """A number that the tensor shares with its aliases."""
     return tensor.untyped_storage()._cdata
 
@@ -188,7 +198,7 @@ def memory_of(tensor: FakeTensor) -> int:
 def memories(nodes: Iterable[fx.Node]) -> set[int]:
     """That of the tensors that Dynamo found the nodes to give."""
     examples = tree_leaves([node.meta.get("example_value") for node in nodes])
-    return {memory_of(x) for x in examples if type(x) is FakeTensor and x.layout == torch.strided}
+    return set(map(memory_of, filter(has_memory, examples)))
 
 
 @contextmanager

@@ -7,7 +7,8 @@ node that needs nothing from it runs before it, and does not cut it.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,16 +22,57 @@ from torch.utils.checkpoint import checkpoint
 
 from . import _nodes
 from ._export import Exporter
-from ._segment import Segment
+from ._functional import NOT_COMPUTED
+from ._saved import saved_memory
+from ._segment import Segment, Uncompilable
 from ._symbols import SYMBOLIC, Symbols
-from ._trace import NOT_COMPUTED, Trace
+from ._trace import DATA, Base, Trace, View
 
 _NOT_RUN = object()
 
 
+class CompiledGraph:
+    def __init__(self, module: fx.GraphModule, fall_back: Callable[[str, str], None]) -> None:
+        """`fall_back` is told of whatever stays in PyTorch, and why."""
+        self._module, self._fall_back = module, fall_back
+        partition = Partition(module, fall_back)
+        try:
+            self._outer = partition.run()
+            for segment in partition.segments:
+                segment.prepare()
+        except Uncompilable as reason:
+            fall_back("a whole graph", str(reason))
+            self._outer = module
+        # The positions of the inputs that it writes to.
+        self.written = partition.written_inputs()
+
+    def run(self, *inputs: Any) -> Any:
+        # Fake tensors have no memory.
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
+            return self._module.forward(*inputs)
+        if self.written and _shares_memory(inputs, self.written):
+            self._fall_back("a call whose inputs share memory", "it writes to one of them")
+            return self._module.forward(*inputs)
+        return self._outer.forward(*inputs)
+
+    def run_checkpointed(self, *inputs: Any) -> Any:
+        """A checkpoint refuses arguments that change. Dynamo made these ones arguments, as it does a norm's counter."""
+        changing = {position: inputs[position] for position in self.written}
+
+        def run(*arguments: Any) -> Any:
+            return self.run(*(changing.get(position, x) for position, x in enumerate(arguments)))
+
+        return checkpoint(run, *(None if n in changing else x for n, x in enumerate(inputs)), use_reentrant=False)
+
+
+def _shares_memory(inputs: Sequence[Any], positions: Sequence[int]) -> bool:
+    """Dynamo does not guard on this, and a segment delays its writes."""
+    owners = Counter(map(_nodes.memory_of, filter(_nodes.has_memory, inputs)))
+    return any(owners[_nodes.memory_of(inputs[position])] > 1 for position in positions)
+
+
 class Partition:
     def __init__(self, module: fx.GraphModule, fall_back: Callable[[str, str], None]) -> None:
-        """`fall_back` is told of each node that stays in PyTorch, and why."""
         self._module, self._fall_back = module, fall_back
         self._outer = fx.Graph()
         self._root = torch.nn.Module()
@@ -43,23 +85,30 @@ class Partition:
         self._tensors: dict[int, fx.Node] = {}
         # The inputs of which the outer graph has made no view, so that a write to one can wait.
         self._private: set[int] = set()
-        self._written: set[fx.Node] = set()
+        # The memory that the graph writes to.
+        self._written: set[int] = set()
         self.segments: list[Segment] = []
-        # For each segment, the memory that each of its ports lies in.
-        self._memories: list[tuple[Segment, dict[str, int]]] = []
+        # The memory of what the graph returns, in Dynamo's fakes.
+        self._returned = _nodes.memories(module.graph.output_node().all_input_nodes)
+        # The memory that `.data` has been taken of.
+        self._unversioned: set[int] = set()
         # Whether gradients were enabled before the node that is being visited.
         self._had_gradients = False
         self._open()
 
-    def run(self) -> tuple[fx.GraphModule, list[int]]:
-        """The outer graph, and the positions of the inputs that its segments write."""
-        inputs = self._take_placeholders()
+    def run(self) -> fx.GraphModule:
+        """Gives the outer graph."""
+        self._take_placeholders()
         with _nodes.tracing():
             for node in self._module.graph.nodes:
                 self._visit(node)
-        return fx.GraphModule(self._root, self._outer), [n for n, node in enumerate(inputs) if node in self._written]
+        return fx.GraphModule(self._root, self._outer)
 
-    def _take_placeholders(self) -> list[fx.Node]:
+    def written_inputs(self) -> list[int]:
+        inputs = map(self._values.get, self._module.graph.find_nodes(op="placeholder"))
+        return [n for n, x in enumerate(inputs) if _nodes.has_memory(x) and _nodes.memory_of(x) in self._written]
+
+    def _take_placeholders(self) -> None:
         """They come first, since a tensor may precede the symbols of its shape, or be their only source."""
         given = self._module.graph.find_nodes(op="placeholder")
         self._copies.update((node, self._outer.placeholder(node.name)) for node in given)
@@ -70,7 +119,6 @@ class Partition:
             for axis, length in enumerate(example.shape if type(example) is FakeTensor else []):
                 if not self._symbols.covers(length):
                     self._symbols.define(length, self._outer.call_method("size", (self._copies[node], axis)))
-        return [self._copies[node] for node in given]
 
     def _visit(self, node: fx.Node) -> None:
         example = node.meta.get("example_value")
@@ -90,13 +138,12 @@ class Partition:
             if node.target is not operator.getitem and any(map(torch.is_tensor, tree_leaves(example))):
                 self._fall_back(_nodes.describe(node), reason)
             self._keep(node, cuts=True)
-            self._note_writes([x for x in self._operands(node) if type(x) is FakeTensor])
         else:
             self._attempt(node)
 
     def _take_input(self, node: fx.Node, example: Any) -> None:
         if node.op == "get_attr":
-            self._copies[node] = self._attach(node.name, operator.attrgetter(str(node.target))(self._module))
+            self._copies[node] = self._attach(node.name, _nodes.attribute(node))
         self._record(node, self._fresh(example))
         if node.op == "placeholder":
             self._private.add(id(self._values[node]))
@@ -104,7 +151,7 @@ class Partition:
     def _attempt(self, node: fx.Node) -> None:
         args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)
         operands = self._operands(node)
-        with self._trace.attempt(_nodes.label(node)) as outcome:
+        with self._trace.attempt(_nodes.label(node), node.target) as outcome:
             with detect_fake_mode(), enable_python_dispatcher(), self._trace:
                 result = _nodes.call(node, args, kwargs)
             torch.set_autocast_cache_enabled(False)
@@ -112,12 +159,14 @@ class Partition:
             new = [x for x in used if torch.is_tensor(x) and not any(x is y for y in operands)]
             if not outcome.refusal and (reason := self._why_unfinished(new)):
                 outcome.refusal = "", reason
+        if node.target is DATA:
+            self._unversioned.add(_nodes.memory_of(result))
+        self._note_writes(outcome.written)
         if outcome.refusal:
             inner, reason = outcome.refusal
             if not outcome.is_quiet:
                 self._fall_back(_nodes.describe(node, inner), reason)
             self._keep(node, cuts=bool(outcome.written) or not new, result=result)
-            self._note_writes(outcome.written)
         elif outcome.calls or _nodes.only_selects(node, result):
             self._values[node] = result
             self._absorbed.append(node)
@@ -129,14 +178,14 @@ class Partition:
         for result in results:
             if not self._trace.computes(result) and id(result) not in self._tensors:
                 return NOT_COMPUTED
-            if torch.is_grad_enabled() and result.requires_grad and result.is_leaf and not result._is_view():
+            if torch.is_grad_enabled() and result.requires_grad and not result._is_view() and result.is_leaf:
                 return "it makes a leaf that needs a gradient"
         return None
 
     def _keep(self, node: fx.Node, cuts: bool, result: Any = _NOT_RUN) -> None:
         """Leaves a node to PyTorch."""
-        operands = self._operands(node)
-        if cuts or any(id(x) not in self._tensors or id(x) in self._trace.written_inputs for x in operands):
+        operands, written = self._operands(node), {id(base.tensor) for base in self._trace.written_inputs}
+        if cuts or any(id(x) not in self._tensors or id(x) in written for x in operands):
             self._close(node)
         self._private.difference_update(map(id, operands))
         self._copies[node] = self._copy(node)
@@ -146,14 +195,22 @@ class Partition:
 
     def _keep_checkpoint(self, node: fx.Node) -> None:
         """Compiles the region, and leaves PyTorch to run it again in the backward pass."""
-        region = Partition(getattr(self._module, node.args[0].target), self._fall_back)
-        compiled, _ = region.run()
-        self.segments += region.segments
+        region = CompiledGraph(_nodes.attribute(node.args[0]), self._fall_back)
         self._keep(node, cuts=True)
+        self._note_writes([self._values[node.args[1 + position]] for position in region.written])
         copy = self._copies[node]
-        copy.target, copy.kwargs = checkpoint, {"use_reentrant": False}
+        copy.op, copy.target, copy.kwargs = "call_method", "run_checkpointed", {}
         with self._outer.inserting_before(copy):
-            copy.update_arg(0, self._attach(f"region_{node.name}", compiled))
+            copy.update_arg(0, self._attach(f"region_{node.name}", region))
+
+    def _note_writes(self, tensors: list[FakeTensor]) -> None:
+        written = set(map(_nodes.memory_of, tensors))
+        self._written |= written
+        # Autograd does not notice a write through `.data`, and differentiates with whatever that left.
+        if changed := written & self._unversioned:
+            results = [x for x in tree_leaves(list(self._values.values())) if isinstance(x, FakeTensor)]
+            if changed & saved_memory(results):
+                raise Uncompilable("it changes a tensor that a gradient needs, by way of `.data`")
 
     def _operands(self, node: fx.Node) -> list[Any]:
         return [x for x in tree_leaves([self._values[each] for each in node.all_input_nodes]) if torch.is_tensor(x)]
@@ -195,12 +252,6 @@ class Partition:
         self._values[node] = value
         note(value, self._copies[node])
 
-    def _note_writes(self, tensors: list[FakeTensor]) -> None:
-        """A backward plan may read a tensor that eager code would not have saved, so it needs a copy of these."""
-        changed = {_nodes.memory_of(tensor) for tensor in tensors}
-        for segment, memories in self._memories:
-            segment.volatile.update(name for name, memory in memories.items() if memory in changed)
-
     def _open(self) -> None:
         def name_of(tensor: FakeTensor) -> str | None:
             return _nodes.readable(self._tensors[id(tensor)].name) if id(tensor) in self._tensors else None
@@ -213,18 +264,22 @@ class Partition:
         """Ends the open segment, giving the outer graph whatever this node and later ones need of it."""
         trace, start = self._trace, self._position[before]
         live = [node for node in self._absorbed if any(self._position[user] >= start for user in node.users)]
-        tensors = [x for x in tree_leaves([self._values[node] for node in live]) if torch.is_tensor(x)]
-        wanted = [trace.tensors[id(x)] for x in tensors if id(x) not in self._tensors and trace.computes(x)]
+        wanted = self._made_by(live)
+        returned = self._made_by([node for node in live if _nodes.memories([node]) & self._returned])
         switches = self._uses_gradients and not self._had_gradients
         if switches:
             self._outer.call_function(torch._C._set_grad_enabled, (True,))
-        exporter = Exporter(trace, self._outer, self._tensors)
-        if segment := exporter.run(wanted, lambda segment: self._attach(f"segment_{len(self.segments)}", segment)):
-            self.segments.append(segment)
-            self._memories.append((segment, exporter.memories))
+        Exporter(trace, self._outer, self._tensors, self._add_segment).run(wanted, returned)
         if switches:
             self._outer.call_function(torch._C._set_grad_enabled, (False,))
-        self._written.update(self._tensors[identity] for identity in trace.written_inputs)
-        self._note_writes([base.tensor for base in trace.written_inputs.values()])
         self._private.difference_update(id(each.base.tensor) for each in wanted)
         self._open()
+
+    def _made_by(self, nodes: list[fx.Node]) -> list[Base | View]:
+        """Those of their tensors that only the open trace has."""
+        trace, tensors = self._trace, filter(torch.is_tensor, tree_leaves([self._values[node] for node in nodes]))
+        return [trace.tensors[id(x)] for x in tensors if id(x) not in self._tensors and trace.computes(x)]
+
+    def _add_segment(self, segment: Segment) -> fx.Node:
+        self.segments.append(segment)
+        return self._attach(f"segment_{len(self.segments)}", segment)

@@ -1,5 +1,7 @@
 """Runs a segment's plans on tensors that PyTorch owns, as one node of autograd's graph."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,6 +10,7 @@ import torch
 
 from .. import _native
 from . import _reports
+from ._batches import for_each_in_batch
 from ._graph import Value
 from ._symbols import hint
 
@@ -16,23 +19,37 @@ _KEPT_SHAPES = 64
 _OUTPUT_GRADIENT = "grad_output."
 
 Port = tuple[str, torch.dtype, torch.Size]
-Settings = tuple[str, int, tuple[bool, bool]]
+Settings = tuple[str, int, tuple[bool, bool], bool]
 
 
 def settings(device: torch.device) -> Settings:
-    """The device, the threads, and whether f32 products and convolutions may be done in tf32."""
+    """The device, the threads, whether products and convolutions may use tf32, and whether runs must repeat exactly.
+
+    Runs on the CPU always do.
+    """
     if device.type == "cpu":
-        return "cpu", torch.get_num_threads(), (False, False)
+        return "cpu", torch.get_num_threads(), (False, False), False
     products, convolutions = torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
-    return str(device), 0, (products == "tf32", convolutions == "tf32")
+    is_deterministic = torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
+    return str(device), 0, (products == "tf32", convolutions == "tf32"), is_deterministic
 
 
 class _Pass:
     """A plan at given sizes."""
 
-    def __init__(self, native: _native.Pass, device: torch.device) -> None:
-        self._native, self._device = native, device
+    def __init__(self, native: _native.Pass, device: torch.device, report: _reports.Report) -> None:
+        self._native, self._device, self._report = native, device, report
         self.inputs, self._outputs = _ports(native.inputs()), _ports(native.outputs())
+        self._pruned: dict[tuple[str, ...], _Pass] = {}
+
+    def without(self, absent: tuple[str, ...]) -> _Pass:
+        """The backward pass for when these gradients of outputs are not given."""
+        if absent not in self._pruned:
+            native, is_new = self._native.without(absent)
+            if is_new:
+                self._report.add_backward(native)
+            self._pruned[absent] = _Pass(native, self._device, self._report)
+        return self._pruned[absent]
 
     def run(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         device = self._device
@@ -70,23 +87,38 @@ def _ports(ports: Sequence[tuple[str, str, list[int]]]) -> list[Port]:
     return [(name, getattr(torch, dtype), torch.Size(shape)) for name, dtype, shape in ports]
 
 
+class Uncompilable(Exception):
+    """Why a whole graph must stay in PyTorch."""
+
+
 class Segment:
-    def __init__(self, onnx: bytes, inputs: Sequence[Value], outputs: Sequence[Value], device: torch.device) -> None:
-        self.device = device
-        self.inputs = {x.name: x.sources for x in inputs}
-        self.outputs = {y.name: y.sources for y in outputs}
-        # The inputs and outputs that something writes to after the forward pass.
-        self.volatile: set[str] = set()
+    def __init__(
+        self,
+        onnx: bytes,
+        inputs: Sequence[Value],
+        outputs: Mapping[str, set[str]],
+        volatile: set[str],
+        device: torch.device,
+    ) -> None:
+        """Each output comes with the inputs that it passes a gradient to.
+
+        The `volatile` inputs and outputs may be changed after the call, so the backward pass needs copies of them.
+        """
+        self.device, self.inputs, self.outputs, self.volatile = device, [x.name for x in inputs], outputs, volatile
         self._onnx = onnx
-        self._trained = [name for name, bit in self.inputs.items() if any(y.sources & bit for y in outputs)]
+        self._trained = [name for name in self.inputs if any(name in sources for sources in outputs.values())]
         self._examples = {x.name: torch.Size(map(hint, x.shape)) for x in inputs}
         self._changing = [x.name for x in inputs if not all(isinstance(length, int) for length in x.shape)]
         self._programs: dict[Settings, _native.Program] = {}
         self._passes = functools.lru_cache(_KEPT_SHAPES)(self._bind)
+        self._report = _reports.Report()
 
     def prepare(self) -> None:
         """Compiles for the call that Dynamo traced."""
-        self._passes(settings(self.device), *(self._examples[name] for name in self._changing))
+        try:
+            self._passes(settings(self.device), *(self._examples[name] for name in self._changing))
+        except (NotImplementedError, ValueError) as error:
+            raise Uncompilable(str(error)) from error
 
     def run(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         if self._trained:
@@ -110,17 +142,19 @@ class Segment:
         shapes = self._examples | dict(zip(self._changing, changing, strict=True))
         passes, is_new = self._programs[chosen].passes(list(shapes.items()))
         if is_new:
-            _reports.add_plans(passes)
-        return [_Pass(each, self.device) for each in passes]
+            self._report.add_plans(passes)
+        return [_Pass(each, self.device, self._report) for each in passes]
 
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, segment: Segment, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         known, (_, backward) = segment.forward(tensors)
-        saved = [name for name, _, _ in backward.inputs if not name.startswith(_OUTPUT_GRADIENT)]
-        context.segment, context.backward_pass, context.names = segment, backward, saved
-        context.save_for_backward(*(known[name].clone() if name in segment.volatile else known[name] for name in saved))
+        names = [name for name, _, _ in backward.inputs if not name.startswith(_OUTPUT_GRADIENT)]
+        saved = [known[name].clone() if name in segment.volatile else known[name] for name in names]
+        context.segment, context.backward_pass, context.names = segment, backward, names
+        context.shapes, context.versions = [(x.shape, x.dtype) for x in tensors], [x._version for x in saved]
+        context.save_for_backward(*saved)
         context.mark_non_differentiable(*(known[name] for name, sources in segment.outputs.items() if not sources))
         context.set_materialize_grads(False)
         return tuple(known[name] for name in segment.outputs)
@@ -130,14 +164,35 @@ class _Differentiable(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise RuntimeError("einfuse has no second derivatives, so `create_graph=True` is not supported")
         segment: Segment = context.segment
-        known, reached = dict(zip(context.names, context.saved_tensors, strict=True)), 0
-        for (name, sources), gradient in zip(segment.outputs.items(), gradients, strict=True):
-            if gradient is not None:
-                known[_OUTPUT_GRADIENT + name] = gradient.to_dense() if gradient.is_sparse else gradient
-                reached |= sources
-        for name, dtype, shape in context.backward_pass.inputs:
-            if name not in known:
-                known[name] = torch.zeros(shape, dtype=dtype, device=segment.device)
-        results = context.backward_pass.run(known)
+        given = {y: gradient for y, gradient in zip(segment.outputs, gradients, strict=True) if gradient is not None}
         # As in eager code, an input that only unused outputs depend on has no gradient, so optimisers pass it over.
-        return None, *(results[f"grad.{name}"] if bit & reached else None for name, bit in segment.inputs.items())
+        reached = set().union(*(segment.outputs[y] for y in given))
+        if not reached:
+            return (None,) * (1 + len(segment.inputs))
+        absent = tuple(_OUTPUT_GRADIENT + y for y, sources in segment.outputs.items() if sources and y not in given)
+        backward = context.backward_pass.without(absent) if absent else context.backward_pass
+        saved = _unpack(context, {name for name, _, _ in backward.inputs})
+
+        def run(*gradients: torch.Tensor) -> list[torch.Tensor]:
+            seeds = {_OUTPUT_GRADIENT + y: gradient.to_dense() for y, gradient in zip(given, gradients, strict=True)}
+            results = backward.run(saved | seeds)
+            return [
+                results[key]
+                if (key := f"grad.{x}") in results
+                else torch.zeros(shape, dtype=dtype, device=segment.device)
+                for x, (shape, dtype) in zip(segment.inputs, context.shapes, strict=True)
+                if x in reached
+            ]
+
+        results = iter(for_each_in_batch(run, list(given.values())))
+        return None, *(next(results) if x in reached else None for x in segment.inputs)
+
+
+def _unpack(context: Any, needed: set[str]) -> dict[str, torch.Tensor]:
+    """The saved tensors by name. It is no error if one that only other outputs' gradients need has been changed."""
+    if not needed.issuperset(context.names):
+        slots = zip(context.names, context._raw_saved_tensors, context.versions, strict=True)
+        kept = {name: (slot, version) for name, slot, version in slots if name in needed}
+        if all(not slot.unpack_hook and slot.data._version == version for slot, version in kept.values()):
+            return {name: slot.data for name, (slot, _) in kept.items()}
+    return dict(zip(context.names, context.saved_tensors, strict=True))

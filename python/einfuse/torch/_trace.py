@@ -1,18 +1,19 @@
-"""Follows the ATen operators that fake tensors meet, and spells them as one graph without mutation.
+"""Follows the ATen operators that fake tensors meet, and spells them as one graph.
 
-It sits below autocast and autograd, so it sees the casts that eager code would make. A tensor is either the base
-of its memory or a view of another. Only bases have contents, so a write through one view shows in all the others.
+It sits below autocast and autograd, so the fakes have the types, strides and `requires_grad` of eager code. Each has
+a functional twin, from which PyTorch's functionalisation says what it holds after any write.
+
+What is tracked here is what the twins do not know: how each view was made, so that PyTorch can make the ones that
+outlive the trace again, and the few writes whose gradients no functional program has.
 """
 
 from __future__ import annotations
 
-import ctypes
 import math
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -21,48 +22,76 @@ from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from . import _operators
-from ._graph import Graph, Length, Unsupported, Value, element_type, inverse
+from ._functional import NOT_COMPUTED, QUESTIONS, LeftToPyTorch, Speller, listed, literal
+from ._graph import Graph, Length, Unsupported, Value, inverse
+from ._nodes import history
 from ._operators import views
-from ._operators.table import Call
 from ._symbols import Symbols, hint
 
 aten = torch.ops.aten
 
-NOT_COMPUTED = "it needs a secondary result that einfuse does not compute"
+# Unlike `detach`, it gives a tensor whose writes autograd's version counter does not see.
+DATA = torch._C._autograd._get_data_attr
 
 
 @dataclass(frozen=True, eq=False)
 class Base:
+    """A tensor with memory of its own."""
+
+    # Kept also so that its identity is not reused.
+    tensor: FakeTensor
+    twin: torch.Tensor
     shape: tuple[Length, ...]
-    device: torch.device
     # Its axes from the outermost in memory to the innermost.
     order: tuple[int, ...]
-    # Kept so that its identity is not reused.
-    tensor: FakeTensor
     # Whether it was made before the trace.
     is_input: bool = False
+    # Then, autograd's node for it at that time.
+    history: Any = None
 
     @property
     def base(self) -> Base:
         return self
 
     @property
-    def is_detached(self) -> bool:
-        return False
+    def lineage(self) -> list[View]:
+        return []
 
 
 @dataclass(frozen=True, eq=False)
 class View:
+    tensor: FakeTensor
+    twin: torch.Tensor
     shape: tuple[Length, ...]
     parent: Base | View
     operator: Any
     arguments: tuple[Any, ...]
-    tensor: FakeTensor
-    is_detached: bool
+    # A view that is made under `no_grad` says that it needs a gradient, and passes none on.
+    is_inert: bool
 
     @property
     def base(self) -> Base:
         return self.parent.base
+
+    @property
+    def lineage(self) -> list[View]:
+        """The views that lead from the base to this one."""
+        return [*self.parent.lineage, self]
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        return memory_order(self.tensor) or tuple(range(len(self.shape)))
+
+    @property
+    def is_detach(self) -> bool:
+        return self.operator in (aten.detach.default, DATA)
+
+
+@dataclass(frozen=True)
+class Contents:
+    value: Value
+    # The tensor that has the value's history: the base, or a detached alias that has since been written to.
+    owner: Base | View
 
 
 @dataclass
@@ -77,132 +106,118 @@ class Outcome:
     is_quiet: bool = False
 
 
-class _Shared(Unsupported):
-    """A write to memory that tensors outside the trace may share."""
-
-
 class Trace(TorchDispatchMode):
     def __init__(self, symbols: Symbols, name_of: Callable[[FakeTensor], str | None], private: set[int]) -> None:
         """`name_of` knows the tensors made before, and `private` the identities of those that may be written."""
         super().__init__()
         self.graph = Graph(symbols)
-        self.device = torch.device("cpu")
+        self.speller = Speller(self.graph)
         self.tensors: ChainMap[int, Base | View] = ChainMap()
-        self.contents: ChainMap[Base, Value] = ChainMap()
-        self.written_inputs: ChainMap[int, Base] = ChainMap()
+        self.contents: ChainMap[Base, Contents] = ChainMap()
+        # Each with whether autograd's version counter saw a write.
+        self.written_inputs: ChainMap[Base, bool] = ChainMap()
+        # The value that differentiable readers took from a view, for each value of its base.
+        self.reads: dict[tuple[View, Value], Value] = {}
         self._name_of, self._private = name_of, private
-        self._viewed: dict[tuple[View, Value], Value] = {}
-        self._outcome = Outcome()
+        self._outcome, self._detach = Outcome(), aten.detach.default
 
     @contextmanager
-    def attempt(self, label: str) -> Iterator[Outcome]:
-        """Traces a node, and forgets all of it if any part is refused."""
+    def attempt(self, label: str, target: object) -> Iterator[Outcome]:
+        """Traces a node, and forgets it if any part is refused.
+
+        The twins cannot forget a write, so a trace must end at a refused node that writes.
+        """
         maps: list[ChainMap[Any, Any]] = [self.tensors, self.contents, self.written_inputs]
-        self.graph.label, self._outcome, device = label, Outcome(), self.device
+        self.graph.label, self._outcome, device = label, Outcome(), self.speller.device
+        self._detach = DATA if target is DATA else aten.detach.default
         for each in maps:
             each.maps.insert(0, {})
         yield self._outcome
         changes = [each.maps.pop(0) for each in maps]
         if self._outcome.refusal:
-            self.device = device
+            self.speller.device = device
         else:
             for each, changed in zip(maps, changes, strict=True):
                 each.update(changed)
 
+    def computes(self, tensor: FakeTensor) -> bool:
+        return id(tensor) in self.tensors and self.tensors[id(tensor)].base in self.contents
+
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if operator is torch.ops.prim.device.default or operator in _QUESTIONS:
+        if operator in QUESTIONS:
             return operator(*args, **kwargs)
         if _operators.is_composite(operator):
             with self:
                 return operator.decompose(*args, **kwargs)
-        outcome = self._outcome
-        outcome.calls += 1
+        self._outcome.calls += 1
         written = _written(operator, args, kwargs)
-        outcome.written += written
-        if written and not outcome.refusal and id(written[0]) not in self.tensors:
-            # It is met before the operator can change its shape.
-            self._refusing(operator, lambda: self._find(written[0]))
+        self._outcome.written += written
+        # They are met before the operator can change their shapes.
+        self._unless_refused(operator, lambda: [self._find(tensor) for tensor in written])
         result = operator(*args, **kwargs)
-        if not outcome.refusal:
-            self._refusing(operator, lambda: self._follow(operator, args, kwargs, result, written))
+        self._unless_refused(operator, lambda: self._follow(operator, args, kwargs, listed(result), written))
         return result
 
-    def _refusing(self, operator: Any, action: Callable[[], object]) -> None:
+    def _unless_refused(self, operator: Any, action: Callable[[], object]) -> None:
         try:
-            action()
+            if not self._outcome.refusal:
+                action()
         except Unsupported as reason:
             self._outcome.refusal = str(operator.overloadpacket), str(reason)
-            self._outcome.is_quiet = isinstance(reason, _Shared)
+            self._outcome.is_quiet = isinstance(reason, LeftToPyTorch)
 
-    def _follow(self, operator: Any, args: Any, kwargs: Any, result: Any, written: list[FakeTensor]) -> None:
+    def _follow(self, operator: Any, args: Any, kwargs: Any, results: list[Any], written: list[FakeTensor]) -> None:
         if not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
             raise Unsupported("it is part of an autograd.Function, which has a gradient of its own")
-        results = _listed(result)
-        if steps := views.steps(operator, args, kwargs, results):
+        if steps := views.steps(operator, args, results):
             parent = self._find(args[0])
             if written and parent.base.is_input:
-                raise _Shared("it changes the shape of an input")
-            is_detached = parent.is_detached or operator is aten.detach.default or not torch.is_grad_enabled()
+                raise LeftToPyTorch("it changes the shape of an input")
             for view, (step, arguments) in zip(results, steps, strict=True):
-                self.tensors[id(view)] = View(tuple(view.shape), parent, step, arguments, view, is_detached)
+                self._define_view(view, parent, step, arguments)
         elif operator is aten.as_strided_.default:
             # Pooling does this to the strides of axes of length 1.
-            found = self._find(result)
+            (result,), found = results, self._find(results[0])
             is_made = isinstance(found, Base) and not found.is_input and result.storage_offset() == 0
             if not (is_made and found.shape == tuple(result.shape) and found.base.order == memory_order(result)):
                 raise Unsupported("einfuse lacks it")
-        elif pure := _operators.without_mutation(operator):
-            value = self._spell(pure, args, kwargs, _listed(pure(*args, **kwargs)))[0]
-            assert value is not None
-            self._write(args[0], value)
+        elif operator.overloadpacket in (aten.lift_fresh, aten.lift_fresh_copy) and type(args[0]) is torch.Tensor:
+            self._define(results[0], self._twin(args[0]))
         else:
-            values = self._spell(operator, args, kwargs, results)
-            for tensor, value in zip(results, chain(values, repeat(None)), strict=False):
-                if isinstance(tensor, FakeTensor):
-                    self._define(tensor, value)
-            # An operator that also updates arguments gives their new values after its results.
-            for tensor, value in zip(written, values[len(results) :], strict=True):
-                assert value is not None
-                self._write(tensor, value)
+            self._compute(operator, args, kwargs, results, written)
 
-    def _spell(self, operator: Any, args: Any, kwargs: Any, results: list[Any]) -> list[Value | None]:
-        if speller := _operators.speller(operator):
-            self._place(results[0])
-            call = Call(self.graph, tuple(results[0].shape), results[0].dtype, args)
-            return _listed(speller(call, *map_aggregate(args, self._operand), **map_aggregate(kwargs, self._operand)))
-        decomposition = _operators.decomposition(operator)
-        if decomposition is None:
+    def _compute(self, operator: Any, args: Any, kwargs: Any, results: list[Any], written: list[FakeTensor]) -> None:
+        if operator.is_view or torch.Tag.inplace_view in operator.tags or operator.namespace != "aten":
             raise Unsupported("einfuse lacks it")
-        with self:
-            parts = _listed(decomposition(*args, **kwargs))
-        if self._outcome.refusal:
-            raise Unsupported(self._outcome.refusal[1])
-        return [self._operand(part) for part in parts]
+        targets = [self._writable(tensor) for tensor in written]
+        twins = map_aggregate((args, kwargs), self._twin)
+        with self.speller.functionalising():
+            made = listed(operator(*twins[0], **twins[1]))
+        for target in targets:
+            # A batch norm's running statistics are written with no change of version.
+            self._note_write(target, is_main=any(target.tensor is result for result in results))
+        for result, twin in zip(results, made, strict=True):
+            if isinstance(result, FakeTensor) and not any(result is tensor for tensor in written):
+                self._define(result, twin)
 
-    def _place(self, result: FakeTensor) -> None:
-        """The whole trace runs on its one GPU, if it has one."""
-        element_type(result.dtype)
-        device = result.fake_device
-        if device.type not in ("cpu", "cuda") or result.layout != torch.strided:
-            raise Unsupported(f"it makes a {result.layout} tensor on {device}")
-        if device.type == "cuda":
-            if self.device.type == "cuda" and self.device != device:
-                raise _Shared("it is on another GPU")
-            self.device = device
-
-    def _operand(self, argument: Any) -> Any:
+    def _twin(self, argument: Any) -> Any:
         if not isinstance(argument, torch.Tensor):
             return argument
         if not isinstance(argument, FakeTensor):
-            # A literal, such as `torch.tensor([1, 2])`.
-            if not (argument.is_cpu and argument.is_contiguous()):
-                raise Unsupported("it takes a constant that is not contiguous on the CPU")
-            data = ctypes.string_at(argument.data_ptr(), argument.nbytes)
-            return self.graph.constant(argument.dtype, argument.shape, data)
+            return self.speller.given(literal(self.graph, argument), argument.device)
         found = self._find(argument)
-        value = self._read(found, self._contents(found.base))
-        return value.detach() if found.is_detached or not torch.is_grad_enabled() else value
+        if not self._contents(found.base).value.sources:
+            return found.twin
+        if _has_history(found):
+            self._note_read(found)
+            return found.twin
+        with self.speller.functionalising():
+            return aten.detach_copy(found.twin)
+
+    def _note_read(self, found: Base | View) -> None:
+        if isinstance(found, View) and (value := self.speller.value(found.twin)):
+            self.reads[found, self._contents(found.base).value] = value
 
     def _find(self, tensor: FakeTensor) -> Base | View:
         if id(tensor) not in self.tensors:
@@ -212,62 +227,73 @@ class Trace(TorchDispatchMode):
             if tensor.fake_device.type not in ("cpu", "cuda"):
                 raise Unsupported(f"it reads a tensor on {tensor.fake_device}")
             # It is taken as it lies in memory, so that a transposed input is not copied.
-            order = memory_order(tensor) or tuple(range(tensor.dim()))
-            base = Base(tuple(tensor.shape), tensor.fake_device, order, tensor, is_input=True)
-            stored = [tensor.shape[axis] for axis in order]
-            value = self.graph.input(name, tensor.dtype, stored, base, tensor.requires_grad)
-            self.tensors[id(tensor)], self.contents[base] = base, value.permute(inverse(order))
+            shape, order = tuple(tensor.shape), memory_order(tensor) or tuple(range(tensor.dim()))
+            value = self.graph.input(name, tensor.dtype, [shape[axis] for axis in order], tensor, tensor.requires_grad)
+            twin = self.speller.given(replace(value.permute(inverse(order)), shape=shape), tensor.fake_device)
+            self._add(Base(tensor, twin, shape, order, is_input=True, history=history(tensor)))
         return self.tensors[id(tensor)]
 
-    def _read(self, found: Base | View, contents: Value) -> Value:
-        if isinstance(found, Base):
-            return contents
-        if (found, contents) not in self._viewed:
-            parent = self._read(found.parent, contents)
-            call = Call(self.graph, found.shape, parent.dtype, found.arguments)
-            value = views.spell(found.operator, call, parent, *found.arguments)
-            self._viewed[found, contents] = replace(value, shape=found.shape)
-        return self._viewed[found, contents]
-
-    def _define(self, tensor: FakeTensor, value: Value | None) -> None:
-        order = memory_order(tensor) if value else ()
+    def _define(self, tensor: FakeTensor, twin: torch.Tensor) -> None:
+        order = memory_order(tensor) if self.speller.value(twin) else ()
         if order is None:
             raise Unsupported("its result has gaps in memory")
-        base = self.tensors[id(tensor)] = Base(tuple(tensor.shape), tensor.fake_device, order, tensor)
-        if value:
-            self.contents[base] = replace(value.to(tensor.dtype), shape=base.shape)
+        self._add(Base(tensor, twin, tuple(tensor.shape), order))
 
-    def _contents(self, base: Base) -> Value:
+    def _add(self, base: Base) -> None:
+        self.tensors[id(base.tensor)] = base
+        if value := self.speller.value(base.twin):
+            self.contents[base] = Contents(value, base)
+
+    def _define_view(self, view: FakeTensor, parent: Base | View, operator: Any, arguments: tuple[Any, ...]) -> None:
+        shape, twin = tuple(view.shape), parent.twin
+        if parent.base in self.contents:
+            if _has_history(parent):
+                self._note_read(parent)
+            with self.speller.functionalising():
+                twin = operator(twin, *arguments)
+        if operator is aten.detach.default:
+            self.tensors[id(view)] = View(view, twin, shape, parent, self._detach, (), is_inert=False)
+        else:
+            is_inert = not torch.is_grad_enabled() or (isinstance(parent, View) and parent.is_inert)
+            self.tensors[id(view)] = View(view, twin, shape, parent, operator, arguments, is_inert)
+
+    def _contents(self, base: Base) -> Contents:
         if base not in self.contents:
             raise Unsupported(NOT_COMPUTED)
         return self.contents[base]
 
-    def computes(self, tensor: FakeTensor) -> bool:
-        return id(tensor) in self.tensors and self.tensors[id(tensor)].base in self.contents
-
-    def _write(self, tensor: FakeTensor, value: Value) -> None:
+    def _writable(self, tensor: FakeTensor) -> Base | View:
         found = self._find(tensor)
-        base, old = found.base, self._contents(found.base)
-        if base.is_input and id(base.tensor) not in self._private:
-            raise _Shared("it writes to a tensor that PyTorch made")
-        if old.sources and (found.is_detached or not torch.is_grad_enabled()):
+        if found.base.is_input and id(found.base.tensor) not in self._private:
+            raise LeftToPyTorch("it writes to memory that tensors outside the trace may share")
+        if self._contents(found.base).value.sources and not _has_history(found):
             raise Unsupported("it changes a tensor that needs a gradient, out of autograd's sight")
+        if any(views.may_overlap(view.operator) for view in found.lineage):
+            raise Unsupported("it writes through an expanded or unfolded view")
+        if found.shape != tuple(tensor.shape):
+            raise Unsupported("it resizes its result")
+        return found
+
+    def _note_write(self, target: Base | View, is_main: bool) -> None:
+        base, lineage = target.base, target.lineage
+        value, owner = self.speller.value(base.twin), self.contents[base].owner
+        if value is None:
+            raise Unsupported(NOT_COMPUTED)
+        if value.sources and not self.contents[base].value.sources:
+            # Autograd takes the last detached alias for a base of its own.
+            owner = next((view for view in reversed(lineage) if view.is_detach), base)
+        is_whole = all(view.is_detach for view in owner.lineage)
+        if value.sources and (base.is_input or not is_whole):
+            raise LeftToPyTorch("it gives a history to a tensor that is not one of the segment's results")
+        self.contents[base] = Contents(value, owner)
         if base.is_input:
-            self.written_inputs[id(base.tensor)] = base
-        value = replace(value.to(tensor.dtype), shape=found.shape)
-        if _only_reshapes(found):
-            new = value if found is base else value.reshape(base.shape)
-        else:
-            positions = self._read(found, self.graph.arange(math.prod(base.shape)).reshape(base.shape))
-            flat = [math.prod(found.shape)]
-            table = old.reshape([math.prod(base.shape)])
-            new = table.op("ScatterElements", positions.reshape(flat), value.reshape(flat)).reshape(base.shape)
-        self.contents[base] = new
-        if isinstance(found, View):
-            self._viewed[found, new] = value
+            is_counted = is_main and all(view.operator is not DATA for view in lineage)
+            self.written_inputs[base] = is_counted or self.written_inputs.get(base, False)
 
 
-_QUESTIONS = {aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, aten.sym_storage_offset.default}
+def _has_history(found: Base | View) -> bool:
+    """Whether autograd would pass a gradient to it from an operator that is called now."""
+    return torch.is_grad_enabled() and found.tensor.requires_grad and not (isinstance(found, View) and found.is_inert)
 
 
 def memory_order(tensor: FakeTensor) -> tuple[int, ...] | None:
@@ -283,18 +309,10 @@ def memory_order(tensor: FakeTensor) -> tuple[int, ...] | None:
     return tuple(moved.get(axis, axis) for axis in range(len(shape)))
 
 
-def _only_reshapes(found: Base | View) -> bool:
-    return isinstance(found, Base) or (views.is_reshape(found.operator) and _only_reshapes(found.parent))
-
-
-def _listed(result: Any) -> list[Any]:
-    return list(result) if isinstance(result, list | tuple) else [result]
-
-
 def _written(operator: Any, args: Any, kwargs: Any) -> list[FakeTensor]:
     if not operator._schema.is_mutable:
         return []
     parameters = operator._schema.arguments
     given = {**dict(zip((parameter.name for parameter in parameters), args, strict=False)), **kwargs}
     mutable = [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
-    return [tensor for argument in mutable for tensor in _listed(argument) if tensor is not None]
+    return [tensor for argument in mutable for tensor in listed(argument) if tensor is not None]

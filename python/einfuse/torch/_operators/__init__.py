@@ -7,13 +7,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch._decomp import decomposition_table
 
-from . import elementwise, indexing, layers, reductions, tensors, transformer
+from . import elementwise, indexing, layers, reductions, tensors, transformer, views
 from .table import SPELLERS, Speller
 
-__all__ = ["elementwise", "indexing", "layers", "reductions", "tensors", "transformer"]
+__all__ = ["elementwise", "indexing", "layers", "reductions", "tensors", "transformer", "views"]
 
 # PyTorch's decompositions are written for values, and the derivative of some is NaN where the operator's is not.
 # These are the ones that are safe to differentiate.
@@ -46,18 +45,3 @@ def decomposition(operator: Any) -> Callable[..., Any] | None:
 def is_composite(operator: Any) -> bool:
     """Whether it only calls others. Autograd expands such operators, but not in inference mode or a decomposition."""
     return speller(operator) is None and operator._can_decompose()
-
-
-@functools.cache
-def without_mutation(operator: Any) -> Any:
-    """For an operator that overwrites its first argument, such as `add_`, the one that makes a new tensor."""
-    name = _name(operator)
-    pure = getattr(torch.ops.aten, name[:-1], None) if name.endswith("_") and not name.endswith("__") else None
-    if pure is None or torch.Tag.inplace_view in operator.tags:
-        return None
-    overloads = (getattr(pure, overload) for overload in pure.overloads())
-    return next((each for each in overloads if _parameters(each) == _parameters(operator)), None)
-
-
-def _parameters(operator: Any) -> list[tuple[str, str]]:
-    return [(argument.name, str(argument.type)) for argument in operator._schema.arguments]

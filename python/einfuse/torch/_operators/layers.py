@@ -95,7 +95,7 @@ def _group_norm(
     return x.op("GroupNormalization", scale, shift, num_groups=groups, epsilon=float(eps)), None, None
 
 
-@spells("_native_batch_norm_legit.default _native_batch_norm_legit_functional")
+@spells("_native_batch_norm_legit_functional")
 def _batch_norm(
     c: Call,
     x: Value,

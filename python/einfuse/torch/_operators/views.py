@@ -1,49 +1,67 @@
-"""Operators whose results share their operand's memory."""
+"""Operators whose results share their operand's memory, and those that functionalisation writes through them with."""
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from .._graph import Length, Value
-from .table import Call, axis_of, with_axis
+from .table import Call, axis_of, spells, with_axis
 
 aten = torch.ops.aten
 
 _TO_THE_END = 2**63 - 1
 
-_ALIASES = {aten.alias.default, aten.detach.default}
-_RESHAPES = {
+_VIEWS = {
+    aten.alias.default,
+    aten.detach.default,
     aten.view.default,
-    aten._unsafe_view.default,
-    aten._reshape_alias.default,
     aten.squeeze.default,
     aten.squeeze.dim,
     aten.squeeze.dims,
     aten.unsqueeze.default,
+    aten.permute.default,
+    aten.t.default,
+    aten.transpose.int,
+    aten.slice.Tensor,
+    aten.select.int,
+    aten.diagonal.default,
 }
+_OVERLAPPING = {aten.expand.default, aten.unfold.default}
 _SPLITS = {aten.split.Tensor, aten.split_with_sizes.default, aten.unsafe_split.Tensor}
 
+spells("alias detach view.default _unsafe_view _reshape_alias squeeze unsqueeze")(lambda c, x, *_: x.reshape(c.shape))
+# Functionalisation replays `detach` as it does any view, so it is this that stops a gradient.
+spells("detach_copy")(lambda c, x: x.detach())
+spells("permute")(lambda c, x, dims: x.permute([axis_of(x, dim) for dim in dims]))
+spells("expand")(lambda c, x, size, implicit=False: x.expand(c.shape))
 
+
+@spells("t transpose.int")
 def _transpose(c: Call, x: Value, first: int = 0, second: int = -1) -> Value:
     swapped = {axis_of(x, first): axis_of(x, second), axis_of(x, second): axis_of(x, first)}
     return x.permute([swapped.get(axis, axis) for axis in range(x.rank)])
 
 
+@spells("slice.Tensor")
 def _slice(
     c: Call, x: Value, dim: int = 0, start: Length | None = None, end: Length | None = None, step: Length = 1
 ) -> Value:
     return x.slice(dim, 0 if start is None else start, _TO_THE_END if end is None else end, step)
 
 
+@spells("select.int")
 def _select(c: Call, x: Value, dim: int, index: Length) -> Value:
     start = index + x.shape[dim] if index < 0 else index
     return x.slice(dim, start, start + 1).reshape(c.shape)
 
 
+@spells("unfold")
 def _unfold(c: Call, x: Value, dim: int, size: int, step: int) -> Value:
     if not x.rank:
         return with_axis(x).slice(0, 0, size)
@@ -53,6 +71,7 @@ def _unfold(c: Call, x: Value, dim: int, size: int, step: int) -> Value:
     return windows.permute([*(other for other in range(x.rank + 1) if other != axis + 1), axis + 1])
 
 
+@spells("diagonal.default")
 def _diagonal(c: Call, x: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
     axes = [axis_of(x, dim1), axis_of(x, dim2)]
     rows, columns = (x.shape[axis] for axis in axes)
@@ -63,16 +82,19 @@ def _diagonal(c: Call, x: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) 
     return flat.op("Gather", c.graph.arange(c.shape[-1]) * (columns + 1) + start, axis=-1)
 
 
-_OTHERS: dict[Any, Callable[..., Value]] = {
-    aten.permute.default: lambda c, x, dims: x.permute([axis_of(x, dim) for dim in dims]),
-    aten.expand.default: lambda c, x, size: x.expand(c.shape),
-    aten.t.default: _transpose,
-    aten.transpose.int: _transpose,
-    aten.slice.Tensor: _slice,
-    aten.select.int: _select,
-    aten.unfold.default: _unfold,
-    aten.diagonal.default: _diagonal,
-}
+def _written_through(name: str, view: Callable[..., Value]) -> None:
+    @spells(f"{name}_scatter")
+    def write(c: Call, x: Value, source: Value, *arguments: Any, **options: Any) -> Value:
+        size, count = math.prod(x.shape), math.prod(source.shape)
+        part = replace(c, shape=source.shape)
+        positions = view(part, c.graph.arange(size).reshape(x.shape), *arguments, **options).reshape([count])
+        return x.reshape([size]).op("ScatterElements", positions, c.value(source).reshape([count])).reshape(x.shape)
+
+
+_written_through("slice", _slice)
+_written_through("select", _select)
+_written_through("diagonal", _diagonal)
+
 _IN_PLACE = {
     aten.t_.default: aten.t.default,
     aten.transpose_.default: aten.transpose.int,
@@ -83,20 +105,21 @@ _IN_PLACE = {
 }
 
 
-def is_reshape(operator: Any) -> bool:
-    return operator in _ALIASES or operator in _RESHAPES
+def is_split(operator: Any) -> bool:
+    return operator in _SPLITS or operator is aten.unbind.int
 
 
-def spell(operator: Any, c: Call, x: Value, *arguments: Any) -> Value:
-    if operator in _ALIASES:
-        return x
-    return x.reshape(c.shape) if operator in _RESHAPES else _OTHERS[operator](c, x, *arguments)
+def may_overlap(operator: Any) -> bool:
+    """Functionalisation undoes such a view by summing, which loses elements and rounds the rest."""
+    return operator in _OVERLAPPING
 
 
-def steps(operator: Any, args: Sequence[Any], kwargs: Any, results: Sequence[Any]) -> list[tuple[Any, tuple[Any, ...]]]:
+def steps(operator: Any, args: Sequence[Any], results: Sequence[Any]) -> list[tuple[Any, tuple[Any, ...]]]:
     """For each result of a view, an operator with one result that makes it, and its arguments after the tensor."""
     operator = _IN_PLACE.get(operator, operator)
-    if is_reshape(operator) or operator in _OTHERS:
+    if operator is aten._reshape_alias.default:
+        return [(aten.view.default, (args[1],))]
+    if operator in _VIEWS or operator in _OVERLAPPING:
         return [(operator, tuple(args[1:]))]
     if operator is aten.unbind.int:
         return [(aten.select.int, (args[1] if args[1:] else 0, index)) for index in range(len(results))]
