@@ -1,6 +1,6 @@
 //! Rules that roll up loops: pieces that were concatenated, or summed, become one more digit.
 
-use einfuse_ir::Op;
+use einfuse_ir::{Fold, Op};
 use einfuse_plan::{Affine, Axis, Dim, Form, Func};
 
 use super::{Miss, OrMiss, Outcome, either_side, is_plain_product};
@@ -32,7 +32,9 @@ pub fn concat_down(m: &mut Matcher, root: &Found) -> Outcome {
     }
 
     let stacked = m.as_slices(&pieces, piece).or_else(|| m.as_padded_slices(&pieces, piece)).or_else(|| {
-        let forms: Vec<Vec<Found>> = pieces.iter().map(|piece| m.forms(piece)).collect();
+        let mut forms: Vec<Vec<Found>> = pieces.iter().map(|piece| m.forms(piece)).collect();
+        // The newest form of a log-sum-exp may be read from its piece's attention, and would keep that alive.
+        forms[0].sort_by_key(|form| !matches!(form.op(), Op::Reduce(Fold::LogSumExp, _)));
         forms[0].iter().find_map(|first| {
             let alike = forms.iter().map(|forms| forms.iter().find(|form| is_alike(m, first, form)));
             let alike: Vec<&Found> = alike.collect::<Option<_>>()?;
