@@ -192,7 +192,11 @@ impl Bind for LoadedStep {
                 arguments: kernel.arguments.iter().map(value).collect(),
             });
         }
-        let (implementation, workspace_bytes) = (schedule.implementation, schedule.workspace_bytes);
+        let (mut implementation, workspace_bytes) = (schedule.implementation, schedule.workspace_bytes);
+        if launches.iter().any(|launch| launch.function.is_serialised) {
+            implementation.reason +=
+                "; slowed, since NVRTC serialised its wgmma: try tuning, or a newer NVRTC";
+        }
         Ok(Box::new(Launches { implementation, workspace_bytes, launches }))
     }
 }

@@ -139,7 +139,7 @@ pub fn assemble(plan: &Plan, capability: u32) -> Result<Vec<Assembled>> {
             ptx: String::from_utf8_lossy(&image.ptx).trim_end_matches('\0').into(),
             registers: reported(&image.log, " registers"),
             spill_bytes: reported(&image.log, " bytes spill stores"),
-            is_serialised: image.log.contains("serialized"),
+            is_serialised: image.is_serialised(),
             shared_bytes: reported(&image.log, " bytes smem") + source.shared_bytes,
             cubin: image.cubin,
         })

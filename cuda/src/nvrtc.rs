@@ -44,6 +44,13 @@ pub(crate) struct Image {
     pub log: String,
 }
 
+impl Image {
+    /// Whether the assembler made each `wgmma` wait for the one before, of which its report is the only sign.
+    pub fn is_serialised(&self) -> bool {
+        self.log.contains("wgmma.mma_async instructions are serialized")
+    }
+}
+
 impl Nvrtc {
     /// The newest NVRTC whose code the driver can load; with no driver, the newest there is.
     pub fn get(driver: Option<&Driver>) -> Result<&'static Self> {

@@ -125,8 +125,8 @@ template <class S> struct KeyGradient {
         u32 use = 0;
         tour().each([&](int deal, int shared_batch, int key_tile) {
             const int first_key = key_tile * S::KEYS + 64 * group;
-            GroupSums<S, QTile::COUNT * QTile::WIDE> dk;
-            GroupSums<S, OTile::COUNT * OTile::WIDE> dv;
+            auto dk = GroupSums<S, QTile::COUNT * QTile::WIDE>::zeros();
+            auto dv = GroupSums<S, OTile::COUNT * OTile::WIDE>::zeros();
             dk.pin();
             dv.pin();
             Own::await(deal);

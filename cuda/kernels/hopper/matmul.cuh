@@ -78,8 +78,9 @@ template <class S> struct HopperProduct {
         const Turns<TAKERS> turns{taker};
         if constexpr (S::RESIDENT > 0) Kept::await(0);
         u32 use = taker * slices();
+        GroupSums<S, S::COLUMNS> sums[BANDS];
+        EACH(BANDS) sums[e] = GroupSums<S, S::COLUMNS>::zeros();
         ROLLED for (int tile = first + taker * stride; tile < end; tile += TAKERS * stride) {
-            GroupSums<S, S::COLUMNS> sums[BANDS];
             if (tile != first) turns.take();
             EACH(BANDS) sums[e].pin();
             ROLLED for (int slice = 0; slice < slices(); ++slice, ++use) {

@@ -58,7 +58,7 @@ template <class S> struct QueryGradient {
             const QueryFacts facts[2] = {QueryFacts::of(step, batch, queries[0]), QueryFacts::of(step, batch, queries[1])};
             // A query past the end may take the quick way: its row is not stored.
             const bool moderate = __all_sync(WHOLE_WARP, facts[0].is_moderate() && facts[1].is_moderate());
-            Results results;
+            Results results = Results::zeros();
             results.pin();
             Own::await(deal);
             ROLLED for (int tile = 0; tile < sweep.count; ++tile, ++use) {

@@ -73,6 +73,10 @@ template <class S, int COLUMNS_> struct GroupSums {
 
     f32 value[2][OWN_COLUMNS];
 
+    // For sums that a loop carries, though its first product overwrites them. If they start undefined, assemblers
+    // before CUDA 12.9 define them among the products in flight, and then make each `wgmma` wait for the one before.
+    static DEVICE GroupSums zeros() { return {}; }
+
     static DEVICE int row(int i) { return threadIdx.x % GROUP_THREADS / 32 * 16 + 8 * i + own_quad(); }
     static DEVICE int column(int j) { return j / 2 * 8 + j % 2 + 2 * lane_in_quad(); }
 

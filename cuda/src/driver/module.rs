@@ -23,6 +23,8 @@ pub(crate) struct Function {
     module: sys::CUmodule,
     handle: sys::CUfunction,
     shared_bytes: u32,
+    /// As [`Image::is_serialised`] says.
+    pub is_serialised: bool,
 }
 
 // SAFETY: both handles belong to the context, not to a thread, and nothing changes them after `load`.
@@ -43,8 +45,13 @@ impl Function {
             None => load(&image.ptx),
             Some(result) => result,
         }?;
-        let mut function =
-            Self { context: context.clone(), module, handle: null_mut(), shared_bytes: shared_bytes as u32 };
+        let mut function = Self {
+            context: context.clone(),
+            module,
+            handle: null_mut(),
+            shared_bytes: shared_bytes as u32,
+            is_serialised: image.is_serialised(),
+        };
         let name = CString::new(name).unwrap_or_default();
         let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         // SAFETY: the module is loaded, and the name is terminated.

@@ -4,15 +4,17 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::Command;
 
-use einfuse_cuda::{Assembled, Input, Output, assemble};
+use einfuse_cuda::{Assembled, Engine, Input, Options, Output, assemble};
 use einfuse_plan::*;
 use einfuse_simulator::control::{count, set};
+use xxhash_rust::xxh3::xxh3_128;
 
 use super::attention::{alibi, soft_cap};
 use super::engine;
 use super::gradient::{constant_slope, gradient};
 use super::machine_code::hazard;
 use crate::attention::band;
+use crate::harness::options;
 use crate::sketch::Sketch;
 
 /// 32 heads of 128 by 128, whose results lie as their inputs do.
@@ -136,6 +138,29 @@ fn attention_on_heads_of_128_is_clean() {
 fn products_are_clean() {
     let product = crate::matmul::plain("m=?1024 n=768 k=768", Math::Bf16, ["mk", "nk", "mn"]);
     assert_clean([("per-head product".into(), per_head("?512")), ("product".into(), product)]);
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn a_serialised_kernel_is_reported_even_from_the_cache() {
+    let (cache, sketch) = (tempfile::tempdir().unwrap(), per_head("512"));
+    let reason = || {
+        let options = Options { cache: Some(cache.path().into()), ..options(132) };
+        set("ARCH", "sm_90");
+        let executable = Engine::with_options(options).unwrap().load(sketch.plan()).unwrap();
+        executable.implementations(&sketch.sizes).unwrap().remove(0).reason
+    };
+    assert!(!reason().contains("serialised"));
+
+    // An entry starts with its checksum, and ends with the assembler's report.
+    let complaint = b"wgmma.mma_async instructions are serialized";
+    for entry in std::fs::read_dir(cache.path().join("kernels")).unwrap() {
+        let path = entry.unwrap().path();
+        let file = std::fs::read(&path).unwrap();
+        let body = [&file[16..file.len() - complaint.len()], complaint].concat();
+        std::fs::write(path, [&xxh3_128(&body).to_le_bytes()[..], &body].concat()).unwrap();
+    }
+    assert!(reason().contains("NVRTC serialised its wgmma"));
 }
 
 #[test]
