@@ -245,7 +245,7 @@ impl Engine {
 impl Shared {
     /// The context must be current. The error says why there is none.
     pub fn cudnn(&self) -> Result<Arc<Cudnn>, String> {
-        self.cudnn.get_or_init(|| Cudnn::start(&self.context)).clone()
+        self.cudnn.get_or_init(|| Cudnn::start(&self.context, self.device.capability)).clone()
     }
 
     /// Gets kernels ready before their steps are loaded. The context must be current.

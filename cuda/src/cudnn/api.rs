@@ -123,7 +123,7 @@ fn gist(complaint: &str) -> Option<&str> {
 /// cuDNN's state on one device.
 pub(super) struct Handle {
     api: &'static Api,
-    context: Arc<Context>,
+    pub context: Arc<Context>,
     raw: Raw,
 }
 

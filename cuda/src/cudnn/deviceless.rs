@@ -34,7 +34,7 @@ pub fn consult_cudnn(plan: &Plan, sizes: &Sizes, capability: u32) -> Result<Vec<
             device.set_all(CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION, describe(capability).as_bytes())
         })
         .and_then(Descriptor::finalize);
-    let mut planner = Planner::new(api, Device::Described(device.map_err(Error::Cudnn)?));
+    let mut planner = Planner::new(api, Device::Described(device.map_err(Error::Cudnn)?), capability);
     let verdicts = spans(plan).filter_map(|span| {
         let (position, steps) = (span.start, &plan.steps[span]);
         let accepted = if let Some((product, conv)) = as_convolution(&steps[0]) {

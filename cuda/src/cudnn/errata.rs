@@ -1,28 +1,112 @@
-//! Engines that some versions of cuDNN offer, and that give wrong results. PyTorch passes over the same.
+//! Engines that some versions of cuDNN offer on some GPUs, and that are faulty there. PyTorch 2.16 passes over the
+//! same. A ban is no wider than the fault, since the next engine can be several times slower.
 
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 use super::graph::{Graph, Operation};
 
+type Version = (u32, u32);
+
+/// Each numbers its engines by itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kind {
+    Convolution,
+    FilterGradient,
+}
+
 struct Erratum {
+    kind: Kind,
     engine: i64,
     /// Rounded out to whole minor versions.
-    versions: RangeInclusive<(u32, u32)>,
+    versions: Range<Version>,
+    /// `None` for every GPU.
+    capability: Option<u32>,
     spatial_axes: RangeInclusive<usize>,
 }
 
-const CONVOLUTIONS: [Erratum; 3] = [
-    Erratum { engine: 23, versions: (9, 8)..=(9, 15), spatial_axes: 3..=3 },
-    Erratum { engine: 5, versions: (9, 23)..=(9, 24), spatial_axes: 2..=3 },
-    // Known only on sm_120.
-    Erratum { engine: 58, versions: (9, 23)..=(9, u32::MAX), spatial_axes: 2..=3 },
+const UNFIXED: Version = (u32::MAX, 0);
+
+const ERRATA: [Erratum; 4] = [
+    // Wrong results.
+    Erratum {
+        kind: Kind::Convolution,
+        engine: 23,
+        versions: (9, 8)..(9, 15),
+        capability: None,
+        spatial_axes: 3..=3,
+    },
+    // Results that differ from run to run.
+    Erratum {
+        kind: Kind::Convolution,
+        engine: 5,
+        versions: (9, 23)..(9, 24),
+        capability: Some(86),
+        spatial_axes: 2..=3,
+    },
+    // These two call a kernel of cuBLASLt that reads out of bounds.
+    Erratum {
+        kind: Kind::Convolution,
+        engine: 58,
+        versions: (9, 23)..UNFIXED,
+        capability: Some(120),
+        spatial_axes: 2..=3,
+    },
+    Erratum {
+        kind: Kind::FilterGradient,
+        engine: 63,
+        versions: (9, 23)..UNFIXED,
+        capability: Some(120),
+        spatial_axes: 2..=3,
+    },
 ];
 
-pub(super) fn is_faulty(engine: i64, graph: &Graph, version: (u32, u32)) -> bool {
-    let [Operation::Convolution { windows, .. }, ..] = &graph.operations[..] else { return false };
-    CONVOLUTIONS.iter().any(|erratum| {
-        erratum.engine == engine
+pub(super) fn is_faulty(engine: i64, graph: &Graph, version: Version, capability: u32) -> bool {
+    let (kind, windows) = match &graph.operations[..] {
+        [Operation::Convolution { windows, .. }, ..] => (Kind::Convolution, windows),
+        [Operation::FilterGradient { windows, .. }, ..] => (Kind::FilterGradient, windows),
+        _ => return false,
+    };
+    ERRATA.iter().any(|erratum| {
+        (erratum.kind, erratum.engine) == (kind, engine)
             && erratum.versions.contains(&version)
+            && erratum.capability.is_none_or(|only| only == capability)
             && erratum.spatial_axes.contains(&windows.strides.len())
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cudnn::graph::Windows;
+
+    #[test]
+    fn an_engine_is_banned_only_where_it_is_faulty() {
+        let windows = || Windows { strides: vec![1, 1], ..Windows::default() };
+        let [forward, backward] = [
+            Operation::Convolution { image: 0, filter: 1, sum: 2, windows: windows() },
+            Operation::FilterGradient { image: 0, result_grad: 1, sum: 2, windows: windows() },
+        ]
+        .map(|operation| Graph {
+            tensors: Vec::new(),
+            operations: vec![operation],
+            allows_tensor_cores: true,
+            is_compiled: false,
+        });
+        let banned_on = |engine, graph, version| {
+            Vec::from_iter(
+                [80, 86, 90, 120].into_iter().filter(|&gpu| is_faulty(engine, graph, version, gpu)),
+            )
+        };
+        assert_eq!(banned_on(5, &forward, (9, 23)), [86]);
+        assert_eq!(banned_on(58, &forward, (9, 28)), [120]);
+        assert_eq!(banned_on(63, &backward, (9, 23)), [120]);
+        for (engine, graph, version) in [
+            (5, &forward, (9, 24)),
+            (58, &forward, (9, 22)),
+            (63, &forward, (9, 23)),
+            (23, &forward, (9, 10)),
+        ] {
+            assert!(banned_on(engine, graph, version).is_empty(), "engine {engine}");
+        }
+    }
 }

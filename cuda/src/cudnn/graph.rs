@@ -11,6 +11,7 @@ pub(super) use cudarc::cudnn::sys::{cudnnPointwiseMode_t as Mode, cudnnReduceTen
 use einfuse_plan::DType;
 
 use super::api::{Api, Descriptor, Outcome};
+use crate::driver::Address;
 
 /// In bytes. The heuristics offer no engine for less.
 pub(super) const ALIGNMENT: usize = 16;
@@ -154,6 +155,26 @@ fn data_type(dtype: DType) -> Outcome<DataType> {
 }
 
 impl Graph {
+    /// Where a run finds each tensor. It points into the graph for the constants.
+    pub fn pack(
+        &self,
+        api: &'static Api,
+        on_device: impl Iterator<Item = (TensorId, Address)>,
+        workspace: Address,
+    ) -> Outcome<Descriptor> {
+        let by_value = self.tensors.iter().enumerate().filter_map(|(id, tensor)| match &tensor.storage {
+            Storage::Constant(value) => Some((id, std::ptr::from_ref(value) as Address)),
+            _ => None,
+        });
+        let (ids, pointers): (Vec<_>, Vec<_>) =
+            on_device.chain(by_value).map(|(id, at)| (id as i64, at)).unzip();
+        Descriptor::new(api, CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR)?
+            .set_all(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, &ids)?
+            .set_all(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, &pointers)?
+            .set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, workspace)?
+            .finalize()
+    }
+
     /// Enough to transpose every tensor, but not to write out an image's patches or attention's scores.
     pub fn most_workspace_bytes(&self) -> usize {
         let on_device = self.tensors.iter().filter(|tensor| tensor.storage == Storage::Device);

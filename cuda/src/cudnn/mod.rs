@@ -10,6 +10,7 @@ mod deviceless;
 mod errata;
 mod graph;
 mod planner;
+mod probe;
 mod route;
 mod step;
 
@@ -37,10 +38,10 @@ pub(crate) struct Cudnn {
 
 impl Cudnn {
     /// The context must be current. The error says why steps must do without.
-    pub fn start(context: &Arc<Context>) -> Outcome<Arc<Self>> {
+    pub fn start(context: &Arc<Context>, capability: u32) -> Outcome<Arc<Self>> {
         let api = Api::get(Some(context.driver)).map_err(|error| error.to_string())?;
         let handle = || Handle::new(api, context).map_err(|reason| format!("cuDNN did not start: {reason}"));
-        let planner = Mutex::new(Planner::new(api, Device::Present(handle()?)));
+        let planner = Mutex::new(Planner::new(api, Device::Present(handle()?), capability));
         Ok(Arc::new(Self { api, planner, runner: Mutex::new(handle()?) }))
     }
 

@@ -1,5 +1,7 @@
 //! Asks cuDNN's heuristics for an engine that keeps a graph's meaning, and remembers the answers.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use cudarc::cudnn::sys::cudnnBackendAttributeName_t::*;
@@ -7,10 +9,11 @@ use cudarc::cudnn::sys::cudnnBackendBehaviorNote_t::{self as Behaviour, *};
 use cudarc::cudnn::sys::cudnnBackendDescriptorType_t::*;
 use cudarc::cudnn::sys::cudnnBackendHeurMode_t::{CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK};
 use cudarc::cudnn::sys::cudnnBackendNumericalNote_t::{self as Note, *};
+use einfuse_plan::DType;
 
 use super::api::{Api, Descriptor, Handle, Outcome};
-use super::errata;
 use super::graph::Graph;
+use super::{errata, probe};
 use crate::recent::Recent;
 
 const KEPT_PLANS: usize = 1024;
@@ -39,6 +42,9 @@ pub(super) struct Planner {
     /// Refusals too.
     plans: Recent<(Graph, usize), Outcome<Arc<ExecutionPlan>>>,
     device: Device,
+    capability: u32,
+    /// Whether an engine's ReLU keeps a NaN, by the engine, its operands' type, and whether it compiles its kernels.
+    keeps_nans: HashMap<(i64, DType, bool), bool>,
 }
 
 pub(super) struct ExecutionPlan {
@@ -51,8 +57,8 @@ pub(super) struct ExecutionPlan {
 }
 
 impl Planner {
-    pub fn new(api: &'static Api, device: Device) -> Self {
-        Self { api, plans: Recent::new(KEPT_PLANS), device }
+    pub fn new(api: &'static Api, device: Device, capability: u32) -> Self {
+        Self { api, plans: Recent::new(KEPT_PLANS), device, capability, keeps_nans: HashMap::new() }
     }
 
     /// `rank` is how many of the offers that suit the graph to pass over.
@@ -66,7 +72,7 @@ impl Planner {
         plan
     }
 
-    fn build(&self, graph: &Graph, mut to_pass: usize) -> Outcome<ExecutionPlan> {
+    fn build(&mut self, graph: &Graph, mut to_pass: usize) -> Outcome<ExecutionPlan> {
         let (api, mut parts) = (self.api, Vec::new());
         // An old complaint must not pass for this graph's.
         api.take_complaint();
@@ -98,11 +104,11 @@ impl Planner {
             }
             for offer in offers {
                 match self.build_from(offer, graph, &mut to_pass) {
-                    Ok(Some(mut plan)) if plan.workspace_bytes <= graph.most_workspace_bytes() => {
+                    Ok(Some(mut plan)) => {
                         plan.parts.extend([heuristics, whole].into_iter().chain(operations).chain(parts));
                         return Ok(plan);
                     }
-                    Ok(_) => {}
+                    Ok(None) => {}
                     Err(failure) => failures.push(failure),
                 }
                 if failures.len() == MOST_TRIES {
@@ -116,7 +122,7 @@ impl Planner {
 
     /// `None` if the offer's engine does not suit the graph, or is one of those `to_pass` over.
     fn build_from(
-        &self,
+        &mut self,
         offer: Descriptor,
         graph: &Graph,
         to_pass: &mut usize,
@@ -128,10 +134,12 @@ impl Planner {
         let behaves = |note: Behaviour| behaviour.contains(&(note as u32));
         let index = engine.integer(CUDNN_ATTR_ENGINE_GLOBAL_INDEX)?;
         let uses_tensor_cores = has(CUDNN_NUMERICAL_NOTE_TENSOR_CORE);
+        let relu = probe::has_relu(graph).then(|| (index, graph.tensors[0].dtype, graph.is_compiled));
         if UNWANTED.into_iter().any(has)
+            || relu.is_some_and(|relu| self.keeps_nans.get(&relu) == Some(&false))
             || (uses_tensor_cores && !graph.allows_tensor_cores)
             || behaves(CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION) != graph.is_compiled
-            || errata::is_faulty(index, graph, self.api.version)
+            || errata::is_faulty(index, graph, self.api.version, self.capability)
             || (behaves(CUDNN_BEHAVIOR_NOTE_CUBLASLT_DEPENDENCY) && !self.api.opens_cublaslt())
         {
             return Ok(None);
@@ -146,12 +154,22 @@ impl Planner {
             Device::Described(device) => descriptor.set(CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP, device)?,
         };
         let descriptor = descriptor.set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, &offer)?.finalize()?;
-        Ok(Some(ExecutionPlan {
+        let plan = ExecutionPlan {
             engine: index,
             uses_tensor_cores,
             workspace_bytes: descriptor.integer(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE)? as usize,
             descriptor,
             parts: vec![offer, engine],
-        }))
+        };
+        if plan.workspace_bytes > graph.most_workspace_bytes() {
+            return Ok(None);
+        }
+        if let (Some(relu), Device::Present(handle)) = (relu, &self.device)
+            && let Entry::Vacant(untried) = self.keeps_nans.entry(relu)
+            && !*untried.insert(probe::keeps_nans(self.api, handle, graph, &plan)?)
+        {
+            return Ok(None);
+        }
+        Ok(Some(plan))
     }
 }

@@ -2,13 +2,10 @@
 
 use std::sync::Arc;
 
-use cudarc::cudnn::sys::cudnnBackendAttributeName_t::*;
-use cudarc::cudnn::sys::cudnnBackendDescriptorType_t::CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR;
 use einfuse_plan::{ARENA_ALIGNMENT, Place, Plan, Sizes};
 
 use super::Cudnn;
-use super::api::{Descriptor, Outcome};
-use super::graph::Storage;
+use super::api::Outcome;
 use super::route::{Accepted, Frame, Route};
 use crate::call::{Addresses, Bind, Call, Implementation, LoadedStep, Remarked, Resources};
 use crate::driver::{Address, Allocation, Stream};
@@ -190,18 +187,8 @@ impl LibraryCall {
     /// As for [`Call::enqueue`], with addresses from [`extend`](Self::extend).
     unsafe fn execute(&self, stream: &Stream, addresses: &Addresses) -> Outcome {
         let places = self.route.frame().places.iter().enumerate();
-        let on_device = places.map(|(place, &(id, ..))| (id as i64, self.address(place, addresses)));
-        let tensors = self.accepted.graph.tensors.iter().enumerate();
-        let by_value = tensors.filter_map(|(id, tensor)| match &tensor.storage {
-            Storage::Constant(value) => Some((id as i64, std::ptr::from_ref(value) as Address)),
-            _ => None,
-        });
-        let (ids, pointers): (Vec<_>, Vec<_>) = on_device.chain(by_value).unzip();
-        let pack = Descriptor::new(self.cudnn.api, CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR)?
-            .set_all(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, &ids)?
-            .set_all(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, &pointers)?
-            .set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, addresses.workspace)?
-            .finalize()?;
+        let on_device = places.map(|(place, &(id, ..))| (id, self.address(place, addresses)));
+        let pack = self.accepted.graph.pack(self.cudnn.api, on_device, addresses.workspace)?;
         // SAFETY: each tensor's strides were read from where it lies, and the caller vouches for memory.
         unsafe { lock(&self.cudnn.runner).execute(stream, &self.accepted.plan.descriptor, &pack) }
     }

@@ -81,8 +81,13 @@ impl Stream {
     }
 
     pub fn zero(&self, memory: &Allocation) -> Result<()> {
+        self.set_all(memory, 0)
+    }
+
+    /// Sets every byte of an allocation, and waits.
+    pub fn set_all(&self, memory: &Allocation, byte: u8) -> Result<()> {
         // SAFETY: the range is the allocation's, which is never less than a byte.
-        unsafe { self.fill_with_zeros(memory.address, memory.bytes.max(1))? };
+        unsafe { call!(cuMemsetD8Async(memory.address, byte, memory.bytes.max(1), self.handle))? };
         self.synchronize()
     }
 

@@ -160,8 +160,12 @@ pub fn compute(engine: &Engine, operation: &Operation, values: &Values) -> Vec<f
         }
         Operation::Pointwise(Pointwise { function, x, b, condition, scales, .. }) => {
             let operands = [x, b.as_ref().unwrap_or(x), condition.as_ref().unwrap_or(x)].map(of);
+            // cuDNN does not promise that a ReLU keeps a NaN.
+            let is_lossy =
+                *function == Function::Relu && crate::settings::get("CUDNN").as_deref() == Some("lossy");
             let result = |point| {
                 let [x, b, condition] = operands.map(|(values, shape)| values[position(shape, point)]);
+                let x = if is_lossy && x.is_nan() { 0.0 } else { x };
                 function.apply([scales[0] * x, scales[1] * b, condition], point)
             };
             points(y_shape).map(result).collect()

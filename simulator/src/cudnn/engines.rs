@@ -51,11 +51,11 @@ impl Engine {
 
 pub fn offer(graph: &Arc<Graph>) -> Result<Offer> {
     let may_compile = match settings::get("CUDNN").as_deref() {
-        None | Some("all") => true,
+        None | Some("all" | "lossy") => true,
         Some("precompiled") => false,
         Some("none") => return Ok(Err("EINFUSE_SIMULATOR_CUDNN is none")),
         Some(other) => {
-            fail!(InvalidValue, "EINFUSE_SIMULATOR_CUDNN is `{other}`; use all, precompiled or none")
+            fail!(InvalidValue, "EINFUSE_SIMULATOR_CUDNN is `{other}`; use all, lossy, precompiled or none")
         }
     };
     let engine = |index, operands, rounds_sums, is_compiled| Engine {

@@ -51,7 +51,9 @@ fn every_spelling_of_a_convolution_is_accepted() {
 #[ignore = "needs cuDNN"]
 fn both_gradients_of_a_convolution_are_accepted() {
     for layer in layers::trained() {
-        assert_eq!(routes(&layer.differentiate().plan, &sizes(3), 90).len(), 3, "{layer:?}");
+        let plan = layer.differentiate().plan;
+        let products = plan.steps.iter().filter(|step| step.math().is_some()).count();
+        assert!(products >= 3 && routes(&plan, &sizes(3), 90).len() == products, "{layer:?}");
     }
 }
 

@@ -225,7 +225,7 @@ pub fn compiled() -> Vec<Layer> {
     vec![
         Layer { finish: Finish::Silu, ..half() },
         Layer { finish: Finish::Gelu, dtype: DType::Bf16, ..half() },
-        Layer { finish: Finish::TwoOutputs, ..half() },
+        Layer { finish: Finish::TwoOutputs, ..single(Math::Tf32) },
         Layer { finish: Finish::Silu, ..single(Math::Tf32) },
     ]
 }

@@ -93,7 +93,10 @@ fn both_gradients_run_on_cudnn_or_else_on_our_kernel() {
             let all = executable.implementations(&sizes(3)).unwrap().into_iter().zip(&compiled.plan.steps);
             let ran: Vec<_> =
                 all.filter(|(_, step)| step.kind() == "conv_backward").map(|(ran, _)| ran).collect();
-            assert!(ran.iter().map(|ran| ran.name == "cudnn").eq([is_taken; 2]), "{layer:?}: {ran:#?}");
+            assert!(
+                ran.len() >= 2 && ran.iter().all(|ran| (ran.name == "cudnn") == is_taken),
+                "{layer:?}: {ran:#?}"
+            );
             try_run(&compiled, &executable, &sizes(3), tolerance(layer.math())).unwrap();
         }
     }
@@ -142,6 +145,27 @@ fn a_result_that_is_kept_in_f32_does_not_overflow_in_f16() {
         let executable = engine(engines).load(compiled.plan.clone()).unwrap();
         assert_eq!(choices(&executable, &sizes(3))[0].name, "cudnn");
         try_run(&compiled, &executable, &sizes(3), tolerance(Math::F16)).unwrap();
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn a_relu_is_left_to_cudnn_only_if_it_keeps_a_nan() {
+    let compiled = compile(None, |b| {
+        let x = b.input("x".into(), DType::F16, &[2, 8, 4, 4].map(Dim::new))?;
+        let w = b.constant(&random(DType::F16, 8 * 8 * 9, 1).reshaped(vec![8, 8, 3, 3]).unwrap());
+        let y = b.conv(&x, &w, 1, &[axis(1, 1, (1, 1)); 2])?;
+        let y = b.with_scalar(Func::Max, &y, 0.0)?;
+        b.output("y".into(), &y);
+        Ok(())
+    });
+    let nans = [Tensor::from_scalars(DType::F16, vec![Scalar::Float(f64::NAN); 2 * 8 * 4 * 4])];
+    for (engines, is_fused) in [("all", true), ("lossy", false)] {
+        let executable = engine(engines).load(compiled.plan.clone()).unwrap();
+        let choice = choices(&executable, &sizes(3)).remove(0);
+        assert!(choice.name == "cudnn" && choice.reason.contains("same call") == is_fused, "{choice}");
+        let outputs = crate::harness::run(&executable, &sizes(3), &nans).unwrap();
+        assert!(outputs[0].scalars().all(|value| value.to_f64().is_nan()), "{choice}");
     }
 }
 
