@@ -78,8 +78,8 @@ template <int THREADS, class T, class Fold> DEVICE T across_y(T value, int team,
     return value;
 }
 
-// Folds a value into memory that other threads may be folding into. There is no atomic on single bytes, so a
-// kernel that folds into those runs on one thread.
+// Folds a value into memory that other threads may be folding into. There is no atomic on single bytes, so
+// those are left to scatter.cuh, which gives each address one thread.
 template <class Stored, class T, class Fold> DEVICE void fold_into(Stored* to, T value, Fold fold) {
     using Word = Bits<sizeof(Stored)>;
     if constexpr (sizeof(Stored) == 1) {

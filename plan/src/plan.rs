@@ -28,6 +28,8 @@ impl fmt::Display for Target {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Plan {
     pub target: Target,
+    /// Whether every run must give the same bits, with a scatter's updates landing in the order of its points.
+    pub is_deterministic: bool,
     /// The dimensions that lengths may mention, each at least 1.
     pub dims: Vec<Symbol>,
     pub guards: Vec<Guard>,

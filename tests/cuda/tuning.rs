@@ -53,10 +53,16 @@ fn preparing_tunes_and_running_does_not() {
     assert_eq!((after.plans_made, after.kernels_compiled), (1, before.kernels_compiled));
 
     // Only when it is asked for does cuDNN's one call for all the gradients run against our two.
-    let session = Session::with_options(&model, &options.cudnn(Cudnn::All)).unwrap();
+    let options = options.cudnn(Cudnn::All);
+    let session = Session::with_options(&model, &options).unwrap();
     session.prepare(&shapes(12)).unwrap();
     let last = session.kernel_choices(&shapes(12)).unwrap().pop().unwrap();
     assert!(last.name == "cudnn" && last.reason.ends_with(", as untuned"), "{last:?}");
+
+    // Its atomics rule it out of a deterministic session, whatever tuning chose for another.
+    let session = Session::with_options(&model, &options.deterministic(true)).unwrap();
+    session.prepare(&shapes(12)).unwrap();
+    assert_eq!(session.kernel_choices(&shapes(12)).unwrap().pop().unwrap().name, "flash_attention_dkv");
 }
 
 #[test]

@@ -48,6 +48,7 @@ impl Lowering<'_> {
         };
         Plan {
             target: self.options.target,
+            is_deterministic: self.options.deterministic,
             dims: graph.dims.clone(),
             guards: graph.facts.guards().to_vec(),
             inputs: ports(&graph.inputs, 0),

@@ -27,6 +27,7 @@ impl Case {
     pub fn new(seed: u64) -> Self {
         let plan = Plan {
             target: Target::Cpu,
+            is_deterministic: false,
             dims: vec![],
             guards: vec![],
             inputs: vec![],

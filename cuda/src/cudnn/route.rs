@@ -70,7 +70,7 @@ pub(super) fn load(from: Operand) -> Op {
 
 pub(super) fn without_steps(target: Target, buffers: Vec<Buffer>) -> Plan {
     let (dims, guards, inputs, outputs, steps) = Default::default();
-    Plan { target, dims, guards, inputs, outputs, buffers, steps }
+    Plan { target, is_deterministic: false, dims, guards, inputs, outputs, buffers, steps }
 }
 
 /// A route that cuDNN has accepted at some sizes.

@@ -15,6 +15,7 @@ mod repack;
 mod row;
 mod scalar;
 mod scan;
+mod scatter;
 mod transpose;
 mod writer;
 
@@ -52,6 +53,7 @@ pub(crate) const HEADERS: &[(&str, &str)] = headers![
     "probability.cuh",
     "product.cuh",
     "scan.cuh",
+    "scatter.cuh",
     "softmax.cuh",
     "split.cuh",
     "tile.cuh",
@@ -167,6 +169,9 @@ fn portable(plan: &Plan, step: &Step, hardware: &Hardware) -> Kernels {
     let scope = Scope::new(plan, &step.extents);
     match &step.kernel {
         Kernel::Loop(kernel) if !kernel.columns.is_empty() => row::kernels(&scope, kernel, hardware, "row"),
+        Kernel::Loop(kernel) if scatter::suits(&scope, kernel, plan.is_deterministic) => {
+            scatter::kernels(&scope, kernel, hardware)
+        }
         Kernel::Loop(kernel) => pointwise::kernels(&scope, kernel),
         Kernel::Scan(kernel) => scan::kernels(&scope, kernel),
         Kernel::Matmul(kernel) if direct::suits(&scope, kernel) => direct::kernels(scope, kernel, hardware),

@@ -13,9 +13,6 @@ pub(super) fn kernels(scope: &Scope, kernel: &Loop) -> Kernels {
     let program = &kernel.program;
     let scatters = program.stores.iter().any(|store| !store.lookups.is_empty());
     let name = if scatters { "scatter" } else { "pointwise" };
-    // See `fold_into`.
-    let serial =
-        program.stores.iter().any(|store| store.combine.is_some() && scope.dtype(store.buffer).size() == 1);
     let axes = match program.stores.first() {
         Some(store) if !scatters => ordered_by(&kernel.rows, &store.index),
         _ => kernel.rows.clone(),
@@ -24,7 +21,6 @@ pub(super) fn kernels(scope: &Scope, kernel: &Loop) -> Kernels {
         return transpose::kernels(scope, program, &axes, read);
     }
     let run = match axes[..] {
-        _ if serial => Run::SINGLE,
         // Only the last run of a single axis can be cut short, so its extent need not divide.
         [axis] => Run::new(axis, best_run_length(scope, program, axis)),
         _ => best_run(scope, program, &axes),
@@ -44,12 +40,8 @@ pub(super) fn kernels(scope: &Scope, kernel: &Loop) -> Kernels {
     }
     out.line("DEVICE void run() const {");
     emit!(out, "const {position} points = {};", out.dim(&points));
-    if serial {
-        emit!(out, "for ({position} point = 0; point < points; ++point) whole_run(point);");
-    } else {
-        emit!(out, "{position} point = ({position}(blockIdx.x) * {THREADS} + threadIdx.x) * {length};");
-        emit!(out, "if (point + {length} <= points) whole_run(point);");
-    }
+    emit!(out, "{position} point = ({position}(blockIdx.x) * {THREADS} + threadIdx.x) * {length};");
+    emit!(out, "if (point + {length} <= points) whole_run(point);");
     if ragged {
         out.line("else ROLLED for (; point < points; ++point) one_point(point);");
     }
@@ -59,12 +51,8 @@ pub(super) fn kernels(scope: &Scope, kernel: &Loop) -> Kernels {
         out.finish(Entry { name, headers, call: "step.run()", launch_bounds: (THREADS, 1), shared_bytes: 0 });
 
     let schedule = move |sizes: &_| {
-        let (blocks, threads, reason) = if serial {
-            (1, 1, "one thread, since single bytes have no atomic".into())
-        } else {
-            (tiles(points.eval(sizes), THREADS * length), THREADS as u32, format!("runs of {length}"))
-        };
-        Schedule::single(name, reason, Launch { source: 0, blocks, threads: [threads, 1] })
+        let (blocks, threads) = (tiles(points.eval(sizes), THREADS * length), [THREADS as u32, 1]);
+        Schedule::single(name, format!("runs of {length}"), Launch { source: 0, blocks, threads })
     };
     Kernels { sources: vec![source], limits: Vec::new(), schedule: Box::new(schedule) }
 }

@@ -39,11 +39,11 @@ pub(super) fn accesses(program: &Program) -> impl Iterator<Item = Access<'_>> {
 }
 
 impl<'a> Access<'a> {
-    fn of_store(store: &'a Store) -> Self {
+    pub fn of_store(store: &'a Store) -> Self {
         Self { buffer: store.buffer, index: &store.index, bounds: &[], lookups: &store.lookups }
     }
 
-    fn width(&self, axis: Axis, most: usize) -> usize {
+    pub fn width(&self, axis: Axis, most: usize) -> usize {
         let most = super::index::common_factor(most, self.lookups.iter().map(|lookup| &lookup.stride));
         access_width(self.index, self.bounds, axis, most)
     }
@@ -78,8 +78,12 @@ impl<'a> Printer<'a> {
 
     /// Prints every value and store.
     pub fn all(&self, out: &mut Writer) {
-        (0..self.program.insts.len()).for_each(|reg| self.value(out, reg));
+        self.values(out);
         self.program.stores.iter().for_each(|store| self.store(out, store));
+    }
+
+    pub fn values(&self, out: &mut Writer) {
+        (0..self.program.insts.len()).for_each(|reg| self.value(out, reg));
     }
 
     pub fn name(&self, reg: Reg) -> String {
@@ -190,6 +194,13 @@ impl<'a> Printer<'a> {
                 }
             };
             condition.map_or(String::new(), |condition| format!("if ({condition}) ")) + &statement
+        });
+    }
+
+    /// Returns the element at which a store's run starts, or -1 if it is out of range.
+    pub fn return_address(&self, out: &mut Writer, store: &Store) {
+        self.at_address(out, &Access::of_store(store), false, |index, condition| {
+            format!("return {} ? {index} : -1;", condition.unwrap_or("true"))
         });
     }
 

@@ -39,6 +39,7 @@ pub(super) fn repack(scope: &mut Scope, operand: &Operand, order: &[Axis], dtype
     let packed = |place| Buffer { name: "packed".into(), dtype, len: len.clone(), place };
     let recipe = Plan {
         target: Target::Cpu,
+        is_deterministic: false,
         dims: Vec::new(),
         guards: Vec::new(),
         inputs: Vec::new(),

@@ -40,9 +40,11 @@ impl Specimen {
             place: Place::Arena,
         };
         let buffers: Vec<_> = originals().map(blank).collect();
-        let key = xxh3_128(format!("{steps:?} {buffers:?} {is_weight:?}").as_bytes());
+        // Only attention's gradients have a candidate that a deterministic plan may not take.
+        let is_deterministic = plan.is_deterministic && matches!(steps[0].kernel, Kernel::AttentionGrad(_));
+        let key = xxh3_128(format!("{steps:?} {buffers:?} {is_weight:?} {is_deterministic}").as_bytes());
         let (target, dims, (guards, inputs, outputs)) = (plan.target, plan.dims.clone(), Default::default());
-        let blank = Plan { target, dims, guards, inputs, outputs, buffers, steps };
+        let blank = Plan { target, is_deterministic, dims, guards, inputs, outputs, buffers, steps };
         Some(Self { key, math, blank, is_weight })
     }
 

@@ -323,7 +323,8 @@ fn a_deterministic_scatter_gives_the_bits_of_the_cpu() {
         let (mut copy, mut p) = (Program::default(), Program::default());
         let (old, new) = (s.input(DType::F32, "tc"), s.input(DType::F32, "rc"));
         let positions = s.input_of(DType::I64, by, |at| Scalar::Int((at * at % 17) as i64 - 9));
-        let (old, new, position) = (s.load(&mut copy, &old), s.load(&mut p, &new), s.load(&mut p, &positions));
+        let (old, new, position) =
+            (s.load(&mut copy, &old), s.load(&mut p, &new), s.load(&mut p, &positions));
         for combine in [Some(Reduction::Sum), None] {
             s.emit(&mut copy, old, DType::F32, "tc");
             let lookups = vec![Lookup { position, extent: s.extent("t"), stride: s.extent("c") }];

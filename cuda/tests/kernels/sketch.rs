@@ -137,6 +137,7 @@ impl Sketch {
     pub fn plan(&self) -> Arc<Plan> {
         Arc::new(Plan {
             target: Target::Cuda(80),
+            is_deterministic: false,
             dims: self.sizes.iter().map(|(name, _)| name).collect(),
             guards: Vec::new(),
             inputs: self.inputs.clone(),

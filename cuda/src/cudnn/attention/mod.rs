@@ -51,8 +51,9 @@ impl Shared {
     ///
     /// The last step does all the work, so that two steps cannot disagree on whether cuDNN has taken it.
     pub fn attention(&self, plan: &Plan, steps: &[Step], rank: usize) -> Outcome<Vec<Generated>> {
-        if matches!(steps[0].kernel, Kernel::AttentionGrad(_)) && !self.offers_attention {
-            return Err("cuDNN's gradients differ from run to run, so they must be asked for".into());
+        let may_differ = self.offers_attention && !plan.is_deterministic;
+        if matches!(steps[0].kernel, Kernel::AttentionGrad(_)) && !may_differ {
+            return Err("cuDNN's gradients differ from run to run".into());
         }
         let route = route(plan, steps, self.cudnn()?.api.version).map_err(declined)?;
         let own =
