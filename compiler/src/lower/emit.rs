@@ -39,7 +39,11 @@ impl Emitter<'_, '_> {
             .find(|held| held.node == id && self.group.space.equal(&held.index, index));
         let reg = match (held, self.storage[id]) {
             (Some(held), _) => held.reg,
-            (None, Storage::Inline) => self.compute(id, &key.1)?,
+            (None, Storage::Inline) => self.compute(id, &key.1).map_err(|refusal| match refusal {
+                // Storing the sum takes one step, where storing its padded terms would take one each.
+                Refusal::MustStore(term) if self.is_in_padded_sum(term, id) => Refusal::MustStore(id),
+                _ => refusal,
+            })?,
             (None, _) => {
                 self.group.loads.push(key.clone());
                 self.load(Operand::new(id, key.1.clone()), Vec::new(), None)?
@@ -52,6 +56,15 @@ impl Emitter<'_, '_> {
         };
         self.emitted.insert(key, reg);
         Ok(reg)
+    }
+
+    fn is_in_padded_sum(&self, term: NodeId, sum: NodeId) -> bool {
+        let is_padded = |&term: &NodeId| {
+            self.storage[term] == Storage::Inline
+                && matches!(&self.graph[term].op, Op::View(view) if view.is_padded())
+        };
+        let terms = &self.graph[sum].args;
+        self.graph[sum].op == Op::Map(Func::Add) && terms.contains(&term) && terms.iter().any(is_padded)
     }
 
     /// The element of a pointwise node, from its operands.

@@ -75,23 +75,21 @@ fn conv_transpose(c: &mut Call) -> Result<Value> {
     }
     let mut y = sum.ok_or_else(|| Error::Invalid("the filter has no taps".into()))?;
 
-    // From [image, group, phases…, channel, positions…] to [image, (group, channel), (position, phase)…].
+    // Channels stay last in memory, as a convolution leaves them.
     let count = axes.len();
-    let pixels = (0..count).flat_map(|n| [count + 3 + n, 2 + n]);
-    y = c.transpose(&y, &[0, 1, count + 2].into_iter().chain(pixels).collect::<Vec<_>>())?;
     for axis in 1..count + 2 {
         y = c.merge(&y, axis)?;
     }
-
-    let mut amounts = vec![(Dim::ZERO, Dim::ZERO); 2];
+    let mut amounts = vec![(Dim::ZERO, Dim::ZERO); count + 2];
     for (n, (skipped, length)) in output_windows(c, x, w, &axes)?.into_iter().enumerate() {
-        amounts.push((Dim::new(-skipped), length + skipped - &y.shape[n + 2]));
+        amounts[1 + n] = (Dim::new(-skipped), length + skipped - &y.shape[1 + n]);
     }
     y = c.pad(&y, &amounts, Scalar::of(y.dtype, 0.0))?;
+    y = c.transpose(&y, &[0, count + 1].into_iter().chain(1..=count).collect::<Vec<_>>())?;
     add_bias(c, y, 2)
 }
 
-/// Some phases of a transposed convolution, and zeros for the rest: `[image, group, phases…, channel, positions…]`.
+/// Some phases of a transposed convolution, and zeros for the rest: `[image, (position, phase)…, group, channel]`.
 fn convolve_phases(
     c: &mut Call,
     [x, w]: [&Value; 2],
@@ -114,13 +112,15 @@ fn convolve_phases(
         let margin = c.pin(&(reach(axis, &w.shape[2 + n]) - 1))? / axis.stride;
         let padding = (phases.reach(), margin - phases.delay);
         moves.push(ConvAxis { stride: 1, dilation: phases.dilation, padding });
-        gaps[2 + n] = (Dim::new(phases.range.start), Dim::new(axis.stride - phases.range.end));
+        gaps[2 + 2 * n] = (Dim::new(phases.range.start), Dim::new(axis.stride - phases.range.end));
     }
     let filter = c.reindex(&grouped, &shape, &coordinates, None)?;
     let (outputs, rest) = shape.split_at(count + 2);
     let filter = c.reshape(&filter, &[&[outputs.iter().product()], rest].concat())?;
     let y = c.conv(x, &filter, groups, &moves)?;
     let y = c.reshape(&y, &[&y.shape[..1], outputs, &y.shape[2..]].concat())?;
+    let pixels = (0..count).flat_map(|n| [count + 3 + n, 2 + n]);
+    let y = c.transpose(&y, &[0].into_iter().chain(pixels).chain([1, count + 2]).collect::<Vec<_>>())?;
     c.pad(&y, &gaps, Scalar::of(y.dtype, 0.0))
 }
 

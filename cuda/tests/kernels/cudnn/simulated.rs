@@ -59,6 +59,8 @@ fn each_layer_takes_its_route_and_keeps_its_meaning() {
 fn other_epilogues_are_compiled_into_the_call_unless_the_shape_varies() {
     let engine = engine("all");
     for layer in layers::compiled() {
+        // The first load may try the engine's ReLU on a NaN.
+        engine.load(layer.compile().plan).unwrap();
         let launches = control::count("launches");
         let (choice, _) = check(&engine, &layer);
         assert!(choice.ends_with("compiled into the same call"), "{layer:?}: {choice}");
