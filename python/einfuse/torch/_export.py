@@ -34,7 +34,6 @@ class Exporter:
     ) -> None:
         """`tensors` has the outer graph's node for each fake's identity, and gains those that are exported."""
         self._trace, self._outer, self._tensors, self._attach = trace, outer, tensors, attach
-        self._inputs = {id(base.tensor): base for base in trace.contents if base.is_input}
         # By the name of a value: the tensor that it is, and the outer graph's node once a segment has given it.
         self._found: dict[str, Base | View] = {}
         self._results: dict[str, fx.Node] = {}
@@ -69,7 +68,7 @@ class Exporter:
 
     def _relied_on(self, stages: Sequence[Stage]) -> list[dict[str, set[int]]]:
         """For each differentiable output of each stage, the memory that eager code needs for any gradient of it."""
-        histories = [base.history for base in self._inputs.values()]
+        histories = [base.history for base in self._trace.inputs.values()]
         relied: dict[str, set[int]] = {}
         for stage in reversed(stages):
             for name, sources in stage.ancestors(passes_gradients=True).items():
@@ -140,7 +139,7 @@ class Exporter:
             if given.value.rank:
                 return self._outer.call_function(torch.empty, ([number, 0],), options)
             return self._outer.call_function(torch.full, ([], number), options)
-        found = self._inputs[id(given.origin)] if given else self._found.get(name)
+        found = self._trace.inputs[name] if given else self._found.get(name)
         if found is None:
             return self._results[name]
         node = self._result(found) if isinstance(found, Base) and not given else self._node(found)

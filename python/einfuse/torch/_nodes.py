@@ -13,7 +13,7 @@ from torch._guards import detect_fake_mode
 from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_leaves
 
-from ._operators.substitutes import SUBSTITUTES
+from ._operators.substitutes import SUBSTITUTES, blends_bytes
 from ._symbols import SYMBOLIC, Symbols
 
 # Their effect is already in the operators that the trace sees, or they only check lengths.
@@ -156,6 +156,8 @@ def why_opaque(node: fx.Node, values: Mapping[fx.Node, Any], symbols: Symbols) -
         return "an autograd.Function has a gradient of its own"
     if node.op == "call_module" or isinstance(node.target, torch._ops.HigherOrderOperator):
         return "it runs a graph of its own"
+    if blends_bytes(node.target, node.args, node.kwargs, node.meta.get("example_value")):
+        return "it interpolates in fixed point"
     for value in tree_leaves([node.meta.get("example_value"), *(values[each] for each in node.all_input_nodes)]):
         if isinstance(value, torch.ScriptObject | torch._library.fake_class_registry.FakeScriptObject):
             return "it works on an object that is not a tensor"
@@ -193,6 +195,20 @@ def has_memory(value: object) -> TypeGuard[torch.Tensor]:
 def memory_of(tensor: torch.Tensor) -> int:
     """A number that the tensor shares with its aliases."""
     return tensor.untyped_storage()._cdata
+
+
+def reshaped_in_place(graph: fx.Graph) -> set[int]:
+    """The identities of Dynamo's fakes whose shapes the graph changes. Dynamo keeps only the last shape."""
+    operators = (
+        (node, getattr(torch.ops.aten, name(node), None))
+        for node in graph.nodes
+        if node.op.startswith("call") and re.fullmatch("[a-z_]*[a-z]_", name(node))
+    )
+    return {
+        id(node.meta.get("example_value"))
+        for node, packet in operators
+        if packet and any(torch.Tag.inplace_view in getattr(packet, each).tags for each in packet.overloads())
+    }
 
 
 def memories(nodes: Iterable[fx.Node]) -> set[int]:

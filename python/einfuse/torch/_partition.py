@@ -90,6 +90,7 @@ class Partition:
         self.segments: list[Segment] = []
         # The memory of what the graph returns, in Dynamo's fakes.
         self._returned = _nodes.memories(module.graph.output_node().all_input_nodes)
+        self._reshaped = _nodes.reshaped_in_place(module.graph)
         # The memory that `.data` has been taken of.
         self._unversioned: set[int] = set()
         # Whether gradients were enabled before the node that is being visited.
@@ -191,10 +192,13 @@ class Partition:
         self._copies[node] = self._copy(node)
         example = node.meta.get("example_value")
         self._symbols.define(example, self._copies[node])
+        if result is _NOT_RUN:
+            self._check_examples([node])
         self._record(node, self._fresh(example) if result is _NOT_RUN else result)
 
     def _keep_checkpoint(self, node: fx.Node) -> None:
         """Compiles the region, and leaves PyTorch to run it again in the backward pass."""
+        self._check_examples(node.all_input_nodes)
         region = CompiledGraph(_nodes.attribute(node.args[0]), self._fall_back)
         self._keep(node, cuts=True)
         self._note_writes([self._values[node.args[1 + position]] for position in region.written])
@@ -202,6 +206,11 @@ class Partition:
         copy.op, copy.target, copy.kwargs = "call_method", "run_checkpointed", {}
         with self._outer.inserting_before(copy):
             copy.update_arg(0, self._attach(f"region_{node.name}", region))
+
+    def _check_examples(self, nodes: list[fx.Node]) -> None:
+        examples = filter(torch.is_tensor, tree_leaves([node.meta.get("example_value") for node in nodes]))
+        if not self._reshaped.isdisjoint(map(id, examples)):
+            raise Uncompilable("it changes in place the shape of a tensor that a graph within it takes or gives")
 
     def _note_writes(self, tensors: list[FakeTensor]) -> None:
         written = set(map(_nodes.memory_of, tensors))

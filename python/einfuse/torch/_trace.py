@@ -112,6 +112,8 @@ class Trace(TorchDispatchMode):
         super().__init__()
         self.graph = Graph(symbols)
         self.speller = Speller(self.graph)
+        # By name in the graph. One that a refused node read stays, since a length may be taken from it.
+        self.inputs: dict[str, Base] = {}
         self.tensors: ChainMap[int, Base | View] = ChainMap()
         self.contents: ChainMap[Base, Contents] = ChainMap()
         # Each with whether autograd's version counter saw a write.
@@ -230,7 +232,8 @@ class Trace(TorchDispatchMode):
             shape, order = tuple(tensor.shape), memory_order(tensor) or tuple(range(tensor.dim()))
             value = self.graph.input(name, tensor.dtype, [shape[axis] for axis in order], tensor, tensor.requires_grad)
             twin = self.speller.given(replace(value.permute(inverse(order)), shape=shape), tensor.fake_device)
-            self._add(Base(tensor, twin, shape, order, is_input=True, history=history(tensor)))
+            self.inputs[value.name] = Base(tensor, twin, shape, order, is_input=True, history=history(tensor))
+            self._add(self.inputs[value.name])
         return self.tensors[id(tensor)]
 
     def _define(self, tensor: FakeTensor, twin: torch.Tensor) -> None:
