@@ -99,6 +99,11 @@ CASES = {
         x.new_full((2,), 3), torch.ones_like(x), torch.zeros(2, 0), torch.arange(2, 11, 3), torch.arange(0, 1, 0.3),
         torch.eye(3), torch.linspace(0, 1, 5), torch.tensor([[1.5, 2], [3, 4]]), x.to(torch.int32), x.float(),
     ], X),
+    "evenly spaced positions": (lambda: [
+        torch.linspace(0, last, count, dtype=dtype).long()
+        for last, count in [(7, 1), (9, 2), (26, 23), (30, 46), (-62, 15), (100, 31)]
+        for dtype in [torch.float32, torch.int16]
+    ],),
     "views": (lambda x: [y * 2 for y in (
         x.view(12, 5), x.permute(2, 0, 1), x[1].t(), x.transpose(-1, 0), x[-1, 1:-1, ::2], x[:, None].squeeze(),
         x[:1].expand(3, 4, 5), x.unfold(2, 2, 3), x.diagonal(1, 0, 2), x.diagonal(-1), x[5:], *x.unbind(1),
@@ -231,6 +236,13 @@ def test_dividing_an_integer_by_zero_is_an_error(divide):
     with pytest.raises(RuntimeError, match="divided by zero"):
         run(WHOLE, WHOLE)
     assert torch.equal(run(WHOLE, WHOLE * 2 + 1), divide(WHOLE, WHOLE * 2 + 1))
+
+
+def test_blending_bytes_is_left_to_pytorch():
+    image = torch.randint(256, (1, 3, 9, 11), dtype=torch.uint8)
+    check(lambda x: F.interpolate(x, (20, 7)), image)
+    with pytest.warns(UserWarning, match="fixed point"):
+        check(lambda x: F.interpolate(x, (20, 7), mode="bilinear"), image, options={})
 
 
 def test_a_fill_that_overflows_is_left_for_pytorch_to_refuse():

@@ -53,6 +53,13 @@ def _interpolate(
     return F.interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
 
 
+def blends_bytes(function: Any, args: Sequence[Any], kwargs: Any, result: Any) -> bool:
+    """Eager code interpolates `uint8` in fixed point, which its expansion misses by one here and there."""
+    if function is not F.interpolate or result.dtype != torch.uint8:
+        return False
+    return (args[3] if args[3:] else kwargs.get("mode")) in ("bilinear", "bicubic")
+
+
 def _hinge(shortfall: Tensor, is_rival: Tensor) -> Tensor:
     """Eager code counts only a positive shortfall, so 0 passes no gradient, and NaN is passed over."""
     return shortfall.where(is_rival & (shortfall > 0), 0)
