@@ -89,7 +89,7 @@ fn any_tensor_can_be_an_output() {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, with_x(&["a = Neg(x)", "y = NonZero(a)"]).bytes()).unwrap();
     assert_refused(Model::open(&file), &["NonZero"]);
-    let part = Model::open_with(&file, Some(&["a".into()]), Default::default());
+    let part = Model::open_with(file.path(), Some(&["a".into()]), Default::default());
     assert_eq!(part.unwrap().signature().outputs, ["a".into()]);
 }
 
