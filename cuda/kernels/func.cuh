@@ -73,4 +73,7 @@ template <class T> DEVICE T shr(T a, T count) {
 
 template <class T> DEVICE T sigmoid(T a) { return 1 / (1 + exp(-a)); }
 
+// In f32, CUDA's misses some whole results: it makes 9.000001 of 1e9.
+template <class T> DEVICE T log10(T a) { return T(::log10(f64(a))); }
+
 }  // namespace op

@@ -41,6 +41,7 @@ pub(super) fn apply(func: Func, args: &[String]) -> String {
         Func::Round => call("rint"),
         Func::Neg
         | Func::Abs
+        | Func::Log10
         | Func::Sigmoid
         | Func::Add
         | Func::Sub
@@ -60,7 +61,6 @@ pub(super) fn apply(func: Func, args: &[String]) -> String {
         | Func::Log
         | Func::Log1p
         | Func::Log2
-        | Func::Log10
         | Func::Erf
         | Func::Sin
         | Func::Cos

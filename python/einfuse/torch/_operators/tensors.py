@@ -39,7 +39,7 @@ def _arange(c: Call, *bounds: Number, **options: Any) -> Value:
 @spells("linspace")
 def _linspace(c: Call, start: Operand, end: Operand, steps: Length, **options: Any) -> Value:
     """Each half counts from its own end, and rounds once. The last bit decides what `long()` makes of a point."""
-    first, last = (c.value(x).detach() for x in (start, end))
+    first, last = (c.value(c.checked(x)).detach() for x in (start, end))
     span = last.widen() - first.widen() if c.dtype.is_floating_point else last.to(torch.float64) - first
     gaps = torch.sym_max(steps - 1, 1)
     step, positions = (span / gaps).to(torch.float64), c.graph.arange(steps)
