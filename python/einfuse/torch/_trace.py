@@ -174,8 +174,8 @@ class Trace(TorchDispatchMode):
             raise Unsupported("it is part of an autograd.Function, which has a gradient of its own")
         if steps := views.steps(operator, args, results):
             parent = self._find(args[0])
-            if written and parent.base.is_input:
-                raise LeftToPyTorch("it changes the shape of an input")
+            if written and (parent.base.is_input or (parent.tensor.requires_grad and not torch.is_grad_enabled())):
+                raise LeftToPyTorch("it changes the shape of an input, or does so out of autograd's sight")
             for view, (step, arguments) in zip(results, steps, strict=True):
                 self._define_view(view, parent, step, arguments)
         elif operator is aten.as_strided_.default:
@@ -257,7 +257,8 @@ class Trace(TorchDispatchMode):
         if operator is aten.detach.default:
             self.tensors[id(view)] = View(view, twin, shape, parent, self._detach, (), is_inert=False)
         else:
-            is_inert = not torch.is_grad_enabled() or (isinstance(parent, View) and parent.is_inert)
+            is_unrecorded = not torch.is_grad_enabled() and view is not parent.tensor
+            is_inert = is_unrecorded or (isinstance(parent, View) and parent.is_inert)
             self.tensors[id(view)] = View(view, twin, shape, parent, operator, arguments, is_inert)
 
     def _contents(self, base: Base) -> Contents:
