@@ -4,7 +4,7 @@ mod command_line;
 #[path = "../common/mod.rs"]
 mod common;
 mod files;
-#[path = "../../fuzz/src/lib.rs"]
+#[path = "../fuzz/src/lib.rs"]
 mod fuzz;
 mod fuzzing;
 mod gradients;

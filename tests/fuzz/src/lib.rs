@@ -1,7 +1,7 @@
 //! What the fuzz targets do with their bytes. Each panics on a fault, and says whether it got as far as checking
 //! a result. `tests/einfuse/fuzzing.rs` includes this file, and runs each for a moment.
 
-#[path = "../../onnx/tests/onnx/author.rs"]
+#[path = "../../../compiler/onnx/tests/onnx/author.rs"]
 #[allow(dead_code)]
 pub mod author;
 mod differential;
