@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use einfuse_plan::Scalar;
+use einfuse_core::Scalar;
 
 use crate::diagnostic::{Result, Span};
 

@@ -1,7 +1,7 @@
 //! A program with its names resolved.
 
+use einfuse_core::{DType, Dim, Func, Reduction, Scalar, Symbol};
 use einfuse_ir::Signature;
-use einfuse_plan::{DType, Dim, Func, Reduction, Scalar, Symbol};
 
 use crate::diagnostic::{Result, Span};
 

@@ -1,6 +1,6 @@
 //! The one form that every view takes.
 
-use einfuse_plan::{Affine, Bound, Dim, Scalar};
+use einfuse_core::{Affine, Bound, Dim, Scalar};
 
 /// A rearrangement. The result runs row-major over the digits, and reads its source at `index`.
 ///

@@ -1,6 +1,6 @@
 //! Why a graph could not be built or evaluated.
 
-use einfuse_plan::{Fault, Symbol};
+use einfuse_core::{Fault, Symbol};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

@@ -1,6 +1,6 @@
 //! What is known about the named dimensions.
 
-use einfuse_plan::{Dim, Guard, Symbol};
+use einfuse_core::{Dim, Guard, Symbol};
 
 /// The guards of a graph. Its nodes are right only where they hold, so proofs may use them.
 #[derive(Clone, Debug, Default)]

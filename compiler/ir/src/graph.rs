@@ -2,7 +2,7 @@
 
 use std::ops::Index;
 
-use einfuse_plan::{Affine, DType, Dim, Symbol, Tensor};
+use einfuse_core::{Affine, DType, Dim, Symbol, Tensor};
 use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 

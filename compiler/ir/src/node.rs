@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use einfuse_plan::{
+use einfuse_core::{
     Affine, Axis, Bound, ClearedRows, DType, Dim, Form, Func, Reduction, Scalar, Stored, Symbol,
 };
 use smallvec::SmallVec;

@@ -4,7 +4,7 @@
 //! two ways: by a decision that the extra bits would change, such as a test for infinity, and by setting a stored
 //! value beside something that was computed from it, as a compensated sum does.
 
-use einfuse_plan::{Func, Reduction};
+use einfuse_core::{Func, Reduction};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{Fold, Graph, NodeId, Op};

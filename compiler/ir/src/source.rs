@@ -1,6 +1,6 @@
 //! Front ends, and the loop that turns one into a graph.
 
-use einfuse_plan::{DType, Dim, Sizes, Symbol, Tensor};
+use einfuse_core::{DType, Dim, Sizes, Symbol, Tensor};
 
 use crate::builder::Lessons;
 use crate::{Builder, Error, Graph, Result, Value, limits};

@@ -3,7 +3,7 @@
 //! Everything that matches or fuses through a view uses one primitive, [`Space::split`]: write a consumer's
 //! index as coordinates on the producer's digits, refining digits where needed and failing on a carry.
 
-use einfuse_plan::{Affine, Axis, Bound, Dim, Scalar};
+use einfuse_core::{Affine, Axis, Bound, Dim, Scalar};
 
 use crate::{Access, Facts};
 

@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use einfuse_core::{DType, Tensor};
 use einfuse_ir::{Error, Result};
-use einfuse_plan::{DType, Tensor};
 
 use crate::graph::Graph;
 use crate::tensor::{self, Decoded};

@@ -2,8 +2,8 @@
 
 use std::ops::{Deref, DerefMut};
 
+use einfuse_core::{Affine, DType, Dim, Scalar};
 use einfuse_ir::{Builder, Error, Result, Value, ensure};
-use einfuse_plan::{Affine, DType, Dim, Scalar};
 
 use crate::attribute::Attributes;
 use crate::emit::{Item, Scope};

@@ -3,8 +3,8 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
+use einfuse_core::Symbol;
 use einfuse_ir::{Builder, Error, Origin, Result, Value, ensure};
-use einfuse_plan::Symbol;
 use rustc_hash::FxHashMap;
 
 use crate::attribute::Attributes;

@@ -2,8 +2,8 @@
 
 use std::ops;
 
+use einfuse_core::{DType, Dim, Func, Scalar};
 use einfuse_ir::{Builder, Result, Value};
-use einfuse_plan::{DType, Dim, Func, Scalar};
 
 #[derive(Clone)]
 pub(crate) enum Expr {

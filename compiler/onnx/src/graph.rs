@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use einfuse_core::{Symbol, Tensor};
 use einfuse_ir::{Error, Origin, Result, ensure};
-use einfuse_plan::{Symbol, Tensor};
 use rustc_hash::FxHashMap;
 
 use crate::attribute::{Attribute, Attributes};

@@ -5,8 +5,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use einfuse_core::Symbol;
 use einfuse_ir::{Builder, Error, Result, Signature, Source, Value, ensure};
-use einfuse_plan::Symbol;
 use prost::Message;
 
 use crate::graph::{Function, Graph, Reader};

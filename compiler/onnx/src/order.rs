@@ -1,7 +1,7 @@
 //! Puts nodes in order of dependence, and finds those that some outputs need.
 
+use einfuse_core::Symbol;
 use einfuse_ir::{Error, Result, ensure};
-use einfuse_plan::Symbol;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::graph::{Graph, Node, place};

@@ -1,7 +1,7 @@
 //! A model's inputs, and the dimensions that they name.
 
+use einfuse_core::{Dim, Symbol};
 use einfuse_ir::{Error, InputSpec, Result, Signature, limits};
-use einfuse_plan::{Dim, Symbol};
 use rustc_hash::FxHashSet;
 
 use crate::graph::Graph;

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use einfuse_core::Symbol;
 use einfuse_ir::{Error, Result};
-use einfuse_plan::Symbol;
 
 use crate::attribute::Attribute;
 use crate::graph::{Callee, Function, Graph, Node};

@@ -1,9 +1,9 @@
 //! Decodes the tensors stored in a model.
 
 use bytes::Bytes;
+use einfuse_core::{DType, Scalar, Tensor};
 use einfuse_ir::limits::{ELEMENTS, RANK};
 use einfuse_ir::{Error, Result, ensure};
-use einfuse_plan::{DType, Scalar, Tensor};
 
 use crate::limits::SPARSE_BYTES;
 use crate::proto::{SparseTensorProto, TensorProto};

@@ -7,33 +7,21 @@
 //! a polynomial in the model's named dimensions, so one plan serves all the [`Sizes`] that it admits.
 
 mod access;
-mod affine;
 mod arena;
-mod dim;
-mod dtype;
-mod fault;
-mod func;
+mod hardware;
 mod json;
+mod launch;
 mod plan;
 mod program;
 mod step;
-mod symbol;
-mod tensor;
 mod text;
 mod work;
 
-pub use affine::{Affine, Axis, Bound};
 pub use arena::{ARENA_ALIGNMENT, Arena};
-pub use dim::{Dim, Guard, Sizes};
-pub use dtype::{DType, Scalar};
-pub use fault::Fault;
-pub use func::{Func, Reduction};
-pub use plan::{Buffer, BufferId, Place, Plan, Port, Stored, Target, Weight};
+pub use einfuse_core::*;
+pub use hardware::{Hardware, Work};
+pub use launch::LaunchSummary;
+pub use plan::{Buffer, BufferId, Place, Plan, Port, Target, Weight};
 pub use program::{Inst, Lookup, Op, Operand, Program, Reg, Store};
-pub use step::{
-    Attention, AttentionGrad, Band, ClearedRows, Conv, Form, Grads, Kernel, KeyRange, Loop, Math, Matmul,
-    Pass, Scan, Step, Window,
-};
-pub use symbol::Symbol;
-pub use tensor::{Element, Tensor};
+pub use step::{Attention, AttentionGrad, Band, Grads, Kernel, KeyRange, Loop, Math, Matmul, Scan, Step};
 pub use text::{human_bytes, printable};

@@ -1,10 +1,9 @@
 //! The plan, its buffers and its weights.
 
 use std::fmt;
-use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use crate::{DType, Dim, Guard, Sizes, Step, Symbol, Tensor};
+use crate::{DType, Dim, Guard, Sizes, Step, Stored, Symbol};
 
 /// A position in [`Plan::buffers`].
 pub type BufferId = usize;
@@ -78,35 +77,6 @@ pub enum Weight {
     Stored(Stored),
     /// The one output of a plan for the CPU that has no inputs and no dimensions.
     Derived(Arc<Plan>),
-}
-
-/// A tensor of the model. Large ones are equal only if they are the same memory, which is then never read
-/// just to compare them.
-#[derive(Clone, Debug)]
-pub struct Stored(pub Tensor);
-
-impl Stored {
-    const COMPARED_BY_CONTENT: usize = 1024;
-
-    fn identity(&self) -> (DType, usize, Result<&[u8], *const u8>) {
-        let bytes = &self.0.bytes()[..];
-        let content = if bytes.len() <= Self::COMPARED_BY_CONTENT { Ok(bytes) } else { Err(bytes.as_ptr()) };
-        (self.0.dtype(), bytes.len(), content)
-    }
-}
-
-impl PartialEq for Stored {
-    fn eq(&self, other: &Self) -> bool {
-        self.identity() == other.identity()
-    }
-}
-
-impl Eq for Stored {}
-
-impl Hash for Stored {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.identity().hash(state);
-    }
 }
 
 impl Buffer {

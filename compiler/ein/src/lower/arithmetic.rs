@@ -1,7 +1,7 @@
 //! Operators and functions, and the types that they compute in.
 
+use einfuse_core::{DType, Func, Scalar};
 use einfuse_ir::{Result, Value, ensure};
-use einfuse_plan::{DType, Func, Scalar};
 
 use super::Lowering;
 use crate::syntax::{Function, Operator};

@@ -1,7 +1,7 @@
 //! The left side of a definition, which must name each element exactly once and so gives the shape.
 
+use einfuse_core::{Affine, Axis, Dim};
 use einfuse_ir::Value;
-use einfuse_plan::{Affine, Axis, Dim};
 
 use super::Lowering;
 use super::subscripts::Digits;

@@ -8,8 +8,8 @@ mod left_side;
 mod reads;
 mod subscripts;
 
+use einfuse_core::{Affine, DType, Dim, Reduction, Scalar, Symbol};
 use einfuse_ir::{Builder, Origin, Value};
-use einfuse_plan::{Affine, DType, Dim, Reduction, Scalar, Symbol};
 
 use self::arithmetic::Term;
 use crate::diagnostic::{At, Result, Span};

@@ -1,7 +1,7 @@
 //! Reads of a tensor: a view where the subscripts allow one, and otherwise a gather.
 
+use einfuse_core::{Affine, DType, Dim, Func, Scalar};
 use einfuse_ir::{Coordinate, Value};
-use einfuse_plan::{Affine, DType, Dim, Func, Scalar};
 
 use super::subscripts::Digits;
 use super::{Lowering, Named, Term};

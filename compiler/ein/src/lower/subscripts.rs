@@ -1,7 +1,7 @@
 //! Subscripts as affine functions of the indices' digits.
 
+use einfuse_core::{Affine, Axis, Dim, Func, Scalar};
 use einfuse_ir::{Facts, Space};
-use einfuse_plan::{Affine, Axis, Dim, Func, Scalar};
 
 use super::Lowering;
 use crate::diagnostic::{At, Diagnostic, Result, Span};

@@ -1,7 +1,7 @@
 //! `dim`, `index` and `input`.
 
+use einfuse_core::{DType, Dim, Func, Scalar};
 use einfuse_ir::{InputSpec, limits};
-use einfuse_plan::{DType, Dim, Func, Scalar};
 
 use super::{Meaning, Parser};
 use crate::diagnostic::{At, Result, Span};

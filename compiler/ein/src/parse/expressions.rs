@@ -1,6 +1,6 @@
 //! Expressions, from the loosest operator to the tightest.
 
-use einfuse_plan::{Func, Reduction, Scalar};
+use einfuse_core::{Func, Reduction, Scalar};
 
 use super::{Context, Meaning, Parser};
 use crate::diagnostic::{At, Diagnostic, Result, Span};

@@ -3,7 +3,7 @@
 mod declarations;
 mod expressions;
 
-use einfuse_plan::{Dim, Symbol};
+use einfuse_core::{Dim, Symbol};
 use indexmap::IndexMap;
 
 use crate::diagnostic::{At, Diagnostic, Result, Span};

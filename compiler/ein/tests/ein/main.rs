@@ -4,9 +4,9 @@ mod errors;
 mod meaning;
 mod robustness;
 
+use einfuse_core::{Scalar, Sizes, Tensor};
 use einfuse_ein::Program;
 use einfuse_ir::{Graph, Request, Result, Source, reference};
-use einfuse_plan::{Scalar, Sizes, Tensor};
 
 /// Lowers a program. A dimension that has no value and is not in `dims` is 3.
 fn lower(contents: &[u8], dims: &[(&str, i64)]) -> Result<(Graph, Sizes)> {

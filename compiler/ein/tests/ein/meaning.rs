@@ -1,7 +1,7 @@
 //! What programs compute.
 
+use einfuse_core::{DType, Sizes};
 use einfuse_ir::Op;
-use einfuse_plan::{DType, Sizes};
 
 use crate::{evaluate, lower, values};
 

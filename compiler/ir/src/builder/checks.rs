@@ -1,6 +1,6 @@
 //! Holds a graph within its limits as it grows.
 
-use einfuse_plan::{Affine, Dim};
+use einfuse_core::{Affine, Dim};
 
 use super::Builder;
 use crate::limits::{ELEMENTS, GUARDS, OPERATIONS, RANK, REACH};

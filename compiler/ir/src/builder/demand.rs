@@ -1,6 +1,6 @@
 //! Evaluates, when asked and within a budget, the tensors that a graph's structure depends on.
 
-use einfuse_plan::{Dim, Scalar, Sizes, Tensor};
+use einfuse_core::{Dim, Scalar, Sizes, Tensor};
 
 use super::fold::Known;
 use super::{Builder, Value};

@@ -1,6 +1,6 @@
 //! Decisions about symbolic lengths: proved where possible, else settled at the requested sizes and guarded.
 
-use einfuse_plan::{Dim, Guard, Symbol, Tensor};
+use einfuse_core::{Dim, Guard, Symbol, Tensor};
 
 use super::Builder;
 use crate::{Error, Graph, Request, Result, ensure};

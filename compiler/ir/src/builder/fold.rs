@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use einfuse_plan::{Affine, DType, Dim, Func, Guard, Reduction, Scalar, Sizes, Tensor};
+use einfuse_core::{Affine, DType, Dim, Func, Guard, Reduction, Scalar, Sizes, Tensor};
 
 use super::checks::degree;
 use super::{Builder, Value};

@@ -1,6 +1,6 @@
 //! Joining tensors, and reading or writing them at positions that are data.
 
-use einfuse_plan::{Affine, DType, Dim, Reduction};
+use einfuse_core::{Affine, DType, Dim, Reduction};
 
 use super::views::{axes, broadcast_index};
 use super::{Builder, Value};

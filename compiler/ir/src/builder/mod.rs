@@ -18,7 +18,7 @@ mod views;
 
 use std::rc::Rc;
 
-use einfuse_plan::{Affine, DType, Dim, Scalar, Stored, Symbol, Tensor};
+use einfuse_core::{Affine, DType, Dim, Scalar, Stored, Symbol, Tensor};
 use rustc_hash::FxHashMap;
 
 pub(crate) use self::dims::Lessons;

@@ -1,6 +1,6 @@
 //! Elementwise operations.
 
-use einfuse_plan::{Affine, Axis, DType, Dim, Func};
+use einfuse_core::{Affine, Axis, DType, Dim, Func};
 
 use super::fold::is_moderate;
 use super::views::{axes, broadcast_index};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use einfuse_plan::{Affine, Axis, Bound, Conv, DType, Dim, Form, Pass, Scalar, Window};
+use einfuse_core::{Affine, Axis, Bound, Conv, DType, Dim, Form, Pass, Scalar, Window};
 
 use super::{Builder, Value};
 use crate::{Access, Contraction, Error, NodeId, Op, Read, Result, ensure};

@@ -1,6 +1,6 @@
 //! Values that make a run fail, each by way of a lookup out of range.
 
-use einfuse_plan::{DType, Fault, Func, Scalar};
+use einfuse_core::{DType, Fault, Func, Scalar};
 
 use super::{Builder, Value};
 use crate::{Result, ensure};

@@ -1,6 +1,6 @@
 //! Operations along axes: reductions, softmax and scans.
 
-use einfuse_plan::{Axis, DType, Dim, Func, Reduction, Scalar};
+use einfuse_core::{Axis, DType, Dim, Func, Reduction, Scalar};
 
 use super::{Builder, Value};
 use crate::{Fold, Op, Result, ensure};

@@ -1,6 +1,6 @@
 //! What only training needs: weights that change, and dropout.
 
-use einfuse_plan::{DType, Dim, Func, Scalar, Symbol, Tensor};
+use einfuse_core::{DType, Dim, Func, Scalar, Symbol, Tensor};
 
 use super::{Builder, Value};
 use crate::{Result, ensure};

@@ -1,6 +1,6 @@
 //! Reads a stored triangle or band, as an exporter leaves a causal mask, back into the comparison that made it.
 
-use einfuse_plan::{Affine, Dim, Func, Tensor};
+use einfuse_core::{Affine, Dim, Func, Tensor};
 
 use super::{Builder, Value};
 use crate::Result;

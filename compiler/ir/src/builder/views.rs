@@ -1,6 +1,6 @@
 //! Rearrangements.
 
-use einfuse_plan::{Affine, Axis, Bound, Dim, Scalar};
+use einfuse_core::{Affine, Axis, Bound, Dim, Scalar};
 
 use super::{Builder, Value};
 use crate::{Access, Error, NodeId, Op, Result, Space, ensure};

@@ -8,7 +8,7 @@ mod movement;
 mod needs;
 mod products;
 
-use einfuse_plan::{DType, Func, Scalar, Sizes, Symbol, Tensor};
+use einfuse_core::{DType, Func, Scalar, Sizes, Symbol, Tensor};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub(crate) use self::movement::{addresses, concat, view};
@@ -112,7 +112,7 @@ pub(crate) fn evaluate_node(
     sizes: &Sizes,
 ) -> Result<Vec<Scalar>> {
     let node = &graph[id];
-    let rows = |length: &einfuse_plan::Dim| args[0].chunks(length.eval(sizes) as usize);
+    let rows = |length: &einfuse_core::Dim| args[0].chunks(length.eval(sizes) as usize);
     Ok(match &node.op {
         Op::Input(name) => return Err(Error::NeedsValue(*name)),
         Op::Const(stored) => stored.0.scalars().collect(),

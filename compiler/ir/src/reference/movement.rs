@@ -1,6 +1,6 @@
 //! Moving elements about, by brute-force enumeration.
 
-use einfuse_plan::{Affine, Axis, Dim, Scalar, Sizes};
+use einfuse_core::{Affine, Axis, Dim, Scalar, Sizes};
 
 use crate::{Access, Addressing, Error, Result};
 

@@ -1,6 +1,6 @@
 //! What the reference will need, found before it starts.
 
-use einfuse_plan::{Axis, Scalar, Sizes};
+use einfuse_core::{Axis, Scalar, Sizes};
 use rustc_hash::FxHashMap;
 
 use super::evaluation_order;

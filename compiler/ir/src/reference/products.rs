@@ -1,6 +1,6 @@
 //! Contractions and attention.
 
-use einfuse_plan::{Affine, Axis, DType, Dim, Scalar, Sizes};
+use einfuse_core::{Affine, Axis, DType, Dim, Scalar, Sizes};
 
 use super::movement::{offsets, view};
 use super::{floats, softmax, statistics};

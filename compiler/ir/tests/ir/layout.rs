@@ -1,7 +1,7 @@
 //! An image that is channels-last stays so.
 
+use einfuse_core::{DType, Dim, Scalar, Sizes, Tensor};
 use einfuse_ir::{Builder, ConvAxis, Graph, Op, Request, Result, Value, build_with, reference};
-use einfuse_plan::{DType, Dim, Scalar, Sizes, Tensor};
 
 const CHANNELS: i64 = 3;
 

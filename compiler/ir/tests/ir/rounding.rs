@@ -1,7 +1,7 @@
 //! Where the reference rounds, and where it does not.
 
+use einfuse_core::{DType, Dim, Func, Sizes, Tensor};
 use einfuse_ir::{Request, build_with, reference};
-use einfuse_plan::{DType, Dim, Func, Sizes, Tensor};
 
 /// `ln 2 / ln 16 · 8`, with `f32` operands, converted to a type.
 fn bucket(dtype: DType) -> f64 {

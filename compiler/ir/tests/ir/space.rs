@@ -1,7 +1,7 @@
 //! The primitive that all matching through views rests on, against brute force.
 
+use einfuse_core::{Affine, Dim};
 use einfuse_ir::{Facts, Space};
-use einfuse_plan::{Affine, Dim};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;

@@ -2,8 +2,8 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
+use einfuse_core::{DType, Reduction, Scalar};
 use einfuse_ir::{Result, Value};
-use einfuse_plan::{DType, Reduction, Scalar};
 
 use super::{Operator, many, one, reduce};
 use crate::call::{Call, axis};

@@ -2,8 +2,8 @@
 //!
 //! The compiler recognises attention from that spelling, as it does in any other model.
 
+use einfuse_core::{DType, Dim, Reduction, Scalar};
 use einfuse_ir::{Error, Result, Value, ensure};
-use einfuse_plan::{DType, Dim, Reduction, Scalar};
 
 use super::{Operator, many, one};
 use crate::attribute::Attributes;

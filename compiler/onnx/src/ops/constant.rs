@@ -1,7 +1,7 @@
 //! Constants, and tensors made from their own coordinates.
 
+use einfuse_core::{Affine, DType, Dim, Func, Scalar};
 use einfuse_ir::{Error, Op, Result, Value, ensure};
-use einfuse_plan::{Affine, DType, Dim, Func, Scalar};
 
 use super::{Operator, one};
 use crate::attribute::Attribute;

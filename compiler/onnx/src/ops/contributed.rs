@@ -2,8 +2,8 @@
 
 use std::fmt::Display;
 
+use einfuse_core::{Affine, DType, Dim, Scalar};
 use einfuse_ir::{Error, Result, Value, ensure};
-use einfuse_plan::{Affine, DType, Dim, Scalar};
 
 use super::activation::{gelu, swish, tanh_gelu};
 use super::attention::{join_heads, only_where, rotate, scores, soft_cap, split_heads, weigh};

@@ -1,7 +1,7 @@
 //! Control flow that is settled while the graph is built.
 
+use einfuse_core::{DType, Dim};
 use einfuse_ir::{Error, Result, Value, ensure};
-use einfuse_plan::{DType, Dim};
 
 use super::{ANY, Operator, items};
 use crate::attribute::Attributes;

@@ -1,7 +1,7 @@
 //! Convolutions.
 
+use einfuse_core::{Affine, Dim, Scalar};
 use einfuse_ir::{ConvAxis, Error, Phases, Result, Value, ensure};
-use einfuse_plan::{Affine, Dim, Scalar};
 
 use super::activation::swish;
 use super::window::{AutoPad, moving_axes, per_axis, reach, stated_axes};

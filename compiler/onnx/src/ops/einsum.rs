@@ -1,7 +1,7 @@
 //! Einstein summation.
 
+use einfuse_core::{Affine, Dim, Reduction};
 use einfuse_ir::{Error, Result, Value, ensure};
-use einfuse_plan::{Affine, Dim, Reduction};
 
 use crate::attribute::Attributes;
 use crate::call::Call;

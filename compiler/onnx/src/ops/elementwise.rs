@@ -1,7 +1,7 @@
 //! Arithmetic, comparisons, logic and casts.
 
+use einfuse_core::{DType, Func};
 use einfuse_ir::{Result, Value, ensure};
-use einfuse_plan::{DType, Func};
 
 use super::{ANY, Operator, one};
 use crate::attribute::Attributes;

@@ -1,7 +1,7 @@
 //! Reading at positions that are data.
 
+use einfuse_core::{Affine, Dim};
 use einfuse_ir::{Coordinate, Result, Value, ensure};
-use einfuse_plan::{Affine, Dim};
 
 use super::{Operator, one};
 use crate::call::{Call, axis, expect_rank_from, extents};

@@ -1,7 +1,7 @@
 //! Losses.
 
+use einfuse_core::{DType, Dim, Scalar};
 use einfuse_ir::{Result, Value};
-use einfuse_plan::{DType, Dim, Scalar};
 
 use super::gather::lookup_along;
 use super::reduce::sum;

@@ -1,7 +1,7 @@
 //! Matrix products.
 
+use einfuse_core::{DType, Dim};
 use einfuse_ir::{Result, Value};
-use einfuse_plan::{DType, Dim};
 
 use super::gather::lookup_along;
 use super::{ANY, Operator, einsum, one};

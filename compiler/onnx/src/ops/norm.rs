@@ -1,7 +1,7 @@
 //! Normalisation. Statistics of 16-bit floats are always computed in `f32`.
 
+use einfuse_core::{Affine, DType, Dim, Scalar};
 use einfuse_ir::{Error, Result, Value, ensure};
-use einfuse_plan::{Affine, DType, Dim, Scalar};
 
 use super::reduce::sum;
 use super::{Operator, many, one};

@@ -1,7 +1,7 @@
 //! Padding and cropping.
 
+use einfuse_core::{DType, Dim, Scalar};
 use einfuse_ir::{Error, Result, Value, ensure};
-use einfuse_plan::{DType, Dim, Scalar};
 
 use super::{Operator, one};
 use crate::call::{Call, axes};

@@ -1,7 +1,7 @@
 //! Pooling: a view of the windows, then a reduction.
 
+use einfuse_core::{Affine, DType, Dim, Reduction, Scalar};
 use einfuse_ir::{ConvAxis, Error, Result, Value, ensure};
-use einfuse_plan::{Affine, DType, Dim, Reduction, Scalar};
 
 use super::reduce::sum;
 use super::window::{AutoPad, moving_axes, per_axis, reach};

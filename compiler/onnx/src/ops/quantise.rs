@@ -1,7 +1,7 @@
 //! Quantisation to integers, and products of quantised tensors.
 
+use einfuse_core::{DType, Dim, Reduction};
 use einfuse_ir::{Result, Value, ensure};
-use einfuse_plan::{DType, Dim, Reduction};
 
 use super::conv::{ATTRIBUTES, add_bias, convolve};
 use super::{Operator, many, one};

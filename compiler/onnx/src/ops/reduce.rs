@@ -1,7 +1,7 @@
 //! Reductions, positions of extremes, and running totals.
 
+use einfuse_core::{DType, Dim, Reduction};
 use einfuse_ir::{Result, Value, ensure};
-use einfuse_plan::{DType, Dim, Reduction};
 
 use super::{Operator, many, one, top_k};
 use crate::call::{Call, axes, axis};

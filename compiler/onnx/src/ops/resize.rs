@@ -1,7 +1,7 @@
 //! Resizing, one axis at a time. Positions and weights are formulas of the coordinates, so sizes stay symbolic.
 
+use einfuse_core::{Affine, DType, Dim};
 use einfuse_ir::{Error, Result, Value, ensure};
-use einfuse_plan::{Affine, DType, Dim};
 
 use super::reduce::sum;
 use super::{Operator, one};

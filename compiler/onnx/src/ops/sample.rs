@@ -1,7 +1,7 @@
 //! Sampling an image at positions that are data.
 
+use einfuse_core::{Affine, DType, Dim};
 use einfuse_ir::{Coordinate, Error, Result, Value, ensure};
-use einfuse_plan::{Affine, DType, Dim};
 
 use super::resize::Filter;
 use super::{Operator, one};

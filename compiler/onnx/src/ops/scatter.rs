@@ -1,7 +1,7 @@
 //! Writing at positions that are data.
 
+use einfuse_core::{Affine, DType, Dim, Reduction, Scalar};
 use einfuse_ir::{Coordinate, Result, Value, ensure};
-use einfuse_plan::{Affine, DType, Dim, Reduction, Scalar};
 
 use super::gather::{element_coordinates, lookup_along, tuple_coordinates};
 use super::window::{per_axis, reach, stated_axes};

@@ -2,8 +2,8 @@
 
 use std::rc::Rc;
 
+use einfuse_core::{DType, Dim};
 use einfuse_ir::{Error, Result, Value, ensure};
-use einfuse_plan::{DType, Dim};
 
 use super::slice::cut;
 use super::{ANY, Operator, items, one};

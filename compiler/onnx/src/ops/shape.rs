@@ -1,7 +1,7 @@
 //! Operators that read a shape, or change it without moving data.
 
+use einfuse_core::Dim;
 use einfuse_ir::{Result, Value, ensure};
-use einfuse_plan::Dim;
 
 use super::{Operator, items, one};
 use crate::attribute::Attributes;

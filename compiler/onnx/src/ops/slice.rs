@@ -1,7 +1,7 @@
 //! Cutting tensors apart, and joining them.
 
+use einfuse_core::Dim;
 use einfuse_ir::{Error, Result, Value, ensure};
-use einfuse_plan::Dim;
 
 use super::{ANY, Operator, many, one};
 use crate::attribute::Attributes;

@@ -1,7 +1,7 @@
 //! The k greatest or least along an axis, from comparisons and reductions alone.
 
+use einfuse_core::{DType, Dim, Reduction, Scalar};
 use einfuse_ir::{Error, Result, Value, ensure};
-use einfuse_plan::{DType, Dim, Reduction, Scalar};
 
 use super::gather::lookup_along;
 use super::reduce::sum;

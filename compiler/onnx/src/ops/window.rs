@@ -1,7 +1,7 @@
 //! The attributes that convolutions and pools share: how a window moves over an image.
 
+use einfuse_core::Dim;
 use einfuse_ir::{ConvAxis, Result, ensure};
-use einfuse_plan::Dim;
 
 use crate::call::Call;
 

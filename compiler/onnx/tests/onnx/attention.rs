@@ -1,7 +1,7 @@
 //! Attention and rotary embeddings, against plain loops.
 
+use einfuse_core::{DType, Tensor};
 use einfuse_ir::Op;
-use einfuse_plan::{DType, Tensor};
 
 use crate::author::*;
 

@@ -1,9 +1,9 @@
 //! Writes small models, and runs them on the reference.
 
+use einfuse_core::{DType, Scalar, Sizes, Symbol, Tensor};
 use einfuse_ir::{Graph, Request, Result, Source, reference};
 use einfuse_onnx::Model;
 use einfuse_onnx::proto::*;
-use einfuse_plan::{DType, Scalar, Sizes, Symbol, Tensor};
 use prost::Message;
 
 pub const NAN: f64 = f64::NAN;

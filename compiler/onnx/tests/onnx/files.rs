@@ -4,10 +4,10 @@ use std::fs;
 use std::path::Path;
 
 use bytes::Bytes;
+use einfuse_core::DType;
 use einfuse_ir::{Op, Request, Source};
 use einfuse_onnx::Model;
 use einfuse_onnx::proto::{AttributeProto, SparseTensorProto, TensorProto};
-use einfuse_plan::DType;
 
 use crate::author::*;
 

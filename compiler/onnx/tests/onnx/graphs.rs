@@ -1,9 +1,9 @@
 //! The structure of a model: order, names, functions and control flow.
 
+use einfuse_core::DType;
 use einfuse_ir::{Error, Request, SEED_INPUT, Source};
 use einfuse_onnx::Model;
 use einfuse_onnx::proto::{FunctionProto, TensorProto};
-use einfuse_plan::DType;
 
 use crate::author::*;
 
@@ -11,7 +11,7 @@ fn with_x(nodes: &[&str]) -> Draft {
     Draft::new(nodes).input("x", DType::F32, "2")
 }
 
-fn x() -> [(&'static str, einfuse_plan::Tensor); 1] {
+fn x() -> [(&'static str, einfuse_core::Tensor); 1] {
     [("x", floats(&[2], &[-1.0, 2.0]))]
 }
 

@@ -1,7 +1,7 @@
 //! Lengths stay symbolic, and are guarded or fixed only where they must be.
 
+use einfuse_core::DType;
 use einfuse_ir::{Graph, Source, reference};
-use einfuse_plan::DType;
 
 use crate::author::*;
 

@@ -2,8 +2,10 @@ use std::path::Path;
 
 #[test]
 fn the_manual_is_current() {
-    let (path, page) =
-        (Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs/operators.md"), einfuse_onnx::operator_manual());
+    let (path, page) = (
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs/operators.md"),
+        einfuse_onnx::operator_manual(),
+    );
     if std::env::var_os("UPDATE_DOCS").is_some() {
         std::fs::write(&path, &page).unwrap();
     }

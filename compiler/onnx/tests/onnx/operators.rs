@@ -1,6 +1,6 @@
 //! Values of operators, at the corners of their definitions.
 
-use einfuse_plan::{DType, Tensor};
+use einfuse_core::{DType, Tensor};
 
 use crate::author::*;
 

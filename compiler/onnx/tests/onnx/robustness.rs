@@ -1,7 +1,7 @@
 //! Whatever a file holds, the front end gives a graph or an error.
 
+use einfuse_core::{DType, Tensor};
 use einfuse_onnx::Model;
-use einfuse_plan::{DType, Tensor};
 
 use crate::author::*;
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// Kernels fail in one way, by a [`Lookup`](crate::Lookup) out of range. So a graph that must refuse some other
+/// Kernels fail in one way, by a lookup out of range. So a graph that must refuse some other
 /// value looks up a position that is far below any axis, and that position says why.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {

@@ -1,0 +1,75 @@
+//! What products and attentions were recognised as, which the graph and the plan both record.
+
+use crate::{Axis, Dim};
+
+/// What a product was recognised as. The operands alone always say what to compute.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Form {
+    Plain,
+    /// Block-diagonal: the batch axes are the heads.
+    PerHead,
+    Conv(Conv),
+}
+
+/// A product as a convolution of the image `a` with the filter `b`.
+///
+/// The batch axes are groups and the columns are output channels. Rows that no window names are images, and
+/// depth axes that no window names are input channels.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Conv {
+    pub windows: Vec<Window>,
+    pub pass: Pass,
+}
+
+/// What a convolution is for. It computes the same whichever this is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Pass {
+    Forward,
+    /// The image is an output's gradient, and the filter is flipped. A strided convolution's phases are columns.
+    DataGrad,
+    /// The filter is an output's gradient. So a window's output and tap, and its stride and dilation, are the
+    /// other way round from the forward pass, whose images are the channels here, and whose input channels are
+    /// the images.
+    FilterGrad,
+}
+
+/// One spatial axis of a convolution. It reads pixel `output·stride + tap·dilation − padding`, and zero
+/// outside `0..pixels`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Window {
+    /// A row axis; `None` if there is one output position.
+    pub output: Option<Axis>,
+    /// A depth axis; `None` if there is one tap.
+    pub tap: Option<Axis>,
+    pub stride: i64,
+    pub dilation: i64,
+    pub padding: i64,
+    pub pixels: Dim,
+    /// Elements between neighbouring pixels of the image. Its first pixel lies `Σ padding·pitch` past the
+    /// offset of `a`.
+    pub pitch: Dim,
+}
+
+/// The rows of an attention that give zeros where their softmax is NaN, and pass no gradient.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum ClearedRows {
+    #[default]
+    None,
+    /// Those with no visible key: every score is −∞.
+    Empty,
+    /// Those, and the ones with a score that is NaN or +∞.
+    Nan,
+}
+
+impl ClearedRows {
+    pub const ALL: [Self; 3] = [Self::None, Self::Empty, Self::Nan];
+
+    /// Whether a row with this greatest score is cleared.
+    pub fn includes(self, max: f64) -> bool {
+        match self {
+            Self::None => false,
+            Self::Empty => max == f64::NEG_INFINITY,
+            Self::Nan => !max.is_finite(),
+        }
+    }
+}

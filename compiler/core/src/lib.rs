@@ -1,0 +1,23 @@
+//! What every layer speaks of: element types, symbolic lengths, affine indices and scalar functions.
+//!
+//! **Internal to einfuse.** Nothing here is stable; use the `einfuse` crate.
+
+mod affine;
+mod dim;
+mod dtype;
+mod fault;
+mod form;
+mod func;
+mod stored;
+mod symbol;
+mod tensor;
+
+pub use affine::{Affine, Axis, Bound};
+pub use dim::{Dim, Guard, Sizes};
+pub use dtype::{DType, Scalar};
+pub use fault::Fault;
+pub use form::{ClearedRows, Conv, Form, Pass, Window};
+pub use func::{Func, Reduction};
+pub use stored::Stored;
+pub use symbol::Symbol;
+pub use tensor::{Element, Tensor};
