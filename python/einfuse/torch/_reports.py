@@ -1,5 +1,6 @@
 """What has been compiled in this process."""
 
+import functools
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +18,12 @@ def plans() -> list[dict[str, Any]]:
 
     The added key `pass` is `forward` or `backward`. A backward plan follows its forward one.
     """
-    return [{**json.loads(text), "pass": direction} for direction, text in _plans]
+    return [_parsed(*plan) for plan in _plans]
+
+
+@functools.cache
+def _parsed(direction: str, text: str) -> dict[str, Any]:
+    return {**json.loads(text), "pass": direction}
 
 
 def explain() -> str:
