@@ -1,8 +1,9 @@
 //! NumPy's `.npy`: a Python dictionary of three fields, then the elements.
 
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 
 use bytes::Bytes;
+use npyz::{NpyHeader, Order};
 
 use super::invalid;
 use crate::pool::HostBuffer;
@@ -22,39 +23,27 @@ fn code(dtype: DType) -> Option<String> {
     Some(format!("{kind}{}", dtype.size()))
 }
 
-struct Header<'a> {
-    descr: &'a str,
-    fortran_order: bool,
-    shape: Vec<usize>,
-    /// Where the elements start.
-    end: usize,
-}
+/// Refuses a header with more brackets than one of numbers has, since its parser recurses at each.
+struct Shallow<'a>(&'a [u8]);
 
-impl<'a> Header<'a> {
-    fn parse(bytes: &'a [u8]) -> Option<Self> {
-        let (start, length) = match *bytes.strip_prefix(MAGIC)? {
-            [1, _, a, b, ..] => (10, usize::from(u16::from_le_bytes([a, b]))),
-            [2 | 3, _, a, b, c, d, ..] => (12, u32::from_le_bytes([a, b, c, d]) as usize),
-            _ => return None,
-        };
-        let text = str::from_utf8(bytes.get(start..)?.get(..length)?).ok()?;
-        let field = |name: &str| Some(text.split_once(name)?.1.split_once(':')?.1.trim_start());
-        let descr = field("descr")?;
-        let descr =
-            descr.strip_prefix(['\'', '"']).map_or(Some("records"), |rest| rest.split(['\'', '"']).next())?;
-        let extents = field("shape")?.strip_prefix('(')?.split_once(')')?.0.split(',').map(str::trim);
-        let shape = extents
-            .filter(|extent| !extent.is_empty())
-            .map(|extent| extent.trim_end_matches('L').parse().ok());
-        let order = field("fortran_order")?;
-        let fortran_order = ["False", "True"].iter().position(|word| order.starts_with(word))? == 1;
-        Some(Self { descr, fortran_order, shape: shape.collect::<Option<_>>()?, end: start + length })
+impl Read for Shallow<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.0.read(buffer)?;
+        match buffer[..count].iter().filter(|byte| b"([{".contains(byte)).count() {
+            ..=4 => Ok(count),
+            _ => Err(io::Error::other("it holds records, not numbers or booleans")),
+        }
     }
 }
 
 pub fn read(bytes: Bytes) -> Result<Tensor> {
-    let Header { descr, fortran_order, shape, end } =
-        Header::parse(&bytes).ok_or_else(|| invalid("this is not a whole .npy file"))?;
+    let mut rest = Shallow(&bytes);
+    let header = NpyHeader::from_reader(&mut rest)
+        .map_err(|error| invalid(format!("this is not a whole .npy file of numbers: {error}")))?;
+    let (end, fortran_order) = (bytes.len() - rest.0.len(), header.order() == Order::Fortran);
+    let shape: Vec<usize> = header.shape().iter().map(|&extent| extent as usize).collect();
+    let descr = header.dtype().descr();
+    let descr = descr.trim_matches('\'');
     let plain = descr.trim_start_matches(['<', '>', '|', '=']);
     let dtype = DType::ALL.into_iter().find(|&dtype| code(dtype).as_deref() == Some(plain));
     let dtype =

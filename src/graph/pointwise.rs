@@ -63,6 +63,9 @@ impl Graph {
                     None => operands.extend(values.next().map(|&value| value.clone())),
                 }
             }
+            if func == Func::Div {
+                operands[1] = builder.divisor(&operands[1])?;
+            }
             builder.map(func, &operands.iter().collect::<Vec<_>>())
         })
     }

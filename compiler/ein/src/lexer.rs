@@ -90,6 +90,10 @@ fn token(rest: &str, first: char, start: usize) -> Result<(Token<'_>, usize)> {
         let number = number.ok_or_else(|| span(digits.len()).error("this number is too large"))?;
         return Ok((Token::Number(number), digits.len()));
     }
+    // UTF-16 with no byte order mark reads as UTF-8 with a zero beside each letter.
+    if matches!(first, char::REPLACEMENT_CHARACTER | '\0') {
+        return Err(span(first.len_utf8()).error("these bytes are not text").help("save the file as UTF-8"));
+    }
     let error = span(first.len_utf8()).error(format!("unexpected character {first:?}"));
     Err(match first {
         '&' | '|' | '!' | '~' => error.help("write `and`, `or` and `not`"),

@@ -6,7 +6,6 @@
 //! a product is a `Map` and a sum is a `Reduce`, and the compiler finds what they mean.
 
 mod diagnostic;
-mod encoding;
 mod lexer;
 pub mod limits;
 mod lower;
@@ -30,7 +29,9 @@ impl Program {
     /// Reads a file's contents. `path` is only shown in errors, each of which quotes the line at fault.
     pub fn parse(path: &str, contents: &[u8]) -> Result<Self> {
         limits::BYTES.check(contents.len()).map_err(|error| error.at(path))?;
-        let file = File { path: path.into(), text: encoding::decode(contents) };
+        // It follows a byte order mark. What it cannot read is harmless in a comment, and an error to the lexer.
+        let (text, _, _) = encoding_rs::UTF_8.decode(contents);
+        let file = File { path: path.into(), text: text.replace("\r\n", "\n").replace('\r', "\n") };
         let module = parse::module(&file.text).map_err(|diagnostic| file.report(&diagnostic))?;
         Ok(Self { file, module })
     }

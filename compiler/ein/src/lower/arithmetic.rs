@@ -97,6 +97,7 @@ impl Lowering<'_, '_> {
         let (dtype, weak) = (self.common_type(&[&a, &b], false), a.weak && b.weak);
         let (a, b) = (self.convert(&a, dtype)?, self.convert(&b, dtype)?);
         let builder = &mut *self.builder;
+        let b = builder.divisor(&b)?;
         if operator == Operator::FloorDivide && dtype.is_float() {
             let quotient = builder.binary(Func::Div, &a, &b)?;
             return Ok(Term { value: builder.unary(Func::Floor, &quotient)?, weak });

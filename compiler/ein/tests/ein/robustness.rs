@@ -8,9 +8,13 @@ use crate::{evaluate, lower, values};
 const PROGRAM: &str = "# Carré.\ndim n = 3\ninput X: f32[n]\nindex i < n\n\noutput Y[i] = (X[i] ×\n  X[i])\n";
 
 #[test]
-fn every_encoding_means_the_same() {
+fn a_file_means_the_same_however_it_was_saved_or_says_how_to_save_it() {
     let utf16 =
         |text: &str, bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect::<Vec<u8>>();
+    let latin1 = |text: &str| text.chars().map(|letter| letter as u8).collect::<Vec<u8>>();
+    for unreadable in [latin1(PROGRAM), utf16(PROGRAM, u16::to_le_bytes), utf16(PROGRAM, u16::to_be_bytes)] {
+        assert!(lower(&unreadable, &[]).unwrap_err().to_string().contains("save the file as UTF-8"));
+    }
     let windows = format!("\u{FEFF}{}", PROGRAM.replace('\n', "\r\n"));
     for contents in [
         PROGRAM.into(),
@@ -18,14 +22,22 @@ fn every_encoding_means_the_same() {
         PROGRAM.replace(' ', "\t").into(),
         PROGRAM.replace(' ', "\u{A0}").into(),
         PROGRAM.replace('\n', "\r").into(),
-        PROGRAM.chars().map(|latin1| latin1 as u8).collect(),
+        latin1(&PROGRAM.replace('×', "*")),
         windows.clone().into(),
         utf16(&windows, u16::to_le_bytes),
         utf16(&windows, u16::to_be_bytes),
-        utf16(PROGRAM, u16::to_le_bytes),
     ] {
         let (graph, sizes) = lower(&contents, &[]).unwrap();
         assert_eq!(values(&evaluate(&graph, &sizes).unwrap()), [0.0, 1.0, 4.0]);
+    }
+}
+
+#[test]
+fn an_integer_divided_by_zero_is_an_error() {
+    for operator in ["//", "%"] {
+        let program = format!("input X: i64[3]\nindex i < 3\noutput Y[i] = 7 {operator} X[i]");
+        let (graph, sizes) = lower(program.as_bytes(), &[]).unwrap();
+        assert!(evaluate(&graph, &sizes).unwrap_err().to_string().contains("zero"));
     }
 }
 
