@@ -37,19 +37,28 @@ impl Hardware {
         Self { target, processors, shared_bytes: shared_kib << 10, bandwidth, rates, launch_us }
     }
 
+    /// [`Self::floor_us`] with every processor busy, in whole femtoseconds, so that costs add up exactly. Work that
+    /// shares a launch with other work does not pay for one.
+    pub fn cost(&self, work: Work, launches: i128) -> i128 {
+        let femtoseconds = |us: f64| (us * 1e9) as i128;
+        femtoseconds(self.busy_us(work)) + launches * femtoseconds(self.launch_us)
+    }
+
     /// The larger of the arithmetic's time and the memory's, over the share of the processors that `blocks` fill,
     /// plus a launch. Without a number of blocks, all are taken to be busy.
     pub fn floor_us(&self, work: Work, blocks: Option<i64>) -> f64 {
+        let busy = blocks.map_or(self.processors, |blocks| blocks.clamp(1, self.processors));
+        self.busy_us(work) / (busy as f64 / self.processors as f64) + self.launch_us
+    }
+
+    fn busy_us(&self, work: Work) -> f64 {
         let rate = match work.math {
             Math::F16 | Math::Bf16 => self.rates[0],
             Math::Tf32 => self.rates[1],
             Math::F32 => self.rates[2],
             Math::F64 | Math::I64 => self.rates[3],
         };
-        let processors = self.processors as f64;
-        let nanoseconds = (work.flops as f64 / (rate * processors)).max(work.bytes as f64 / self.bandwidth);
-        let share = blocks.map_or(1.0, |blocks| blocks.clamp(1, self.processors) as f64 / processors);
-        nanoseconds / 1000.0 / share + self.launch_us
+        (work.flops as f64 / (rate * self.processors as f64)).max(work.bytes as f64 / self.bandwidth) / 1000.0
     }
 }
 

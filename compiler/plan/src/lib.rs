@@ -8,17 +8,20 @@
 
 mod access;
 mod arena;
+mod epilogue;
 mod hardware;
 mod json;
 mod launch;
 mod plan;
 mod program;
+mod score;
 mod step;
 mod text;
 mod work;
 
 pub use arena::{ARENA_ALIGNMENT, Arena};
 pub use einfuse_core::*;
+pub use epilogue::{Activation, BiasAndResidual, LinearEpilogue};
 pub use hardware::{Hardware, Work};
 pub use launch::LaunchSummary;
 pub use plan::{Buffer, BufferId, Place, Plan, Port, Target, Weight};

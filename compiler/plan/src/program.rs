@@ -140,6 +140,31 @@ impl Program {
         self.insts.len() - 1
     }
 
+    /// `x` and `c`, if the value is `func(x, c)` for a constant `c`, or `func(c, x)` where that is the same.
+    pub fn with_constant(&self, func: Func, value: Reg) -> Option<(Reg, Scalar)> {
+        let args = match &self.insts[value].op {
+            Op::Apply(own, args) if *own == func => args,
+            _ => return None,
+        };
+        let commutes = matches!(func, Func::Add | Func::Mul | Func::Max | Func::Min);
+        (usize::from(!commutes)..2).rev().find_map(|side| match self.insts[args[side]].op {
+            Op::Const(constant) => Some((args[1 - side], constant)),
+            _ => None,
+        })
+    }
+
+    /// Looks through casts that change nothing, for a value that will be rounded to `dtype`.
+    pub fn unrounded(&self, value: Reg, dtype: DType) -> Reg {
+        match &self.insts[value].op {
+            Op::Apply(Func::Cast(to), args)
+                if [dtype, DType::F32].contains(to) && self.insts[args[0]].dtype == DType::F32 =>
+            {
+                self.unrounded(args[0], dtype)
+            }
+            _ => value,
+        }
+    }
+
     /// For each value, whether it changes along any of `axes`. The accumulator is taken to, and a reduction
     /// is taken not to, so for a loop pass its columns.
     pub fn varies_along(&self, axes: &[Axis]) -> Vec<bool> {

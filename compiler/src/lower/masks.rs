@@ -207,20 +207,9 @@ pub fn summarise(kernel: &Attention) -> ScoreSummary {
     let scales =
         layers.iter().filter_map(|layer| if let Layer::Scale(scale) = layer { Some(scale) } else { None });
     ScoreSummary {
-        scale: if is_custom { leading_scale(&code) } else { scales.product() },
+        scale: if is_custom { kernel.scale() } else { scales.product() },
         has_mask: layers.iter().any(|layer| matches!(layer, Layer::Mask { .. })),
         has_bias: layers.iter().any(|layer| matches!(layer, Layer::Bias(_))),
         is_custom,
     }
-}
-
-/// The constant that the product is first multiplied by.
-fn leading_scale(code: &Code) -> f64 {
-    let mut scales = (0..code.len()).filter_map(|reg| {
-        let [a, b] = code.as_apply(Func::Mul, reg).or(code.as_apply(Func::Div, reg))?;
-        let (product, scale) = if code.as_const(b).is_some() { (a, b) } else { (b, a) };
-        let scale = code.as_const(scale).filter(|_| *code.op(product) == Op::Product)?.to_f64();
-        Some(if code.as_apply::<2>(Func::Div, reg).is_some() { scale.recip() } else { scale })
-    });
-    scales.next().unwrap_or(1.0)
 }

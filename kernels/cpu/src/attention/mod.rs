@@ -11,7 +11,7 @@ mod softmax;
 use std::ops::Range;
 use std::sync::Arc;
 
-use einfuse_plan::{Attention, Buffer, DType, Func, Op, Program, Scalar};
+use einfuse_plan::{Attention, Buffer, DType, Func, Op, Program};
 
 use self::softmax::{Float, RowKernels};
 use crate::Error;
@@ -64,15 +64,13 @@ impl<T: Float> LoadedAttention<T> {
         multiplier: Multiplier<T>,
         kernels: RowKernels<T>,
     ) -> Arc<Self> {
-        let (scale, score) = take_scale(kernel.score.clone());
-        let is_product = score.insts.last().is_none_or(|inst| inst.op == Op::Product);
-        let score = (!is_product).then(|| lower(&score, buffers, isa, Ending::Yields));
+        let score = kernel.modifier().map(|modifier| lower(&modifier, buffers, isa, Ending::Yields));
         let dropout = kernel.dropout.clone().map(times_product);
         let dropout = dropout.map(|dropout| lower(&dropout, buffers, isa, Ending::Yields));
         let epilogue = lower(&kernel.epilogue, buffers, isa, Ending::Stores);
         Arc::new(Self {
             kernel: kernel.clone(),
-            scale: T::of(scale),
+            scale: T::of(kernel.scale()),
             score,
             dropout,
             epilogue,
@@ -90,36 +88,6 @@ fn times_product(mut program: Program) -> Program {
         program.push(dtype, Op::Apply(Func::Mul, [product, factor][..].into()));
     }
     program
-}
-
-/// Takes out of a score program the constant factors that are the only use of its product.
-fn take_scale(mut score: Program) -> (f64, Program) {
-    let mut scale = 1.0;
-    loop {
-        let is_product = |register: usize| score.insts[register].op == Op::Product;
-        let constant = |register: usize| match score.insts[register].op {
-            Op::Const(Scalar::Float(value)) => Some(value),
-            _ => None,
-        };
-        let mut readers =
-            score.insts.iter().enumerate().filter(|(_, inst)| inst.op.args().into_iter().any(is_product));
-        let (Some((reader, inst)), None) = (readers.next(), readers.next()) else { break };
-        let factor = match &inst.op {
-            Op::Apply(Func::Mul, args) => constant(args[0]).or(constant(args[1])),
-            Op::Apply(Func::Div, args) => constant(args[1]).map(f64::recip),
-            _ => None,
-        };
-        // A factor far from 1 might take the queries out of range when it would not take the scores.
-        let Some(factor) = factor.filter(|factor| (1e-4..=16.0).contains(&(scale * factor).abs())) else {
-            break;
-        };
-        if is_product(score.insts.len() - 1) {
-            break;
-        }
-        scale *= factor;
-        score.insts[reader].op = Op::Product;
-    }
-    (scale, score)
 }
 
 impl Loaded for Arc<LoadedAttention<f32>> {

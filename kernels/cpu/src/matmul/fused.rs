@@ -1,6 +1,6 @@
 //! The commonest epilogues, done in registers: a bias, a residual, a clamp and one store.
 
-use einfuse_plan::{Buffer, DType, Func, Op, Operand, Program};
+use einfuse_plan::{Activation, Buffer, DType, LinearEpilogue, Op, Operand, Program};
 use smallvec::SmallVec;
 
 use crate::Error;
@@ -23,29 +23,20 @@ impl<T: Ring> Fused<T, Operand> {
         let [store] = &epilogue.stores[..] else { return None };
         let is_native = |buffer: usize| buffers[buffer].dtype == accumulator;
         let to = is_native(store.buffer).then(|| Operand::new(store.buffer, store.index.clone()))?;
-        let mut fused = Self { addends: SmallVec::new(), floor: None, ceiling: None, to };
-        // From the store back to the product.
-        let mut value = &epilogue.insts[store.value].op;
-        while let Op::Apply(func, args) = value {
-            let &[a, b] = &args[..] else { return None };
-            let [a, b] = [a, b].map(|arg| &epilogue.insts[arg].op);
-            let (leaf, rest) = if matches!(a, Op::Const(_) | Op::Load { .. }) { (a, b) } else { (b, a) };
-            let outermost = fused.addends.is_empty() && fused.floor.is_none();
-            match (func, leaf) {
-                (Func::Add, Op::Load { from, lookups, .. })
-                    if lookups.is_empty() && is_native(from.buffer) =>
-                {
-                    fused.addends.insert(0, from.clone());
-                }
-                (Func::Max, Op::Const(limit)) if outermost => fused.floor = Some(T::number(*limit)?),
-                (Func::Min, Op::Const(limit)) if outermost && fused.ceiling.is_none() => {
-                    fused.ceiling = Some(T::number(*limit)?);
-                }
-                _ => return None,
-            }
-            value = rest;
-        }
-        (*value == Op::Product && fused.addends.len() <= 2).then_some(fused)
+        let sum = LinearEpilogue::of(epilogue, store.value, accumulator)?;
+        (sum.is_running_sum && sum.addends.len() <= 2).then_some(())?;
+        let addends = sum.addends.iter().map(|(_, addend)| match addend {
+            Op::Load { from, .. } if is_native(from.buffer) => Some(from.clone()),
+            _ => None,
+        });
+        let limits = match sum.activation {
+            None => [None, None],
+            Some(Activation::Clamp { floor, ceiling }) => [floor, ceiling],
+            Some(_) => return None,
+        };
+        let [floor, ceiling] =
+            limits.map(|limit| limit.map_or(Some(None), |limit| T::number(limit).map(Some)));
+        Some(Self { addends: addends.collect::<Option<_>>()?, floor: floor?, ceiling: ceiling?, to })
     }
 
     pub fn bind(&self, space: Space) -> Result<Fused<T, Access>, Error> {

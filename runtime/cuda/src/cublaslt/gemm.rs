@@ -1,12 +1,12 @@
 //! A step as cuBLASLt would see it: column-major matrices, and an epilogue that it has.
 
 use einfuse_plan::{
-    Axis, BufferId, DType, Dim, Form, Kernel, Math, Op, Operand, Place, Plan, Sizes, Step, Weight,
+    Axis, BufferId, DType, Dim, Form, Kernel, LinearEpilogue, Math, Op, Operand, Place, Plan, Sizes, Step,
+    Weight,
 };
 
 use super::api::{ALIGNMENT, Layout, Problem};
 use super::{Outcome, gelu};
-use crate::cudnn::pattern::{Pattern, unrounded};
 
 /// Untuned, cuBLASLt gets a product with this many multiply-adds for each multiprocessor, and no side shorter than
 /// the next. A smaller one takes a few microseconds whoever runs it.
@@ -106,14 +106,14 @@ impl Gemm {
         let result = matrix(&Operand::new(store.buffer, store.index.clone()), m, Some(n))?;
         [math.storage(), DType::F32].contains(&result.dtype).then_some(())?;
 
-        let value = unrounded(program, store.value, result.dtype);
+        let value = program.unrounded(store.value, result.dtype);
         // Nothing promises that its tanh is good to more than 16 bits, nor that its ReLU keeps a NaN.
         let activated = gelu::operand(program, value).filter(|_| math.storage() != DType::F32);
-        let pattern = match activated {
-            Some(x) => Pattern::find(program, x, DType::F32, &[n]),
-            None => Pattern::find(program, value, result.dtype, &[n]),
+        let epilogue = match activated {
+            Some(x) => LinearEpilogue::of(program, x, DType::F32),
+            None => LinearEpilogue::of(program, value, result.dtype),
         };
-        let pattern = pattern.filter(|pattern| !pattern.has_relu)?;
+        let pattern = epilogue.filter(|epilogue| epilogue.activation.is_none())?.bias_and_residual(&[n])?;
         let like_result = |operand, n| matrix(operand, m, n).filter(|matrix| matrix.dtype == result.dtype);
         let bias = match pattern.bias[..] {
             [Op::Load { from, .. }] => Some(like_result(from, None)?),

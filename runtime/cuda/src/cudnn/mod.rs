@@ -20,7 +20,7 @@ use einfuse_plan::Sizes;
 
 pub(crate) use api::Api;
 use api::{Handle, Outcome};
-pub(crate) use conv::{as_convolution, pattern};
+pub(crate) use conv::as_convolution;
 pub use deviceless::{Verdict, consult_cudnn};
 use planner::{Device, Planner};
 use route::{Accepted, Route};

@@ -9,7 +9,6 @@ use super::graphs::{self, Backward, Forward};
 use super::heads::{Heads, Shape};
 use super::score::Score;
 use crate::cudnn::api::Outcome;
-use crate::cudnn::conv::pattern::unrounded;
 use crate::cudnn::graph::{Graph, MOST_ELEMENTS, Storage, Tensor, TensorId};
 use crate::cudnn::planner::ExecutionPlan;
 use crate::cudnn::route::{Frame, Route, load, pointwise};
@@ -99,7 +98,7 @@ impl Memory {
         }
 
         let is_bare =
-            |store: &Store| epilogue.insts[unrounded(epilogue, store.value, self.dtype)].op == Op::Product;
+            |store: &Store| epilogue.insts[epilogue.unrounded(store.value, self.dtype)].op == Op::Product;
         let in_place = match &epilogue.stores[..] {
             [store] if !clears && is_bare(store) => {
                 self.in_place(Shape::Output, &Operand::new(store.buffer, store.index.clone()))

@@ -3,10 +3,9 @@
 //! Anything that depends on a tensor's contents is left out. A bias may hide a whole row, and cuDNN gives zeros for
 //! such a row where a graph gives NaN or the mean of the values.
 
-use einfuse_plan::{Affine, Attention, Axis, DType, Dim, Func, Op, Program, Reg, Sizes};
+use einfuse_plan::{Affine, Attention, Axis, Dim, Sizes};
 
 use crate::cudnn::api::Outcome;
-use crate::cudnn::conv::pattern::{constant_operand, unrounded};
 
 /// cuDNN finds a window's first key in `f32`.
 const MOST_KEYS: i64 = 1 << 23;
@@ -35,10 +34,9 @@ impl Score {
         if kernel.dropout.is_some() {
             return Err("its dropout would draw another mask".into());
         }
-        let scale = scale(&kernel.score, kernel.score.insts.len() - 1);
-        let Some(scale) = scale.filter(|&scale| scale > 0.0 && scale.is_normal()) else {
+        if kernel.modifier().is_some() {
             return Err("the scores have more than a positive scale and a band".into());
-        };
+        }
         let ends = kernel.band.as_ref().map_or([None; 2], |band| [band.first.as_ref(), band.last.as_ref()]);
         let moves = |end: &Affine| {
             Vec::from_iter(end.terms().iter().filter(|term| !extents[term.0].is_one()).cloned())
@@ -50,7 +48,7 @@ impl Score {
             return Err("the band does not run along a diagonal".into());
         }
         let [first, last] = ends.map(|end| end.map(|end| end.offset.clone()));
-        Ok(Self { scale, query, first, last })
+        Ok(Self { scale: kernel.scale() as f32, query, first, last })
     }
 
     pub fn has_band(&self) -> bool {
@@ -80,17 +78,5 @@ impl Score {
             let (before, after) = (first.map(|first| diagonal - first), last.map(|last| last - diagonal));
             Ok(Window { is_at_end, before, after })
         }
-    }
-}
-
-/// The constant, if a value is the product times one.
-fn scale(score: &Program, value: Reg) -> Option<f32> {
-    match &score.insts[unrounded(score, value, DType::F32)].op {
-        Op::Product => Some(1.0),
-        Op::Apply(Func::Mul, args) => {
-            let (factor, other) = constant_operand(score, args)?;
-            Some(factor * scale(score, other)?)
-        }
-        _ => None,
     }
 }

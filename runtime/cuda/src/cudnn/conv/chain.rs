@@ -3,7 +3,6 @@
 use einfuse_plan::{DType, Func, Op, Program, Reg};
 
 use super::fusion::{SUM, Shape};
-use super::pattern::{relu_operand, unrounded};
 use super::route::ConvRoute;
 use crate::cudnn::graph::{Mode, Storage, TensorId};
 
@@ -13,7 +12,7 @@ pub(super) fn append(route: &mut ConvRoute, program: &Program) -> Option<()> {
     let mut stored = Vec::new();
     for store in &program.stores {
         let dtype = chain.route.frame.dtype(store.buffer);
-        let value = unrounded(program, store.value, dtype);
+        let value = program.unrounded(store.value, dtype);
         stored.push((chain.tensor(value).filter(|&id| chain.is_computed(id))?, store));
     }
     for &(value, store) in &stored {
@@ -39,7 +38,7 @@ impl Chain<'_> {
     }
 
     fn tensor(&mut self, value: Reg) -> Option<TensorId> {
-        let value = unrounded(self.program, value, DType::F32);
+        let value = self.program.unrounded(value, DType::F32);
         if self.made[value].is_none() {
             self.made[value] = Some(self.make(value)?);
         }
@@ -49,8 +48,8 @@ impl Chain<'_> {
     fn make(&mut self, value: Reg) -> Option<TensorId> {
         let program = self.program;
         (program.insts[value].dtype == DType::F32).then_some(())?;
-        let (mode, args) = match (&program.insts[value].op, relu_operand(program, value)) {
-            (_, Some(x)) => (Mode::CUDNN_POINTWISE_RELU_FWD, vec![x]),
+        let (mode, args) = match (&program.insts[value].op, program.with_constant(Func::Max, value)) {
+            (_, Some((x, floor))) if floor.to_f64() == 0.0 => (Mode::CUDNN_POINTWISE_RELU_FWD, vec![x]),
             (Op::Apply(func, args), _) => (mode(*func)?, args.to_vec()),
             (Op::Product, _) => return Some(SUM),
             (Op::Const(constant), _) => return Some(self.route.constant(constant.to_f64() as f32)),

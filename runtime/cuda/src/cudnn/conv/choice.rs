@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use einfuse_plan::{Affine, BufferId, Conv, DType, Math, Matmul, Plan, Step};
+use einfuse_plan::{Activation, Affine, BufferId, Conv, DType, LinearEpilogue, Math, Matmul, Plan, Step};
 
 use super::chain;
 use super::fusion::{IMAGE, Layout, SUM, Shape};
 use super::geometry::Geometry;
-use super::pattern::Pattern;
 use super::route::ConvRoute;
 use crate::cudnn::api::Outcome;
 use crate::cudnn::graph::Mode;
@@ -81,10 +80,14 @@ fn layout(plan: &Plan, product: &Matmul, geometry: &Geometry, dtype: DType) -> L
 fn precompiled(mut route: ConvRoute, product: &Matmul) -> Option<ConvRoute> {
     let dtype = route.fusion.tensors[IMAGE].dtype;
     let [store] = &product.epilogue.stores[..] else { return None };
-    let pattern = Pattern::find(&product.epilogue, store.value, dtype, &product.rows)?;
+    let epilogue = LinearEpilogue::of(&product.epilogue, store.value, dtype)?;
+    let pattern = epilogue.bias_and_residual(&product.rows)?;
+    let has_relu = epilogue.activation == Some(Activation::RELU);
+    (has_relu || epilogue.activation.is_none()).then_some(())?;
+    let has_epilogue = has_relu || !epilogue.addends.is_empty();
     // cuDNN's depthwise kernels have no epilogue: asked for one, it falls back on its slowest engine.
     let is_bare = route.geometry.is_depthwise() || route.geometry.finds_filter;
-    if route.frame.dtype(store.buffer) != dtype || (is_bare && !pattern.is_empty()) {
+    if route.frame.dtype(store.buffer) != dtype || (is_bare && has_epilogue) {
         return None;
     }
     let mut value = SUM;
@@ -92,20 +95,17 @@ fn precompiled(mut route: ConvRoute, product: &Matmul) -> Option<ConvRoute> {
         let z = route.read_in_place(Shape::Result, dtype, z)?;
         value = route.apply_scaled(Mode::CUDNN_POINTWISE_ADD, value, Some(z), [alpha, beta]);
     }
-    if !pattern.is_empty() {
+    if has_epilogue {
         let bias = route.read(Shape::Channels, dtype, &pattern.bias);
         value = route.apply(Mode::CUDNN_POINTWISE_ADD, value, Some(bias));
     }
-    if pattern.has_relu {
+    if has_relu {
         value = route.apply(Mode::CUDNN_POINTWISE_RELU_FWD, value, None);
     }
     route.store(value, store)?;
 
-    let parts = [
-        (pattern.blend.is_some(), "residual"),
-        (!pattern.bias.is_empty(), "bias"),
-        (pattern.has_relu, "ReLU"),
-    ];
+    let parts =
+        [(pattern.blend.is_some(), "residual"), (!pattern.bias.is_empty(), "bias"), (has_relu, "ReLU")];
     let parts: Vec<_> = parts.into_iter().filter_map(|(is_there, part)| is_there.then_some(part)).collect();
     route.finish = if parts.is_empty() {
         "no epilogue".into()

@@ -7,7 +7,6 @@ mod chain;
 mod choice;
 mod fusion;
 mod geometry;
-pub(crate) mod pattern;
 mod route;
 
 use std::sync::Arc;

@@ -1,6 +1,6 @@
 //! The generated part of the attention kernels.
 
-use einfuse_plan::{Affine, Attention, Func, Op, Operand, Program, Reg, Scalar};
+use einfuse_plan::{Affine, Attention, Operand, Program, Reg, Scalar};
 
 use super::{MERGE_THREADS, Tile, WARPS};
 use crate::generate::Source;
@@ -80,7 +80,7 @@ fn write_common(out: &mut Writer, kernel: &Attention, finish: &Finish) {
     emit!(
         out,
         "DEVICE {sum} scale() const {{ return {}; }}",
-        constant(Scalar::Float(factored(kernel).1), sum)
+        constant(Scalar::Float(kernel.softmax_input().1), sum)
     );
     write_statistics(out, kernel);
     finish.write(out, sum);
@@ -128,7 +128,7 @@ pub fn point_roles(kernel: &Attention) -> [Role<'_>; 3] {
 }
 
 pub fn write_score(out: &mut Writer, kernel: &Attention) {
-    write_modifier(out, kernel, "score", &kernel.score, factored(kernel).0);
+    write_modifier(out, kernel, "score", &kernel.score, kernel.softmax_input().0);
 }
 
 pub fn write_dropout(out: &mut Writer, kernel: &Attention) {
@@ -147,22 +147,4 @@ pub fn write_modifier(out: &mut Writer, kernel: &Attention, name: &str, program:
     (0..=value).for_each(|reg| printer.value(out, reg));
     emit!(out, "return {};", printer.name(value));
     out.line("}");
-}
-
-/// The score as a value and a constant factor. The softmax multiplies by log₂e anyway, and takes the factor along
-/// for nothing. Only a factor in (0, 1] is taken, which keeps the order of scores and cannot overflow.
-pub fn factored(kernel: &Attention) -> (Reg, f64) {
-    let (insts, last) = (&kernel.score.insts, kernel.score.insts.len() - 1);
-    let constant = |reg: Reg| match insts[reg].op {
-        Op::Const(value) => Some(value.to_f64()),
-        _ => None,
-    };
-    let factored = match &insts[last].op {
-        Op::Apply(Func::Mul, args) => {
-            constant(args[1]).map(|c| (args[0], c)).or(constant(args[0]).map(|c| (args[1], c)))
-        }
-        Op::Apply(Func::Div, args) => constant(args[1]).map(|divisor| (args[0], 1.0 / divisor)),
-        _ => None,
-    };
-    factored.filter(|(_, factor)| (1e-20..=1.0).contains(factor)).unwrap_or((last, 1.0))
 }

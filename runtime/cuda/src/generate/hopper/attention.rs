@@ -7,7 +7,7 @@ use super::packing::{Along, Packing};
 use super::source::{BARRIER_BYTES, First, write_epilogue, write_operands, write_value, write_wgmma};
 use super::{Design, Size, Tiling, fitted};
 use crate::generate::attention::arranged;
-use crate::generate::attention::source::{factored, row_roles, write_spans, write_statistics};
+use crate::generate::attention::source::{row_roles, write_spans, write_statistics};
 use crate::generate::index::{Run, role};
 use crate::generate::operand::write_math;
 use crate::generate::program::Printer;
@@ -93,7 +93,7 @@ impl Shape {
         out.extent_function("depth", &kernel.depth);
         out.extent_function("width", &kernel.width);
         write_spans(out, kernel);
-        let (score, scale) = factored(kernel);
+        let (score, scale) = kernel.softmax_input();
         write_constant(out, "scale", scale);
         self.write_modifier(out, "score", &kernel.score, score);
         if let Some(dropout) = &kernel.dropout {
@@ -180,7 +180,7 @@ impl Design for Forward {
     /// The first of each list is FlashAttention-3's choice, unless the modifier needs the registers.
     fn tilings(&self) -> [Vec<Tiling>; 2] {
         let shape = &self.shape;
-        let is_plain = factored(&shape.kernel).0 == 0 && !skips(&shape.kernel);
+        let is_plain = shape.kernel.modifier().is_none() && !skips(&shape.kernel);
         let (usual, others): (&[_], &[_]) = match (shape.depth.max(shape.width), shape.is_heavy()) {
             (..=64, false) => (&[(192, 128), (128, 128), (64, 128)], &[(192, 96), (128, 192)]),
             (..=64, true) => (&[(128, 96), (64, 64)], &[(128, 128), (128, 64)]),

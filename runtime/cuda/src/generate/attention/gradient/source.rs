@@ -5,7 +5,7 @@ use einfuse_plan::{Attention, Axis, Func, Op, Operand, Program, Scalar, Store};
 use super::{Job, Tile};
 use crate::generate::Source;
 use crate::generate::attention::source::{
-    factored, point_roles, row_roles, write_dropout, write_modifier, write_score, write_spans,
+    point_roles, row_roles, write_dropout, write_modifier, write_score, write_spans,
 };
 use crate::generate::index::Run;
 use crate::generate::operand::{Finish, Tiled, uses_tensor_cores, write_math};
@@ -91,7 +91,7 @@ pub(super) fn gradient(scope: &Scope, job: &Job, tile: &Tile) -> Source {
     emit!(
         out,
         "DEVICE {dtype} scale() const {{ return {}; }}",
-        constant(Scalar::Float(factored(forward).1), dtype)
+        constant(Scalar::Float(forward.softmax_input().1), dtype)
     );
     write_score(&mut out, forward);
     write_dropout(&mut out, forward);
