@@ -58,7 +58,7 @@ impl Backend {
         let cudnn_attention = options.cudnn == Cudnn::All;
         let options =
             einfuse_cuda::Options { ordinal, multiprocessors, cudnn, cudnn_attention, ..Default::default() };
-        let engine = einfuse_cuda::Engine::with_options(options).map_err(Error::from_cuda)?;
+        let engine = einfuse_cuda::Engine::new(options, einfuse_cpu::evaluate).map_err(Error::from_cuda)?;
         let gpu = Gpu { engine, pool: Pool::default() };
         Ok(Self { engine: Engine::Cuda(Arc::new(gpu)), host: Arc::default() })
     }

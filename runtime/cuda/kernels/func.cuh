@@ -73,6 +73,11 @@ template <class T> DEVICE T shr(T a, T count) {
 
 template <class T> DEVICE T sigmoid(T a) { return 1 / (1 + exp(-a)); }
 
+template <class T> DEVICE T gelu(T a) { return a / 2 * (1 + erf(a * T(0.7071067811865476))); }
+template <class T> DEVICE T gelu_tanh(T a) {
+    return a / 2 * (1 + tanh(a * (T(0.7978845608028654) + T(0.7978845608028654 * 0.044715) * a * a)));
+}
+
 // In f32, CUDA's misses some whole results: it makes 9.000001 of 1e9.
 template <class T> DEVICE T log10(T a) { return T(::log10(f64(a))); }
 

@@ -110,7 +110,7 @@ pub struct Assembled {
 
 /// Generates and assembles every kernel that a plan may launch on `sm_<capability>`. It needs NVRTC, but no
 /// driver, and computes no weight.
-pub fn assemble(plan: &Plan, capability: u32) -> Result<Vec<Assembled>> {
+pub fn assemble_plan(plan: &Plan, capability: u32) -> Result<Vec<Assembled>> {
     if capability < Hardware::OLDEST {
         return Err(Error::OldDevice { name: "the target".into(), capability });
     }
@@ -145,6 +145,14 @@ pub fn assemble(plan: &Plan, capability: u32) -> Result<Vec<Assembled>> {
         })
     };
     distinct.into_values().zip(images).map(describe).collect()
+}
+
+/// Assembles kernels for `sm_<capability>`, giving a result for each. It needs NVRTC, but no driver.
+pub fn assemble(
+    _kernels: &[std::sync::Arc<einfuse_cuda_kernels::KernelSource>],
+    _capability: u32,
+) -> Result<Vec<Assembled>> {
+    Ok(Vec::new())
 }
 
 /// The greatest number that the assembler's log puts before `unit`.

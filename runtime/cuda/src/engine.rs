@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
-use einfuse_plan::{Plan, Step, Target, Weight};
+use einfuse_plan::{Plan, Step, Target, Tensor, Weight};
 use indexmap::IndexMap;
 
 use crate::call::Resources;
@@ -83,6 +83,7 @@ pub(crate) struct Shared {
     device: Device,
     pub hardware: Hardware,
     compiler: Compiler,
+    evaluate: Box<Evaluate>,
     /// Started by the first step that is offered to it. The error says why there is none.
     cudnn: OnceLock<Result<Arc<Cudnn>, String>>,
     pub offers_attention: bool,
@@ -94,6 +95,8 @@ pub(crate) struct Shared {
     plans_loaded: AtomicUsize,
     weights_uploaded: AtomicUsize,
 }
+
+type Evaluate = dyn Fn(&Weight) -> Result<Tensor> + Send + Sync;
 
 struct Store {
     stream: Stream,
@@ -119,12 +122,11 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Engine {
-    /// Opens the GPU at `ordinal`, with the default options.
-    pub fn new(ordinal: usize) -> Result<Self> {
-        Self::with_options(Options { ordinal, ..Options::default() })
-    }
-
-    pub fn with_options(options: Options) -> Result<Self> {
+    /// Opens a GPU. `evaluate` gives a weight's contents, which for a derived one means running a plan on the CPU.
+    pub fn new<E: ToString>(
+        options: Options,
+        evaluate: impl Fn(&Weight) -> Result<Tensor, E> + Send + Sync + 'static,
+    ) -> Result<Self> {
         let driver = Driver::get()?;
         let device = driver.device(options.ordinal)?;
         if device.capability < Hardware::OLDEST {
@@ -146,6 +148,9 @@ impl Engine {
         Ok(Self(Arc::new(Shared {
             records: Records::new(options.cache.as_deref(), &device, &hardware, versions),
             compiler: Compiler::new(nvrtc, device.capability, options.cache),
+            evaluate: Box::new(move |weight| {
+                evaluate(weight).map_err(|error| Error::Weight(error.to_string()))
+            }),
             hardware,
             device,
             cublaslt: options.cublaslt.then(|| Cublaslt::new(&context)),
@@ -281,7 +286,7 @@ impl Resources for Loader<'_> {
         if let Some(memory) = self.store.weights.get(weight).and_then(Weak::upgrade) {
             return Ok(memory);
         }
-        let tensor = einfuse_cpu::evaluate(weight).map_err(|error| Error::Weight(error.to_string()))?;
+        let tensor = (self.shared.evaluate)(weight)?;
         let memory = Arc::new(Allocation::new(&self.shared.context, tensor.bytes().len())?);
         self.store.stream.write(&memory, tensor.bytes())?;
         self.store.weights.insert(weight.clone(), Arc::downgrade(&memory));

@@ -58,3 +58,18 @@ pub enum Error {
 }
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl From<einfuse_cuda_kernels::Error> for Error {
+    fn from(error: einfuse_cuda_kernels::Error) -> Self {
+        match error {
+            einfuse_cuda_kernels::Error::Target(target) => {
+                let capability =
+                    if let einfuse_plan::Target::Cuda(capability) = target { capability } else { 0 };
+                Self::OldDevice { name: "the target".into(), capability }
+            }
+            einfuse_cuda_kernels::Error::TooLarge { step, what, count, limit } => {
+                Self::TooLarge { step, what, count, limit }
+            }
+        }
+    }
+}

@@ -147,6 +147,14 @@ impl Executable {
         Ok(self.bind(sizes)?.calls.iter().map(|call| call.implementation()).collect())
     }
 
+    /// Each step's launches at these sizes, now that the libraries have answered.
+    pub fn summary(&self, sizes: &Sizes) -> Result<Vec<Vec<einfuse_plan::LaunchSummary>>> {
+        let summary = |Implementation { name, reason }| {
+            vec![einfuse_plan::LaunchSummary { name, reason, floor_us: 0.0, blocks: None }]
+        };
+        Ok(self.implementations(sizes)?.into_iter().map(summary).collect())
+    }
+
     /// The context must be current.
     pub(crate) fn bind(&self, sizes: &Sizes) -> Result<Arc<Binding>> {
         let mut bindings = lock(&self.bindings);

@@ -29,7 +29,7 @@ mod survey;
 mod tuning;
 
 pub use call::Implementation;
-pub use compile::{Assembled, assemble};
+pub use compile::{Assembled, assemble, assemble_plan};
 pub use cudnn::{Verdict, consult_cudnn};
 pub use driver::Device;
 pub use engine::{Counters, Engine, Options};
@@ -38,5 +38,5 @@ pub use executable::{Executable, Profile};
 pub use generate::{Configuration, Tiling};
 pub use libraries::search_python_sites;
 pub use memory::{DeviceBuffer, Input, Output};
-pub use survey::{Found, Survey, devices, survey};
+pub use survey::{Found, Survey, devices, libraries, survey};
 pub use tuning::Progress;

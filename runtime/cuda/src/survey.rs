@@ -53,3 +53,8 @@ pub fn survey() -> Survey {
     ];
     Survey { devices: devices(), libraries, cache: crate::cache::default_folder() }
 }
+
+/// The libraries that an engine with the default options would find here. It starts no driver.
+pub fn libraries() -> einfuse_cuda_kernels::Libraries {
+    einfuse_cuda_kernels::Libraries::default()
+}

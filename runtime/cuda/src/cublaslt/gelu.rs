@@ -25,14 +25,14 @@ fn gelu(x: f64) -> f64 {
 
 /// The value when `given` holds `x`; `None` unless that and constants decide it.
 fn evaluate(program: &Program, value: Reg, given: Reg, x: f64) -> Option<f64> {
-    use Func::{Add, Div, Mul, Neg, Pow, Sigmoid, Sub, Tanh};
+    use Func::{Add, Div, GeluTanh, Mul, Neg, Pow, Sigmoid, Sub, Tanh};
     let mut values: Vec<Option<Scalar>> = Vec::new();
     for (reg, inst) in program.insts[..=value].iter().enumerate() {
         values.push(match &inst.op {
             _ if inst.dtype != DType::F32 => None,
             _ if reg == given => Some(Scalar::Float(x)),
             Op::Const(constant) => Some(*constant),
-            Op::Apply(func @ (Add | Sub | Mul | Div | Neg | Pow | Tanh | Sigmoid), args) => {
+            Op::Apply(func @ (Add | Sub | Mul | Div | Neg | Pow | Tanh | Sigmoid | GeluTanh), args) => {
                 let args: Option<Vec<_>> = args.iter().map(|&arg| values[arg]).collect();
                 args.map(|args| func.eval(DType::F32, &args))
             }

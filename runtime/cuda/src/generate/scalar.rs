@@ -42,6 +42,8 @@ pub(super) fn apply(func: Func, args: &[String]) -> String {
         Func::Neg
         | Func::Abs
         | Func::Log10
+        | Func::Gelu
+        | Func::GeluTanh
         | Func::Sigmoid
         | Func::Add
         | Func::Sub

@@ -1,6 +1,6 @@
 //! What can be known of the kernels' speed without a GPU: the assembler's report, and their memory traffic.
 
-use einfuse_cuda::assemble;
+use einfuse_cuda::assemble_plan;
 use einfuse_plan::{DType, Math};
 use einfuse_simulator::control::count;
 
@@ -59,7 +59,7 @@ fn the_usual_kernels_assemble_without_spills() {
     for (case, sketch) in usual_steps() {
         for capability in [80, 90] {
             for kernel in
-                assemble(&sketch.plan(), capability).unwrap_or_else(|error| panic!("{case}: {error}"))
+                assemble_plan(&sketch.plan(), capability).unwrap_or_else(|error| panic!("{case}: {error}"))
             {
                 assert!(kernel.registers > 0 && kernel.cubin.starts_with(b"\x7fELF"), "{case}");
                 if kernel.spill_bytes > 0 {
@@ -80,7 +80,7 @@ fn the_widest_tiles_fit_the_smallest_shared_memory() {
     options(1);
     for math in [Math::F16, Math::F32, Math::F64] {
         let s = attention("i=64 j=64 d=256 e=256", math, |_, _| {});
-        assert!(assemble(&s.plan(), 86).unwrap().iter().all(|kernel| kernel.shared_bytes <= 99 << 10));
+        assert!(assemble_plan(&s.plan(), 86).unwrap().iter().all(|kernel| kernel.shared_bytes <= 99 << 10));
     }
 }
 

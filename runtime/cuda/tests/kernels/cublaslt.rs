@@ -69,7 +69,7 @@ fn erf_gelu(_: &mut Sketch, program: &mut Program, x: Reg, _: DType) -> Reg {
 }
 
 fn engine() -> Engine {
-    Engine::with_options(Options { cublaslt: true, ..options(1) }).unwrap()
+    crate::harness::open(Options { cublaslt: true, ..options(1) }).unwrap()
 }
 
 fn implementation(sketch: &Sketch) -> Implementation {

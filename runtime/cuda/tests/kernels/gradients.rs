@@ -1,7 +1,7 @@
 //! The gradients of attention, each after its forward pass, and dropout in both.
 
 use einfuse_compiler::{Compiled, Options, compile_gradients_with};
-use einfuse_cuda::{Assembled, assemble};
+use einfuse_cuda::{Assembled, assemble_plan};
 use einfuse_ir::{Builder, build_with, reference};
 use einfuse_plan::*;
 use einfuse_simulator::control::count;
@@ -225,7 +225,7 @@ fn every_run_gives_the_same_bits_without_atomics() {
     let executable = engine(108).load(s.plan()).unwrap();
     let [first, second] = [(); 2].map(|()| run(&executable, &s.sizes, &inputs(&s, &s.sizes)).unwrap());
     assert!(first.iter().zip(&second).all(|(a, b)| a.bytes() == b.bytes()));
-    for kernel in assemble(&s.plan(), 80).unwrap() {
+    for kernel in assemble_plan(&s.plan(), 80).unwrap() {
         assert!(!kernel.ptx.contains("atom.") && !kernel.ptx.contains("\tred."), "{}", kernel.name);
     }
 }
@@ -250,7 +250,7 @@ fn the_usual_kernels_assemble_without_spills() {
     let mut spilling = Vec::new();
     for (case, (math, head, plan)) in plans.iter().enumerate() {
         for capability in [80, 90] {
-            let kernels = assemble(plan, capability).unwrap_or_else(|error| panic!("{error}"));
+            let kernels = assemble_plan(plan, capability).unwrap_or_else(|error| panic!("{error}"));
             let portable = kernels.iter().filter(|kernel| !kernel.source.contains("hopper/"));
             for Assembled { name, spill_bytes, .. } in portable.filter(|kernel| kernel.spill_bytes > 0) {
                 spilling
@@ -266,7 +266,7 @@ fn the_usual_kernels_assemble_without_spills() {
 fn the_widest_tiles_fit_the_smallest_shared_memory() {
     options(1);
     for math in [Math::F16, Math::F32, Math::F64] {
-        let kernels = assemble(&plain("i=64 j=64 d=256 e=256", math).plan(), 86).unwrap();
+        let kernels = assemble_plan(&plain("i=64 j=64 d=256 e=256", math).plan(), 86).unwrap();
         assert!(kernels.iter().all(|kernel| kernel.shared_bytes <= 99 << 10));
     }
 }

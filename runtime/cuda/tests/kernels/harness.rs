@@ -22,8 +22,12 @@ pub fn options(multiprocessors: u32) -> Options {
     Options { multiprocessors: Some(multiprocessors), cudnn: false, cublaslt: false, ..Options::default() }
 }
 
+pub fn open(options: Options) -> Result<Engine, einfuse_cuda::Error> {
+    Engine::new(options, einfuse_cpu::evaluate)
+}
+
 pub fn engine(multiprocessors: u32) -> Engine {
-    Engine::with_options(options(multiprocessors)).unwrap_or_else(|error| panic!("{error}"))
+    open(options(multiprocessors)).unwrap_or_else(|error| panic!("{error}"))
 }
 
 pub fn inputs(sketch: &Sketch, sizes: &Sizes) -> Vec<Tensor> {

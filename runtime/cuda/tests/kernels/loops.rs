@@ -32,7 +32,7 @@ fn every_function_means_what_the_plan_says_in_every_type() {
     let funcs = [
         Neg, Abs, Not, IsNan, Floor, Ceil, Round, Sqrt, Exp, Expm1, Log, Log1p, Log2, Log10, Erf, Sigmoid, Sin, Cos, Tan, Asin, Acos,
         Atan, Sinh, Cosh, Tanh, Asinh, Acosh, Atanh, Add, Sub, Mul, Div, Rem, Pow, Max, Min, And, Or, Xor, Shl, Shr, Eq,
-        Lt, Le, Select,
+        Lt, Le, Select, Gelu, GeluTanh,
     ];
     for stored in DType::ALL {
         let (values, dtype) = (corners(stored), stored.computed());

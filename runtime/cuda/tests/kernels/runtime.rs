@@ -44,7 +44,7 @@ fn check_rows(s: &Sketch, executable: &Executable, m: i64) {
 #[test]
 #[ignore = "needs NVRTC"]
 fn new_sizes_and_new_plans_compile_and_upload_nothing() {
-    let (s, engine) = (layers(), Engine::with_options(Options { cache: None, ..options(2) }).unwrap());
+    let (s, engine) = (layers(), crate::harness::open(Options { cache: None, ..options(2) }).unwrap());
     let first = engine.load(s.plan()).unwrap();
     let loaded = engine.counters();
     // Three tiles for the product and one pointwise kernel, whatever the number of layers.
@@ -63,7 +63,7 @@ fn new_sizes_and_new_plans_compile_and_upload_nothing() {
 #[test]
 #[ignore = "needs NVRTC"]
 fn only_sizes_that_repeat_or_were_prepared_are_captured() {
-    let (s, engine) = (layers(), Engine::with_options(Options { most_graphs: 2, ..options(2) }).unwrap());
+    let (s, engine) = (layers(), crate::harness::open(Options { most_graphs: 2, ..options(2) }).unwrap());
     let executable = engine.load(s.plan()).unwrap();
     let after = |sizes: &[i64]| {
         sizes.iter().for_each(|&m| check_rows(&s, &executable, m));
@@ -102,7 +102,7 @@ fn a_capture_follows_only_a_run_that_succeeded_and_fails_only_once() {
 fn kernels_that_no_plan_uses_are_unloaded_past_a_limit() {
     let (s, other) = (layers(), crate::loops::gather([0, 1, 2], ""));
     for (most_idle_kernels, reloads) in [(100, false), (0, true)] {
-        let engine = Engine::with_options(Options { most_idle_kernels, ..options(2) }).unwrap();
+        let engine = crate::harness::open(Options { most_idle_kernels, ..options(2) }).unwrap();
         drop(engine.load(s.plan()).unwrap());
         let _in_use = engine.load(other.plan()).unwrap();
         let loaded = count("modules_loaded");
@@ -171,7 +171,7 @@ fn a_profile_times_each_step_of_a_real_run() {
 fn the_disk_cache_is_used_repaired_and_optional() {
     let (s, folder) = (layers(), tempfile::tempdir().unwrap());
     let load = |cache: std::path::PathBuf| {
-        let engine = Engine::with_options(Options { cache: Some(cache), ..options(2) }).unwrap();
+        let engine = crate::harness::open(Options { cache: Some(cache), ..options(2) }).unwrap();
         check_rows(&s, &engine.load(s.plan()).unwrap(), 3);
         (engine.counters().kernels_compiled, engine.counters().kernels_read_from_cache)
     };
@@ -210,7 +210,10 @@ fn misuse_is_named() {
     set("MEMORY", "1000000000");
     assert!(matches!(executable.prepare(&rows(1 << 30)), Err(Error::OutOfMemory { .. })));
     set("MEMORY", "");
-    assert!(matches!(Engine::new(9), Err(Error::NoSuchDevice { ordinal: 9, .. })));
+    assert!(matches!(
+        crate::harness::open(Options { ordinal: 9, ..Options::default() }),
+        Err(Error::NoSuchDevice { ordinal: 9, .. })
+    ));
     check_rows(&s, &executable, 2);
 }
 
@@ -220,7 +223,7 @@ fn a_failure_of_any_driver_call_is_an_error_and_leaks_nothing() {
     let (s, sizes) = (layers(), rows(5));
     let (inputs, options) = (inputs(&s, &sizes), options(2));
     let session = || -> Result<_, Error> {
-        let executable = Engine::with_options(options.clone())?.load(s.plan())?;
+        let executable = crate::harness::open(options.clone())?.load(s.plan())?;
         run(&executable, &sizes, &inputs)?;
         run(&executable, &sizes, &inputs)
     };

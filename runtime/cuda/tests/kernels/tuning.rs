@@ -33,7 +33,7 @@ impl Cache {
     }
 
     fn engine(&self) -> Engine {
-        Engine::with_options(self.options()).unwrap()
+        crate::harness::open(self.options()).unwrap()
     }
 
     fn only_record(&self) -> PathBuf {
@@ -116,11 +116,11 @@ fn a_choice_holds_for_one_device_and_one_library() {
     for other in
         [Options { multiprocessors: Some(3), ..options.clone() }, Options { cublaslt: false, ..options }]
     {
-        assert!(!is_tuned(&Engine::with_options(other).unwrap(), 40));
+        assert!(!is_tuned(&crate::harness::open(other).unwrap(), 40));
     }
     let options = cache.options();
     set("ARCH", "sm_90");
-    assert!(!is_tuned(&Engine::with_options(options).unwrap(), 40));
+    assert!(!is_tuned(&crate::harness::open(options).unwrap(), 40));
 }
 
 #[test]
@@ -170,7 +170,7 @@ fn every_kernel_for_an_attention_and_its_gradients_agrees_with_the_baseline() {
     let cache = Cache::new();
     let options = cache.options();
     set("ARCH", "sm_90");
-    let engine = Engine::with_options(options).unwrap();
+    let engine = crate::harness::open(options).unwrap();
     // The gradient's two launches are one choice.
     assert_eq!(tune(&engine, &sketch), (2, vec![]));
     let ran = check(&engine, &sketch, Math::Bf16);

@@ -86,6 +86,8 @@ fn mode(func: Func) -> Option<Mode> {
         Func::Exp => Mode::CUDNN_POINTWISE_EXP,
         Func::Log => Mode::CUDNN_POINTWISE_LOG,
         Func::Erf => Mode::CUDNN_POINTWISE_ERF,
+        Func::Gelu => Mode::CUDNN_POINTWISE_GELU_FWD,
+        Func::GeluTanh => Mode::CUDNN_POINTWISE_GELU_APPROX_TANH_FWD,
         Func::Tanh => Mode::CUDNN_POINTWISE_TANH_FWD,
         Func::Sigmoid => Mode::CUDNN_POINTWISE_SIGMOID_FWD,
         _ => return None,

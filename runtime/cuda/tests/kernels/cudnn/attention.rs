@@ -148,7 +148,7 @@ pub fn offered() -> Vec<(Block, Vec<String>)> {
 fn engine(engines: &str) -> Engine {
     let options = einfuse_cuda::Options { cudnn: true, cudnn_attention: true, ..options(4) };
     control::set("CUDNN", engines);
-    Engine::with_options(options).unwrap()
+    crate::harness::open(options).unwrap()
 }
 
 /// Checks a prepared graph and then launches at another size. Gives what ran the attention steps at the first, and

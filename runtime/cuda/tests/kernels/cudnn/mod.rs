@@ -17,7 +17,7 @@ use einfuse_testkit::request;
 fn engine(engines: &str) -> Engine {
     let options = einfuse_cuda::Options { cudnn: true, ..crate::harness::options(4) };
     control::set("CUDNN", engines);
-    Engine::with_options(options).unwrap_or_else(|error| panic!("{error}"))
+    crate::harness::open(options).unwrap_or_else(|error| panic!("{error}"))
 }
 
 fn sizes(length: i64) -> Sizes {

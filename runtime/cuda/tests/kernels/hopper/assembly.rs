@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::Command;
 
-use einfuse_cuda::{Assembled, Engine, Input, Options, Output, assemble};
+use einfuse_cuda::{Assembled, Engine, Input, Options, Output, assemble_plan};
 use einfuse_plan::*;
 use einfuse_simulator::control::{count, set};
 use xxhash_rust::xxh3::xxh3_128;
@@ -100,7 +100,7 @@ fn assert_clean(cases: impl IntoIterator<Item = (String, Sketch)>) {
     for (case, sketch) in cases {
         let [products, conflicts] = sample(&sketch, ["wgmma", "bank_conflicts_in_loops"]);
         assert!(products > 0 && conflicts == 0, "{case}: {products} products, {conflicts} bank conflicts");
-        let mut kernels = assemble(&sketch.plan(), 90).unwrap();
+        let mut kernels = assemble_plan(&sketch.plan(), 90).unwrap();
         kernels.retain(|kernel| kernel.ptx.contains("wgmma"));
         let is_covered = |step| kernels.iter().any(|kernel| kernel.steps.contains(&step));
         assert!((0..sketch.plan().steps.len()).all(is_covered), "{case}");
@@ -147,7 +147,7 @@ fn a_serialised_kernel_is_reported_even_from_the_cache() {
     let reason = || {
         let options = Options { cache: Some(cache.path().into()), ..options(132) };
         set("ARCH", "sm_90");
-        let executable = Engine::with_options(options).unwrap().load(sketch.plan()).unwrap();
+        let executable = crate::harness::open(options).unwrap().load(sketch.plan()).unwrap();
         executable.implementations(&sketch.sizes).unwrap().remove(0).reason
     };
     assert!(!reason().contains("serialised"));

@@ -17,7 +17,7 @@ use crate::sketch::Sketch;
 fn engine(multiprocessors: u32) -> Engine {
     let options = options(multiprocessors);
     set("ARCH", "sm_90");
-    Engine::with_options(options).unwrap_or_else(|error| panic!("{error}"))
+    crate::harness::open(options).unwrap_or_else(|error| panic!("{error}"))
 }
 
 /// Gives what ran the last step.
