@@ -18,6 +18,7 @@ mod engine;
 mod error;
 mod executable;
 mod faults;
+#[path = "../../../kernels/cuda/src/generate/mod.rs"]
 mod generate;
 mod generated;
 mod graphs;

@@ -4,7 +4,9 @@
 //! stream through `api`, or else runs our own kernel.
 
 mod api;
+#[path = "../../../../kernels/cuda/src/cublaslt/gelu.rs"]
 mod gelu;
+#[path = "../../../../kernels/cuda/src/cublaslt/gemm.rs"]
 mod gemm;
 mod step;
 

@@ -4,13 +4,17 @@
 //! `planner` has cuDNN build one through `api`, and `step` runs it, or else our own kernels.
 
 mod api;
+#[path = "../../../../kernels/cuda/src/cudnn/attention/mod.rs"]
 mod attention;
+#[path = "../../../../kernels/cuda/src/cudnn/conv/mod.rs"]
 mod conv;
 mod deviceless;
 mod errata;
+#[path = "../../../../kernels/cuda/src/cudnn/graph.rs"]
 mod graph;
 mod planner;
 mod probe;
+#[path = "../../../../kernels/cuda/src/cudnn/route.rs"]
 mod route;
 mod step;
 

@@ -8,6 +8,7 @@ mod agreement;
 mod bench;
 mod choice;
 mod records;
+#[path = "test_case.rs"]
 mod specimen;
 mod trial;
 mod tuned;

@@ -27,7 +27,7 @@ pub(crate) use hopper::{TensorMap, configurations, configured};
 use writer::Scope;
 
 macro_rules! headers {
-    ($($name:literal),*) => { &[$(($name, include_str!(concat!("../../kernels/", $name)))),*] };
+    ($($name:literal),*) => { &[$(($name, include_str!(concat!("../../headers/", $name)))),*] };
 }
 
 /// Each header's name and content.
@@ -46,8 +46,8 @@ pub(crate) const HEADERS: &[(&str, &str)] = headers![
     "hopper/pipeline.cuh",
     "hopper/wgmma.cuh",
     "hopper/query_gradient.cuh",
-    "hopper/weighing.cuh",
-    "hopper/tour.cuh",
+    "hopper/online_softmax.cuh",
+    "hopper/tile_scheduler.cuh",
     "index.cuh",
     "mask.cuh",
     "probability.cuh",

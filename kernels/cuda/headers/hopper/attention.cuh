@@ -6,11 +6,11 @@
 //   Q, K, V                                       see hopper/wgmma.cuh; all are contiguous along the head
 //   QUERIES, KEYS, DEPTH, WIDTH                   a tile, which covers the head
 //   STAGES, DROPS, dropout()                      the slots for each of K and V, and a weight's factor
-//   LONGEST, RANGED, batches()                    see hopper/tour.cuh
+//   LONGEST, RANGED, batches()                    see hopper/tile_scheduler.cuh
 #pragma once
 #include "hopper/drain.cuh"
-#include "hopper/weighing.cuh"
-#include "hopper/tour.cuh"
+#include "hopper/online_softmax.cuh"
+#include "hopper/tile_scheduler.cuh"
 
 template <class S> struct HopperFlash {
     static constexpr int GROUPS = S::QUERIES / 64;

@@ -7,8 +7,8 @@
 //   gain(), SLOPES, slope()                       the score's derivative: a constant, times a modifier if SLOPES
 #pragma once
 #include "hopper/drain.cuh"
-#include "hopper/weighing.cuh"
-#include "hopper/tour.cuh"
+#include "hopper/online_softmax.cuh"
+#include "hopper/tile_scheduler.cuh"
 #include "probability.cuh"
 
 // All that a query's probabilities and their gradients depend on.
