@@ -109,7 +109,7 @@ impl Plan {
 
     /// The plan as `einfuse plan --format json` prints it.
     pub fn to_json(&self) -> String {
-        format!("{:#}", self.lowered().to_json(&self.sizes))
+        format!("{:#}", self.lowered().to_json(&self.sizes, &[]))
     }
 
     /// For each candidate region, what it became and by which rules, or why it did not.
@@ -177,7 +177,8 @@ impl Plan {
 
     #[cfg(feature = "cli")]
     pub(crate) fn picture(&self, title: &str) -> einfuse_picture::Picture<'_> {
-        einfuse_picture::Picture::new(title, &self.compiled.inner, &self.sizes)
+        let launches = Vec::leak(vec![Vec::new(); self.lowered().steps.len()]);
+        einfuse_picture::Picture::new(title, &self.compiled.inner, &self.sizes, launches)
     }
 
     fn lowered(&self) -> &einfuse_plan::Plan {
@@ -228,7 +229,7 @@ impl SplitPlan {
 
     /// The backward plan, in the form of [`Plan::to_json`].
     pub fn backward_json(&self) -> String {
-        format!("{:#}", self.backward.to_json(&self.forward.sizes))
+        format!("{:#}", self.backward.to_json(&self.forward.sizes, &[]))
     }
 }
 

@@ -159,7 +159,7 @@ impl Pass {
 
     /// In the form of [`Plan::to_json`].
     pub fn to_json(&self) -> String {
-        self.executable().plan.to_json(&self.sizes).to_string()
+        self.executable().plan.to_json(&self.sizes, &[]).to_string()
     }
 
     pub fn explain(&self) -> String {

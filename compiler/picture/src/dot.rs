@@ -13,7 +13,7 @@ impl Picture<'_> {
             "digraph plan {{\n  graph [label={}, labelloc=t, fontname=Helvetica];\n  \
              node [shape=box, style=\"rounded,filled\", fillcolor=white, fontname=Helvetica, fontsize=10];\n  \
              edge [color=\"{QUIET}\"];\n",
-            quoted([format!("{}: plan for {}", self.title, self.plan.target)])
+            quoted([format!("{}: plan for {}", self.title, self.plan.target), self.total_floor()])
         );
         for section in &outline.sections {
             let marks = section
@@ -24,8 +24,8 @@ impl Picture<'_> {
                 marks.for_each(|mark| _ = writeln!(dot, "  {mark}"));
                 continue;
             };
-            let ((strong, pale), label) =
-                (colours(self.kinds[step]), quoted([self.step_heading(step), self.step_work(step)]));
+            let (strong, pale) = colours(self.kinds[step]);
+            let label = quoted(std::iter::once(self.step_heading(step)).chain(self.step_lines(step)));
             _ = writeln!(dot, "  subgraph cluster_{step} {{");
             _ = writeln!(
                 dot,

@@ -16,7 +16,7 @@ mod style;
 mod svg;
 
 use einfuse_compiler::{Compiled, Reason, Verdict};
-use einfuse_plan::{Plan, Sizes, Symbol, human_bytes, printable};
+use einfuse_plan::{LaunchSummary, Plan, Sizes, Symbol, human_bytes, printable};
 use rustc_hash::FxHashMap;
 
 use self::nodes::Node;
@@ -27,6 +27,8 @@ pub struct Picture<'a> {
     title: String,
     plan: &'a Plan,
     sizes: &'a Sizes,
+    /// By step.
+    launches: &'a [Vec<LaunchSummary>],
     kinds: Vec<&'static str>,
     nodes: Vec<Node>,
     repeats: Vec<Repeat>,
@@ -38,7 +40,12 @@ pub struct Picture<'a> {
 }
 
 impl<'a> Picture<'a> {
-    pub fn new(title: &str, compiled: &'a Compiled, sizes: &'a Sizes) -> Self {
+    pub fn new(
+        title: &str,
+        compiled: &'a Compiled,
+        sizes: &'a Sizes,
+        launches: &'a [Vec<LaunchSummary>],
+    ) -> Self {
         let (plan, reasons) = (&*compiled.plan, compiled.report.reasons(sizes));
         let (mut fused, mut unfused) = (FxHashMap::default(), FxHashMap::default());
         for (position, reason) in reasons.iter().enumerate() {
@@ -51,7 +58,7 @@ impl<'a> Picture<'a> {
         let work = plan.steps.iter().zip(&kinds).map(|(step, kind)| (kind, &step.extents, step.flops(sizes)));
         let repeats = repeats::find(&work.collect::<Vec<_>>());
         let nodes = nodes::of(&compiled.graph, plan);
-        Self { title: plain(title), plan, sizes, kinds, nodes, repeats, reasons, fused, unfused }
+        Self { title: plain(title), plan, sizes, launches, kinds, nodes, repeats, reasons, fused, unfused }
     }
 
     fn folded(&self) -> Outline {
@@ -63,9 +70,18 @@ impl<'a> Picture<'a> {
     }
 
     fn step_heading(&self, position: usize) -> String {
-        let step = &self.plan.steps[position];
-        let math = step.math().map(|math| format!(", {}", math.name())).unwrap_or_default();
-        format!("{position} {} ({}{math})", self.kinds[position], step.kernel_name())
+        let heading = self.plan.steps[position].heading(self.kinds[position], &self.launches[position]);
+        format!("{position} {heading}")
+    }
+
+    /// The step's work, and then a line for each launch.
+    fn step_lines(&self, position: usize) -> impl Iterator<Item = String> {
+        std::iter::once(self.step_work(position))
+            .chain(self.launches[position].iter().map(ToString::to_string))
+    }
+
+    fn total_floor(&self) -> String {
+        format!("{} ({})", LaunchSummary::total(self.launches.iter().flatten()), LaunchSummary::CAVEAT)
     }
 
     fn step_work(&self, position: usize) -> String {

@@ -64,6 +64,7 @@ impl Picture<'_> {
                 (human_bytes(arena.bytes as u64)) " arena"
                 @for (name, size) in self.sizes.iter() { ", " (plain(name)) " = " (size) }
             }
+            p { "In all: " (self.total_floor()) }
             ul .legend {
                 @for (kind, count) in counts {
                     @let (strong, pale) = colours(kind);
@@ -95,6 +96,8 @@ impl Picture<'_> {
                 h2 { "Step " (self.step_heading(position)) }
                 p { (self.step_work(position)) }
                 pre { @for line in self.plan.code(step) { (plain(line)) "\n" } }
+                h3 { "Launches" }
+                ul { @for launch in &self.launches[position] { li { (launch.to_string()) ": " (plain(&launch.reason)) } } }
                 h3 { "From" }
                 ul { @for source in &step.sources { li { (plain(source)) } } }
                 @if let Some(reason) = self.why_fused(position) { (self.reason(reason)) }

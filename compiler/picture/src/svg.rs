@@ -44,7 +44,8 @@ impl Picture<'_> {
     pub(crate) fn diagram(&self, outline: &Outline, is_linked: bool) -> Markup {
         let sheet = Sheet::new(self, outline, is_linked);
         let width = sheet.cards_at() + card_width() + MARGIN;
-        let height = sheet.bands.last().map_or(HEADER, |(top, height)| top + height) + MARGIN;
+        let bottom = sheet.bands.last().map_or(HEADER, |(top, height)| top + height);
+        let height = bottom + HEADER;
         html! {
             svg xmlns="http://www.w3.org/2000/svg" width=(width) height=(height) viewBox={"0 0 " (width) " " (height)} {
                 title { "The plan of " (self.title) }
@@ -52,6 +53,7 @@ impl Picture<'_> {
                 rect width="100%" height="100%" fill="#fff" {}
                 text .strong x=(MARGIN) y=(HEADER / 2.0) { (shortened(&self.title, sheet.label_letters)) }
                 text .strong x=(sheet.cards_at()) y=(HEADER / 2.0) { "plan for " (self.plan.target.to_string()) }
+                text .quiet x=(MARGIN) y=(bottom + HEADER / 2.0) { (self.total_floor()) }
                 @for (section, &band) in outline.sections.iter().zip(&sheet.bands) { (sheet.section(section, band)) }
                 path .edge d=(outline.edges.iter().map(|&edge| sheet.edge(edge)).collect::<String>()) {}
                 @for (&mark, &point) in outline.marks.iter().zip(&sheet.points) { (sheet.mark(mark, point)) }
@@ -67,10 +69,7 @@ impl Picture<'_> {
             "saves" if !value.starts_with("0 ") => Some(format!("saves {value}")),
             _ => None,
         });
-        std::iter::once(self.step_work(step))
-            .chain(facts)
-            .flat_map(|fact| wrapped(&fact, CARD_TEXT))
-            .collect()
+        self.step_lines(step).chain(facts).flat_map(|fact| wrapped(&fact, CARD_TEXT)).collect()
     }
 }
 

@@ -2,14 +2,15 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::{Arena, Axis, BufferId, Form, Kernel, Place, Plan, Port, Sizes, Step};
+use crate::{Arena, Axis, BufferId, Form, Kernel, LaunchSummary, Place, Plan, Port, Sizes, Step};
 
 fn strings(items: &[impl ToString]) -> Vec<String> {
     items.iter().map(ToString::to_string).collect()
 }
 
 impl Plan {
-    pub fn to_json(&self, sizes: &Sizes) -> Value {
+    /// `launches` has a list for each step.
+    pub fn to_json(&self, sizes: &Sizes, launches: &[Vec<LaunchSummary>]) -> Value {
         let arena = Arena::new(self, sizes);
         let port = |port: &Port| {
             let shape: Vec<i64> = port.shape.iter().map(|extent| extent.eval(sizes)).collect();
@@ -34,6 +35,9 @@ impl Plan {
             }
             entry
         });
+        let steps = self.steps.iter().zip(self.kinds()).enumerate().map(|(position, (step, kind))| {
+            self.step_json(step, kind, sizes, launches.get(position).map_or(&[], Vec::as_slice))
+        });
         json!({
             "format": 1,
             "target": self.target.to_string(),
@@ -42,18 +46,18 @@ impl Plan {
             "guards": strings(&self.guards),
             "inputs": self.inputs.iter().map(port).collect::<Vec<_>>(),
             "outputs": self.outputs.iter().map(port).collect::<Vec<_>>(),
-            "steps": self.steps.iter().zip(self.kinds()).map(|(step, kind)| self.step_json(step, kind, sizes)).collect::<Vec<_>>(),
+            "steps": steps.collect::<Vec<_>>(),
             "buffers": buffers.collect::<Vec<_>>(),
         })
     }
 
-    fn step_json(&self, step: &Step, kind: &str, sizes: &Sizes) -> Value {
+    fn step_json(&self, step: &Step, kind: &str, sizes: &Sizes, launches: &[LaunchSummary]) -> Value {
         let size = |role: &[Axis]| Value::from(step.extent(role).eval(sizes));
         let labels =
             |buffers: Vec<BufferId>| buffers.into_iter().map(|id| self.label(id)).collect::<Vec<_>>();
         let mut entry = json!({
             "kind": kind,
-            "kernel": step.kernel_name(),
+            "kernel": LaunchSummary::main(launches).map_or("none", |launch| launch.name),
             "flops": step.flops(sizes),
             "bytes": step.bytes(self, sizes),
         });
@@ -74,6 +78,13 @@ impl Plan {
         entry["writes"] = labels(step.writes()).into();
         entry["sources"] = strings(&step.sources).into();
         entry["code"] = self.code(step).into();
+        entry["launches"] = launches.iter().map(launch_json).collect();
         entry
     }
+}
+
+fn launch_json(LaunchSummary { name, reason, floor_us, blocks }: &LaunchSummary) -> Value {
+    let mut entry = json!({"name": name, "reason": reason, "floor_us": floor_us});
+    blocks.iter().for_each(|&blocks| entry["blocks"] = blocks.into());
+    entry
 }

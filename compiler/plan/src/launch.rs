@@ -1,5 +1,7 @@
 //! What every back end tells of its schedule.
 
+use std::fmt;
+
 /// One kernel or library call of a step.
 #[derive(Clone, Debug, PartialEq)]
 pub struct LaunchSummary {
@@ -11,4 +13,31 @@ pub struct LaunchSummary {
     pub floor_us: f64,
     /// For a kernel of ours: its blocks on a GPU, or its tasks on the CPU.
     pub blocks: Option<i64>,
+}
+
+impl LaunchSummary {
+    /// The launch that a step is named after: the one with the highest floor. A step has none if another step's
+    /// launch does its work.
+    pub fn main(launches: &[Self]) -> Option<&Self> {
+        launches.iter().max_by(|a, b| a.floor_us.total_cmp(&b.floor_us))
+    }
+
+    /// The sum of the floors, in words.
+    pub fn total<'a>(launches: impl IntoIterator<Item = &'a Self>) -> String {
+        let (count, floor) =
+            launches.into_iter().fold((0, 0.0), |(n, us), launch| (n + 1, us + launch.floor_us));
+        format!("floor {floor:.1} µs in {count} launch{}", if count == 1 { "" } else { "es" })
+    }
+
+    /// What to say wherever floors are shown.
+    pub const CAVEAT: &str = "estimated from peak rates, not a measurement";
+}
+
+/// All but the reason.
+impl fmt::Display for LaunchSummary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let plural = |count| if count == 1 { "" } else { "s" };
+        let blocks = self.blocks.map(|count| format!(", {count} block{}", plural(count))).unwrap_or_default();
+        write!(f, "{}{blocks}, floor {:.1} µs", self.name, self.floor_us)
+    }
 }

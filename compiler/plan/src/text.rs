@@ -3,8 +3,8 @@
 use std::fmt::Write;
 
 use crate::{
-    Affine, Arena, Attention, Axis, BufferId, ClearedRows, Form, Func, Grads, Kernel, Lookup, Math, Op,
-    Operand, Place, Plan, Program, Sizes, Step,
+    Affine, Arena, Attention, Axis, BufferId, ClearedRows, Form, Func, Grads, Kernel, LaunchSummary, Lookup,
+    Math, Op, Operand, Place, Plan, Program, Sizes, Step,
 };
 
 /// A size such as `1.5 MiB`.
@@ -34,7 +34,13 @@ fn join(items: impl IntoIterator<Item = impl ToString>) -> String {
 }
 
 impl Plan {
+    /// The steps alone.
     pub fn to_text(&self, sizes: &Sizes) -> String {
+        self.to_text_with(sizes, &[])
+    }
+
+    /// The steps, each with its launches.
+    pub fn to_text_with(&self, sizes: &Sizes, launches: &[Vec<LaunchSummary>]) -> String {
         let arena = human_bytes(Arena::new(self, sizes).bytes as u64);
         let plural = if self.steps.len() == 1 { "" } else { "s" };
         let mut text =
@@ -44,6 +50,9 @@ impl Plan {
             let (gap, line) = line.split_at(usize::from(line.starts_with('\n')));
             _ = writeln!(text, "{gap}{}", line.replace('\n', "\\n"));
         };
+        if !launches.is_empty() {
+            line(format!("{} ({})", LaunchSummary::total(launches.iter().flatten()), LaunchSummary::CAVEAT));
+        }
         if !self.dims.is_empty() {
             line(format!(
                 "dims   {}",
@@ -65,16 +74,15 @@ impl Plan {
                     join(axes.iter().map(|&axis| format!("i{axis} < {}", step.extents[axis])))
                 )
             });
-            line(format!(
-                "\n{number} {kind} ({})",
-                join(std::iter::once(step.kernel_name()).chain(step.math().map(Math::name)))
-            ));
+            let own = launches.get(number).map_or(&[][..], Vec::as_slice);
+            line(format!("\n{number} {}", step.heading(kind, own)));
             let sources = (!step.sources.is_empty()).then(|| format!("from {}", join(&step.sources)));
             let roles = Some(roles.collect::<Vec<_>>().join("; ")).filter(|roles| !roles.is_empty());
             sources
                 .into_iter()
                 .chain(roles)
                 .chain(self.code(step))
+                .chain(own.iter().map(|launch| format!("launch {launch}: {}", launch.reason)))
                 .for_each(|code| line(format!("    {code}")));
         }
         text
@@ -269,6 +277,13 @@ fn infix(func: Func) -> Option<&'static str> {
 }
 
 impl Step {
+    /// The kind, with the main launch and the arithmetic: `matmul (cublaslt, bf16)`.
+    pub fn heading(&self, kind: &str, launches: &[LaunchSummary]) -> String {
+        let kernel = LaunchSummary::main(launches).map(|launch| launch.name);
+        let details = join(kernel.into_iter().chain(self.math().map(Math::name)));
+        if details.is_empty() { kind.into() } else { format!("{kind} ({details})") }
+    }
+
     /// Each role's name and axes.
     pub(crate) fn roles(&self) -> Vec<(&'static str, &[Axis])> {
         match &self.kernel {

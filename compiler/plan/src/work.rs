@@ -28,19 +28,6 @@ impl Step {
         }
     }
 
-    /// The name of the kernel family that runs the step.
-    pub fn kernel_name(&self) -> &'static str {
-        match self.kind() {
-            "attention" => "flash_attention",
-            "matmul" => "gemm",
-            "head_matmul" => "block_diagonal_gemm",
-            "attention_backward" => "flash_attention_backward",
-            "conv" | "conv_backward" => "convolution",
-            "scan" => "scan",
-            _ => "generated",
-        }
-    }
-
     /// Floating-point operations, with a multiply-add as two, and before any masked tiles are skipped.
     pub fn flops(&self, sizes: &Sizes) -> u64 {
         let size = |role: &[Axis]| self.extent(role).eval(sizes).unsigned_abs();

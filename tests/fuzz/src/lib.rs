@@ -73,7 +73,7 @@ fn exercise(source: &dyn Source, variety: usize) -> bool {
     assert!(plan.admits(sizes), "{}", plan.to_text(sizes));
     std::hint::black_box((
         plan.to_text(sizes),
-        plan.to_json(sizes),
+        plan.to_json(sizes, &[]),
         report.to_text(sizes),
         report.to_json(sizes),
     ));
