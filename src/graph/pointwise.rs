@@ -2,7 +2,7 @@
 
 use std::ops;
 
-use einfuse_ir::{self as ir, Builder, ensure};
+use einfuse_ir::{self as ir, ensure};
 use einfuse_plan::{Func, Scalar};
 
 use super::{Graph, Value};
@@ -110,6 +110,8 @@ impl Value {
         tanh => Tanh,
         /// The error function.
         erf => Erf,
+        /// The exact GELU, x·(1 + erf(x/√2))/2.
+        gelu => Gelu,
         /// 1 / (1 + e⁻ˣ).
         sigmoid => Sigmoid,
         /// Rounds down.
@@ -172,19 +174,6 @@ impl Value {
     pub fn silu(&self) -> Self {
         self * self.sigmoid()
     }
-
-    /// The exact GELU, x·(1 + erf(x/√2))/2.
-    #[track_caller]
-    pub fn gelu(&self) -> Self {
-        self.unary("gelu", gelu)
-    }
-}
-
-fn gelu(builder: &mut Builder, x: &ir::Value) -> ir::Result<ir::Value> {
-    let scaled = builder.with_scalar(Func::Mul, x, std::f64::consts::FRAC_1_SQRT_2)?;
-    let erf = builder.unary(Func::Erf, &scaled)?;
-    let (gate, half) = (builder.with_scalar(Func::Add, &erf, 1.0)?, builder.with_scalar(Func::Mul, x, 0.5)?);
-    builder.binary(Func::Mul, &half, &gate)
 }
 
 macro_rules! operators {

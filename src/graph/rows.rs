@@ -1,7 +1,7 @@
 //! Operations along an axis.
 
 use einfuse_ir::{self as ir, Builder};
-use einfuse_plan::{Func, Reduction};
+use einfuse_plan::Reduction;
 
 use super::{Value, resolve};
 
@@ -97,16 +97,8 @@ impl Value {
 }
 
 fn normalise(builder: &mut Builder, x: &ir::Value, centre: bool, epsilon: f64) -> ir::Result<ir::Value> {
-    let last = [resolve(-1, x.rank())?];
-    let mut wide = builder.cast(x, x.dtype.computed())?;
-    if centre {
-        let mean = builder.mean(&wide, &last)?;
-        wide = builder.binary(Func::Sub, &wide, &mean)?;
-    }
-    let squares = builder.binary(Func::Mul, &wide, &wide)?;
-    let variance = builder.mean(&squares, &last)?;
-    let padded = builder.with_scalar(Func::Add, &variance, epsilon)?;
-    let deviation = builder.unary(Func::Sqrt, &padded)?;
-    let normalised = builder.binary(Func::Div, &wide, &deviation)?;
+    let (last, wide) = ([resolve(-1, x.rank())?], builder.cast(x, x.dtype.computed())?);
+    let norm = if centre { Builder::layer_norm } else { Builder::rms_norm };
+    let normalised = norm(builder, &wide, &last, epsilon)?;
     builder.cast(&normalised, x.dtype)
 }

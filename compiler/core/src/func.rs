@@ -1,6 +1,7 @@
 //! The scalar functions and reductions, and their meaning, which every back end must share.
 
 use std::cmp::Ordering;
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use crate::{DType, Scalar};
 
@@ -34,6 +35,10 @@ pub enum Func {
     Log2,
     Log10,
     Erf,
+    /// `x/2 · (1 + erf(x/√2))`. Like that product it is NaN at −∞, as is the next.
+    Gelu,
+    /// `x/2 · (1 + tanh(√(2/π) · (x + 0.044715·x³)))`, which is up to 5·10⁻⁴ away from `Gelu`.
+    GeluTanh,
     Sigmoid,
     Sin,
     Cos,
@@ -76,6 +81,10 @@ pub enum Func {
 }
 
 impl Func {
+    /// The coefficients of x and of x³ under the tanh of `GeluTanh`.
+    pub const GELU_CUBIC: [f64; 2] =
+        [FRAC_2_SQRT_PI * FRAC_1_SQRT_2, FRAC_2_SQRT_PI * FRAC_1_SQRT_2 * 0.044715];
+
     pub fn arity(self) -> usize {
         match self {
             Self::Select => 3,
@@ -157,6 +166,11 @@ impl Func {
             Self::Log2 => a.log2(),
             Self::Log10 => a.log10(),
             Self::Erf => libm::erf(a),
+            Self::Gelu => 0.5 * a * (1.0 + libm::erf(a * FRAC_1_SQRT_2)),
+            Self::GeluTanh => {
+                let [linear, cubic] = Self::GELU_CUBIC;
+                0.5 * a * (1.0 + (a * (linear + cubic * a * a)).tanh())
+            }
             Self::Sigmoid => 1.0 / (1.0 + (-a).exp()),
             Self::Sin => a.sin(),
             Self::Cos => a.cos(),
@@ -213,6 +227,7 @@ impl Func {
     pub fn name(self) -> String {
         match self {
             Self::Cast(to) => to.to_string(),
+            Self::GeluTanh => "gelu_tanh".into(),
             _ => format!("{self:?}").to_lowercase(),
         }
     }

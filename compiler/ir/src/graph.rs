@@ -6,12 +6,13 @@ use einfuse_core::{Affine, DType, Dim, Symbol, Tensor};
 use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
+use crate::limits::Limit;
 use crate::{Access, Facts, Node, NodeId, Op, Space};
 
 /// A view looks through this many nested views and concatenations, each of at most this many pieces. Looking
 /// further would make a long chain of them take quadratic time, and a deep stack.
-const DEEPEST_SOURCE: usize = 128;
-const MOST_PIECES: usize = 1024;
+const DEEPEST_SOURCE: Limit = Limit::new(128, "nested concatenations", "join the pieces all at once");
+const MOST_PIECES: Limit = Limit::new(1024, "pieces of a concatenation", "read the piece itself");
 
 /// The part of a model that a node came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -50,6 +51,8 @@ pub struct Graph {
     pub fixed_inputs: Vec<(Symbol, Tensor)>,
     /// Inputs that are weights being trained, with the model's values for them.
     pub parameters: Vec<(Symbol, Tensor)>,
+    /// The first limit that kept a slice from being traced to the piece that it reads, and where.
+    pub limit_reached: Option<(Limit, Option<Origin>)>,
 }
 
 impl Index<NodeId> for Graph {
@@ -107,7 +110,7 @@ impl Graph {
         if let Op::View(inner) | Op::Index(inner) = op
             && !access.is_padded()
             && !inner.is_padded()
-            && depth <= DEEPEST_SOURCE
+            && depth <= DEEPEST_SOURCE.most
         {
             let mut space = Space::new(&self.facts);
             let digits = space.add_all(&access.extents);
@@ -119,10 +122,11 @@ impl Graph {
                 };
             }
         }
-        if depth < DEEPEST_SOURCE
-            && args.len() <= MOST_PIECES
-            && let Some((piece, access)) = self.within_piece(source, &access)
-        {
+        let is_slice = matches!(op, Op::Concat(_)) && access.len() != *len;
+        let passed = [(DEEPEST_SOURCE, depth + 1), (MOST_PIECES, args.len())];
+        if let Some((limit, _)) = passed.into_iter().find(|(limit, count)| *count > limit.most) {
+            self.limit_reached = self.limit_reached.or(is_slice.then_some((limit, self.origin)));
+        } else if let Some((piece, access)) = self.within_piece(source, &access) {
             return self.view_at_depth(piece, access, depth + 1);
         }
         let len = access.len();

@@ -19,7 +19,7 @@ mod source;
 mod space;
 
 pub use access::{Access, fit_digits};
-pub use builder::{Builder, ConvAxis, Coordinate, SEED_INPUT, Value};
+pub use builder::{Builder, ConvAxis, Coordinate, Moments, SEED_INPUT, Value};
 pub use error::{Error, Result};
 pub use facts::Facts;
 pub use graph::{Binding, Graph, Origin};

@@ -72,7 +72,8 @@ macro_rules! binary {
 }
 
 impl Expr {
-    unary!(abs: Abs, sqrt: Sqrt, exp: Exp, expm1: Expm1, log: Log, log1p: Log1p, erf: Erf, tanh: Tanh);
+    unary!(abs: Abs, sqrt: Sqrt, exp: Exp, expm1: Expm1, log: Log, log1p: Log1p, tanh: Tanh);
+    unary!(gelu: Gelu, gelu_tanh: GeluTanh);
     unary!(sigmoid: Sigmoid, floor: Floor, ceil: Ceil, round: Round, is_nan: IsNan, cos: Cos);
     binary!(max: Max, min: Min, pow: Pow, eq: Eq, lt: Lt, le: Le);
 

@@ -1,6 +1,6 @@
 //! The derivative of each scalar function, for both the graph and score modifiers.
 
-use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LN_10};
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LN_10};
 
 use einfuse_plan::{DType, Func};
 
@@ -55,6 +55,19 @@ pub fn partial(
         (Func::Log2, _) => build!((Div g (Mul x {LN_2}))),
         (Func::Log10, _) => build!((Div g (Mul x {LN_10}))),
         (Func::Erf, _) => build!((Mul g (Mul (Exp (Neg (Mul x x))) {FRAC_2_SQRT_PI}))),
+        (Func::Gelu, _) => {
+            let u = build!((Mul x {FRAC_1_SQRT_2}));
+            let slope_of_erf = build!((Mul (Exp (Neg (Mul u u))) {FRAC_2_SQRT_PI}));
+            build!((Mul g (Mul (Add (Add (Erf u) {1.0}) (Mul u slope_of_erf)) {0.5})))
+        }
+        (Func::GeluTanh, _) => {
+            let [linear, cubic] = Func::GELU_CUBIC;
+            let t = build!((Tanh (Mul x (Add (Mul (Mul x x) {cubic}) {linear}))));
+            // This is 0 wherever x² would overflow, so it is multiplied by one x at a time.
+            let s = build!((Mul x (Sub {1.0} (Mul t t))));
+            let through_tanh = build!((Add (Mul s {linear}) (Mul (Mul (Mul s x) x) {3.0 * cubic})));
+            build!((Mul g (Mul (Add (Add t {1.0}) through_tanh) {0.5})))
+        }
         (Func::Sigmoid, _) => build!((Mul g (Mul y (Sub {1.0} y)))),
         (Func::Sin, _) => build!((Mul g (Cos x))),
         (Func::Cos, _) => build!((Neg (Mul g (Sin x)))),

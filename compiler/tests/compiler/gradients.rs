@@ -144,7 +144,10 @@ fn every_function_has_its_derivative() {
         Neg, Abs, Floor, Sqrt, Exp, Expm1, Log, Log1p, Log2, Log10, Erf, Sigmoid, Sin, Cos, Tan, Asin, Acos,
         Atan, Sinh, Cosh,
     ];
-    for func in unary.into_iter().chain([Tanh, Asinh, Acosh, Atanh, Add, Sub, Mul, Div, Rem, Pow, Max, Min]) {
+    for func in unary
+        .into_iter()
+        .chain([Gelu, GeluTanh, Tanh, Asinh, Acosh, Atanh, Add, Sub, Mul, Div, Rem, Pow, Max, Min])
+    {
         let compiled = check_function(&[2, 9], |b, x| {
             let x = b.unary(Sigmoid, x)?;
             let x = b.with_scalar(Add, &x, if func == Acosh { 1.0 } else { 0.125 })?;

@@ -1,8 +1,6 @@
 //! Activation functions, dropout, and the softmax family.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
-
-use einfuse_core::{DType, Reduction, Scalar};
+use einfuse_core::{DType, Func, Reduction, Scalar};
 use einfuse_ir::{Result, Value};
 
 use super::{Operator, many, one, reduce};
@@ -55,25 +53,13 @@ pub(super) fn swish(x: &Expr, alpha: f64) -> Expr {
     x * (x * alpha).sigmoid()
 }
 
-pub(super) fn gelu(x: &Expr) -> Expr {
-    x * 0.5 * ((x * FRAC_1_SQRT_2).erf() + 1.0)
-}
-
-pub(super) fn tanh_gelu(x: &Expr) -> Expr {
-    x * 0.5 * (((x + x * x * x * 0.044715) * FRAC_2_PI.sqrt()).tanh() + 1.0)
-}
-
 fn shrink(x: &Expr, bias: f64, lambd: f64) -> Expr {
     x.gt(lambd).select(x - bias, (x.lt(0.0) & x.lt(-lambd)).select(x + bias, 0.0))
 }
 
 fn chosen_gelu(c: &Call) -> Result<Expr> {
-    let x = e(c.input(0)?);
-    Ok(if c.attrs.choice("approximate", &[("none", false), ("tanh", true)])? {
-        tanh_gelu(&x)
-    } else {
-        gelu(&x)
-    })
+    let func = c.attrs.choice("approximate", &[("none", Func::Gelu), ("tanh", Func::GeluTanh)])?;
+    Ok(e(c.input(0)?).apply(func))
 }
 
 fn gated(c: &mut Call, gate: Expr) -> Result<Value> {

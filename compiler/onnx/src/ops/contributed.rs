@@ -5,10 +5,10 @@ use std::fmt::Display;
 use einfuse_core::{Affine, DType, Dim, Scalar};
 use einfuse_ir::{Error, Result, Value, ensure};
 
-use super::activation::{gelu, swish, tanh_gelu};
+use super::activation::swish;
 use super::attention::{join_heads, only_where, rotate, scores, soft_cap, split_heads, weigh};
 use super::gather::lookup_along;
-use super::norm::{moments, rms_norm, rms_normalised};
+use super::norm::rms_norm;
 use super::slice::cut;
 use super::{Operator, many, one};
 use crate::attribute::Attributes;
@@ -18,9 +18,9 @@ use crate::expr::{Expr, e};
 const DOMAIN: &str = "com.microsoft";
 
 pub(super) const OPERATORS: &[Operator] = &[
-    one("Gelu", 1..=1, "", |c| c.eval(gelu(&e(c.input(0)?)))).domain(DOMAIN),
-    one("BiasGelu", 2..=2, "", |c| c.eval(gelu(&plus(c, e(c.input(0)?), 1)?))).domain(DOMAIN),
-    one("FastGelu", 1..=2, "", |c| c.eval(tanh_gelu(&plus(c, e(c.input(0)?), 1)?))).domain(DOMAIN),
+    one("Gelu", 1..=1, "", |c| c.eval(e(c.input(0)?).gelu())).domain(DOMAIN),
+    one("BiasGelu", 2..=2, "", |c| c.eval(plus(c, e(c.input(0)?), 1)?.gelu())).domain(DOMAIN),
+    one("FastGelu", 1..=2, "", |c| c.eval(plus(c, e(c.input(0)?), 1)?.gelu_tanh())).domain(DOMAIN),
     one("QuickGelu", 1..=1, "alpha", |c| c.eval(swish(&e(c.input(0)?), c.attrs.float_or("alpha", 1.702)?)))
         .domain(DOMAIN),
     one("SimplifiedLayerNormalization", 2..=2, "axis epsilon stash_type", rms_norm),
@@ -73,8 +73,9 @@ fn skip_norm(c: &mut Call, centres: bool) -> Result<Vec<Value>> {
     expect_rank_from("the input", x, 1)?;
     let sum = c.eval(plus(c, e(x) + skip, if centres { 4 } else { 3 })?)?;
     let (wide, last, epsilon) = (c.widen(&sum)?, [sum.rank() - 1], c.attrs.float_or("epsilon", 1e-12)?);
-    let centred = if centres { moments(c, &wide, &last)?.centred } else { wide.clone() };
-    let mut y = rms_normalised(c, &centred, &last, epsilon)? * e(scale).cast(wide.dtype);
+    let normalised =
+        if centres { c.layer_norm(&wide, &last, epsilon) } else { c.rms_norm(&wide, &last, epsilon) };
+    let mut y = e(normalised?) * e(scale).cast(wide.dtype);
     if let Some(bias) = c.optional(3)?.filter(|_| centres) {
         y = y + e(bias).cast(wide.dtype);
     }

@@ -1,7 +1,7 @@
 //! Normalisation. Statistics of 16-bit floats are always computed in `f32`.
 
 use einfuse_core::{Affine, DType, Dim, Scalar};
-use einfuse_ir::{Error, Result, Value, ensure};
+use einfuse_ir::{Error, Moments, Result, Value, ensure};
 
 use super::reduce::sum;
 use super::{Operator, many, one};
@@ -31,32 +31,6 @@ fn epsilon(c: &Call) -> Result<f64> {
     c.attrs.float_or("epsilon", 1e-5)
 }
 
-fn mean_square(c: &mut Call, x: &Value, axes: &[usize]) -> Result<Value> {
-    let squares = c.eval(e(x) * x)?;
-    c.mean(&squares, axes)
-}
-
-pub(super) struct Moments {
-    pub mean: Value,
-    pub centred: Value,
-    pub variance: Value,
-}
-
-pub(super) fn moments(c: &mut Call, x: &Value, axes: &[usize]) -> Result<Moments> {
-    let mean = c.mean(x, axes)?;
-    let centred = c.eval(e(x) - &mean)?;
-    Ok(Moments { variance: mean_square(c, &centred, axes)?, mean, centred })
-}
-
-fn inverse_root(variance: impl Into<Expr>, epsilon: f64) -> Expr {
-    e(1.0) / (variance.into() + epsilon).sqrt()
-}
-
-/// `x` divided by its root mean square.
-pub(super) fn rms_normalised(c: &mut Call, x: &Value, axes: &[usize], epsilon: f64) -> Result<Expr> {
-    Ok(e(x) * inverse_root(mean_square(c, x, axes)?, epsilon))
-}
-
 fn trailing_axes(c: &Call, x: &Value) -> Result<Vec<usize>> {
     Ok((axis(c.attrs.int_or("axis", -1)?, x.rank())?..x.rank()).collect())
 }
@@ -77,16 +51,17 @@ fn per_channel(c: &mut Call, position: usize, x: &Value) -> Result<Expr> {
 fn layer_norm(c: &mut Call) -> Result<Vec<Value>> {
     let given = c.input(0)?;
     let x = stashed(c, given)?;
-    let Moments { mean, centred, variance } = moments(c, &x, &trailing_axes(c, &x)?)?;
-    let inverse = inverse_root(variance, epsilon(c)?);
-    let mut y = e(centred) * &inverse * parameter(c, 1, &x)?;
+    let (axes, epsilon) = (trailing_axes(c, &x)?, epsilon(c)?);
+    let mut y = e(c.layer_norm(&x, &axes, epsilon)?) * parameter(c, 1, &x)?;
     if c.optional(2)?.is_some() {
         y = y + parameter(c, 2, &x)?;
     }
     let mut results = vec![c.eval_as(given.dtype, y)?];
     if c.wants(1) {
         let stash = c.attrs.dtype("stash_type")?.unwrap_or(DType::F32);
-        results.extend([c.cast(&mean, stash)?, c.eval_as(stash, inverse)?]);
+        let Moments { mean, variance, .. } = c.moments(&x, &axes)?;
+        let inverse = c.inverse_deviation(&variance, epsilon)?;
+        results.extend([c.cast(&mean, stash)?, c.cast(&inverse, stash)?]);
     }
     Ok(results)
 }
@@ -94,7 +69,8 @@ fn layer_norm(c: &mut Call) -> Result<Vec<Value>> {
 pub(super) fn rms_norm(c: &mut Call) -> Result<Value> {
     let [x, scale] = c.inputs()?;
     let x = stashed(c, x)?;
-    let y = rms_normalised(c, &x, &trailing_axes(c, &x)?, epsilon(c)?)? * parameter(c, 1, &x)?;
+    let (axes, epsilon) = (trailing_axes(c, &x)?, epsilon(c)?);
+    let y = e(c.rms_norm(&x, &axes, epsilon)?) * parameter(c, 1, &x)?;
     c.eval_as(scale.dtype, y)
 }
 
@@ -107,16 +83,17 @@ fn batch_norm(c: &mut Call) -> Result<Vec<Value>> {
         ));
     }
     let x = stashed(c, given)?;
-    let (scale, bias) = (per_channel(c, 1, &x)?, per_channel(c, 2, &x)?);
+    let (scale, bias, epsilon) = (per_channel(c, 1, &x)?, per_channel(c, 2, &x)?, epsilon(c)?);
     if !training {
         // One multiplier for each channel, which can be folded into a convolution's filter.
-        let factor = scale * inverse_root(per_channel(c, 4, &x)?, epsilon(c)?);
+        let variance = per_channel(c, 4, &x)?.lower(c)?;
+        let factor = scale * c.inverse_deviation(&variance, epsilon)?;
         let y = (e(&x) - per_channel(c, 3, &x)?) * factor + bias;
         return Ok(vec![c.eval_as(given.dtype, y)?]);
     }
     let axes: Vec<usize> = (0..x.rank()).filter(|&axis| axis != 1).collect();
-    let Moments { mean, centred, variance } = moments(c, &x, &axes)?;
-    let y = e(centred) * (scale * inverse_root(&variance, epsilon(c)?)) + bias;
+    let Moments { mean, centred, variance } = c.moments(&x, &axes)?;
+    let y = e(centred) * (scale * c.inverse_deviation(&variance, epsilon)?) + bias;
     let mut results = vec![c.eval_as(given.dtype, y)?];
     let momentum = c.attrs.float_or("momentum", 0.9)?;
     for (position, current) in [(3, mean), (4, variance)] {
@@ -130,8 +107,8 @@ fn batch_norm(c: &mut Call) -> Result<Vec<Value>> {
 
 /// `x` with mean 0 and variance 1 over all its axes but the first two.
 fn standardised_planes(c: &mut Call, x: &Value) -> Result<Value> {
-    let Moments { centred, variance, .. } = moments(c, x, &(2..x.rank()).collect::<Vec<_>>())?;
-    c.eval(e(centred) * inverse_root(variance, epsilon(c)?))
+    let epsilon = epsilon(c)?;
+    c.layer_norm(x, &(2..x.rank()).collect::<Vec<_>>(), epsilon)
 }
 
 fn scale_channels(c: &mut Call, x: &Value) -> Result<Value> {
@@ -167,7 +144,7 @@ fn mean_variance_norm(c: &mut Call) -> Result<Value> {
     if axes.is_empty() {
         axes = (0..x.rank()).collect();
     }
-    let Moments { centred, variance, .. } = moments(c, &x, &axes)?;
+    let Moments { centred, variance, .. } = c.moments(&x, &axes)?;
     c.eval_as(given.dtype, e(centred) / (e(variance).sqrt() + c.attrs.float_or("epsilon", 1e-9)?))
 }
 

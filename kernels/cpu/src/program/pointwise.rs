@@ -56,6 +56,8 @@ fn on_vectors<V: Vector>(func: Func) -> Option<Kernel> {
         Func::Log2 => of_one!(math::log2),
         Func::Log10 => of_one!(math::log10),
         Func::Erf => of_one!(math::erf),
+        Func::Gelu => of_one!(math::gelu),
+        Func::GeluTanh => of_one!(math::gelu_tanh),
         Func::Sigmoid => of_one!(math::sigmoid),
         Func::Tanh => of_one!(math::tanh),
         Func::Add => of_two!(V::add),
@@ -68,7 +70,7 @@ fn on_vectors<V: Vector>(func: Func) -> Option<Kernel> {
     })
 }
 
-/// Norms, softmax and GELU all divide by one value for each row.
+/// Norms and softmaxes divide by one value for each row.
 unsafe fn divide<V: Vector>(call: &Call) {
     let [a, b, _] = call.args;
     // SAFETY: the caller vouches for the call.

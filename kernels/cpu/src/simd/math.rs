@@ -2,7 +2,9 @@
 //!
 //! Coefficients come highest power first, and are minimax fits of the relative error on the stated interval.
 
-use std::f32::consts::{LOG2_E, LOG10_E, SQRT_2};
+use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E, LOG10_E, SQRT_2};
+
+use einfuse_plan::Func;
 
 use super::Vector;
 
@@ -143,6 +145,19 @@ pub(crate) fn tanh<V: Vector>(x: V) -> V {
     let p = [1.331_916_7e-8, 2.058_355_7e-5, 0.003_494_039_4, 0.133_797_23, 1.0];
     let q = [7.762_060_4e-7, 0.000_328_310_07, 0.025_871_092, 0.467_130_36, 1.0];
     saturating(x, 9.02, p, q)
+}
+
+/// Like its formula, a GELU is right to a few units in the last place of `x`, not of a result that is far smaller.
+#[inline(always)]
+pub(crate) fn gelu<V: Vector>(x: V) -> V {
+    let half = V::splat(0.5);
+    x.mul(erf(x.mul(V::splat(FRAC_1_SQRT_2))).mul_add(half, half))
+}
+
+#[inline(always)]
+pub(crate) fn gelu_tanh<V: Vector>(x: V) -> V {
+    let (half, [linear, cubic]) = (V::splat(0.5), Func::GELU_CUBIC);
+    x.mul(tanh(x.mul(polynomial(x.mul(x), [cubic as f32, linear as f32]))).mul_add(half, half))
 }
 
 /// `a / b` for a positive `b` of ordinary size, given `1 / b`. One exact correction makes it round as division

@@ -89,6 +89,21 @@ fn vector_functions_are_right_to_a_few_units_over_all_of_f32() {
 }
 
 #[test]
+fn both_gelus_are_right_to_a_few_units_of_their_operand() {
+    let (mut case, mut values) = (Case::new(0), awkward_values(DType::F32));
+    values.extend((-1_000..1_000).map(|i| Scalar::Float(f64::from(i) / 128.0)));
+    let axes = case.axes(&[values.len() as i64]);
+    let from = case.table(DType::F32, &[&axes], |i| values[i as usize]);
+    let x = case.load(from);
+    for func in [Func::Gelu, Func::GeluTanh] {
+        let value = case.apply(func, &[x]);
+        case.store(value, DType::F32, &[&axes]);
+    }
+    case.loop_step(&axes, &[]);
+    case.check(6e-7, 1e-6);
+}
+
+#[test]
 fn small_whole_powers_are_multiplied_out() {
     for dtype in [DType::F32, DType::I8] {
         let mut case = Case::new(0);
