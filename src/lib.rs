@@ -41,6 +41,7 @@ mod hub;
 mod model;
 mod options;
 mod plan;
+#[path = "../runtime/src/pool.rs"]
 mod pool;
 #[cfg(feature = "hub")]
 mod progress;

@@ -10,15 +10,21 @@
 
 mod access;
 mod attention;
+#[path = "../../../runtime/src/capacity.rs"]
 mod capacity;
+#[path = "../../../runtime/cpu/src/engine.rs"]
 mod engine;
 mod error;
+#[path = "../../../runtime/cpu/src/executable.rs"]
 mod executable;
+#[path = "../../../runtime/src/interrupt.rs"]
 mod interrupt;
 mod loops;
 mod matmul;
+#[path = "../../../runtime/cpu/src/memory.rs"]
 mod memory;
 mod multiply;
+#[path = "../../../runtime/cpu/src/pool.rs"]
 mod pool;
 mod program;
 mod reader;
@@ -26,6 +32,7 @@ mod scan;
 mod simd;
 mod step;
 mod view;
+#[path = "../../../runtime/cpu/src/weights.rs"]
 mod weights;
 
 pub use capacity::host_memory;
