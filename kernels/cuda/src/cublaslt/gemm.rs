@@ -1,12 +1,12 @@
 //! A step as cuBLASLt would see it: column-major matrices, and an epilogue that it has.
 
 use einfuse_plan::{
-    Axis, BufferId, DType, Dim, Form, Kernel, LinearEpilogue, Math, Op, Operand, Place, Plan, Sizes, Step,
-    Weight,
+    Activation, Axis, BufferId, DType, Dim, Form, Func, Kernel, LinearEpilogue, Math, Op, Operand, Place,
+    Plan, Sizes, Step, Weight,
 };
 
+use super::Outcome;
 use super::api::{ALIGNMENT, Layout, Problem};
-use super::{Outcome, gelu};
 
 /// Untuned, cuBLASLt gets a product with this many multiply-adds for each multiprocessor, and no side shorter than
 /// the next. A smaller one takes a few microseconds whoever runs it.
@@ -106,14 +106,14 @@ impl Gemm {
         let result = matrix(&Operand::new(store.buffer, store.index.clone()), m, Some(n))?;
         [math.storage(), DType::F32].contains(&result.dtype).then_some(())?;
 
-        let value = program.unrounded(store.value, result.dtype);
+        let epilogue = LinearEpilogue::of(program, store.value, result.dtype)?;
         // Nothing promises that its tanh is good to more than 16 bits, nor that its ReLU keeps a NaN.
-        let activated = gelu::operand(program, value).filter(|_| math.storage() != DType::F32);
-        let epilogue = match activated {
-            Some(x) => LinearEpilogue::of(program, x, DType::F32),
-            None => LinearEpilogue::of(program, value, result.dtype),
+        let has_gelu = match epilogue.activation {
+            None => false,
+            Some(Activation::Function(Func::GeluTanh)) if math.storage() != DType::F32 => true,
+            Some(_) => return None,
         };
-        let pattern = epilogue.filter(|epilogue| epilogue.activation.is_none())?.bias_and_residual(&[n])?;
+        let pattern = epilogue.bias_and_residual(&[n])?;
         let like_result = |operand, n| matrix(operand, m, n).filter(|matrix| matrix.dtype == result.dtype);
         let bias = match pattern.bias[..] {
             [Op::Load { from, .. }] => Some(like_result(from, None)?),
@@ -131,7 +131,7 @@ impl Gemm {
             residual,
             result,
             bias,
-            has_gelu: activated.is_some(),
+            has_gelu,
             scales,
             sides: [m, n, depth].map(|axis| step.extents[axis].clone()),
         })

@@ -1,11 +1,9 @@
 //! Runs large plain products through cuBLASLt. `docs/tuning.md` says which, and when.
 //!
-//! `gemm` sees a step as cuBLASLt would, if it can, with `gelu` for its one activation. `step` puts it on the
+//! `gemm` sees a step as cuBLASLt would, if it can. `step` puts it on the
 //! stream through `api`, or else runs our own kernel.
 
 mod api;
-#[path = "../../../../kernels/cuda/src/cublaslt/gelu.rs"]
-mod gelu;
 #[path = "../../../../kernels/cuda/src/cublaslt/gemm.rs"]
 mod gemm;
 mod step;

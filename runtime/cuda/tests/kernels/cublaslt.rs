@@ -46,26 +46,13 @@ fn blended(s: &mut Sketch, program: &mut Program, sum: Reg, dtype: DType) -> Reg
     biased(s, program, sum, dtype)
 }
 
-/// `x/2 · (1 + curve(argument))`.
-fn gated(program: &mut Program, x: Reg, curve: Func, argument: Reg) -> Reg {
-    let curved = apply(program, curve, &[argument]);
-    let gate = with_constant(program, Func::Add, curved, 1.0);
-    let half = with_constant(program, Func::Mul, x, 0.5);
-    apply(program, Func::Mul, &[half, gate])
-}
-
 fn tanh_gelu(s: &mut Sketch, program: &mut Program, sum: Reg, dtype: DType) -> Reg {
     let x = biased(s, program, sum, dtype);
-    let cube = with_constant(program, Func::Pow, x, 3.0);
-    let cube = with_constant(program, Func::Mul, cube, 0.044715);
-    let argument = apply(program, Func::Add, &[x, cube]);
-    let argument = with_constant(program, Func::Mul, argument, 0.797_884_56);
-    gated(program, x, Func::Tanh, argument)
+    apply(program, Func::GeluTanh, &[x])
 }
 
 fn erf_gelu(_: &mut Sketch, program: &mut Program, x: Reg, _: DType) -> Reg {
-    let argument = with_constant(program, Func::Mul, x, std::f64::consts::FRAC_1_SQRT_2);
-    gated(program, x, Func::Erf, argument)
+    apply(program, Func::Gelu, &[x])
 }
 
 fn engine() -> Engine {
