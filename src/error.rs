@@ -171,8 +171,7 @@ impl Error {
         }
     }
 
-    // These three are not `From`, which would make the inner crates' types part of this one's interface.
-
+    /// It is not `From`, which would make the inner type part of this crate's interface.
     pub(crate) fn from_ir(error: einfuse_ir::Error) -> Self {
         use einfuse_ir::Error as Inner;
         match error.root() {
@@ -182,29 +181,19 @@ impl Error {
             _ => Self::InvalidModel(error.to_string()),
         }
     }
+}
 
-    pub(crate) fn from_cpu(error: einfuse_cpu::Error) -> Self {
-        use einfuse_cpu::Error as Inner;
+#[doc(hidden)]
+impl From<einfuse_runtime::Error> for Error {
+    fn from(error: einfuse_runtime::Error) -> Self {
+        use einfuse_runtime::Error as Inner;
         match error {
+            Inner::Unavailable(message) => Self::DeviceUnavailable(message),
+            Inner::Unsupported(message) => Self::Unsupported(message),
+            Inner::OutOfMemory(message) => Self::OutOfMemory(message),
+            Inner::Lookup { position, extent, message } => Self::of_lookup(position, extent, message),
             Inner::Interrupted => Self::Interrupted,
-            Inner::Lookup { position, extent, .. } => Self::of_lookup(position, extent, error.to_string()),
-            Inner::OutOfMemory { .. } | Inner::WeightsTooLarge { .. } => Self::OutOfMemory(error.to_string()),
-            _ => Self::Device(error.to_string()),
-        }
-    }
-
-    pub(crate) fn from_cuda(error: einfuse_cuda::Error) -> Self {
-        use einfuse_cuda::Error as Inner;
-        match error {
-            Inner::Missing { .. } | Inner::NoSuchDevice { .. } | Inner::OldDevice { .. } => {
-                Self::DeviceUnavailable(error.to_string())
-            }
-            Inner::IndexOutOfRange { position, extent, .. } => {
-                Self::of_lookup(position, extent, error.to_string())
-            }
-            Inner::OutOfMemory { .. } => Self::OutOfMemory(error.to_string()),
-            Inner::TooLarge { .. } => Self::Unsupported(error.to_string()),
-            _ => Self::Device(error.to_string()),
+            Inner::Failed(message) => Self::Device(message),
         }
     }
 }

@@ -41,8 +41,6 @@ mod hub;
 mod model;
 mod options;
 mod plan;
-#[path = "../runtime/src/pool.rs"]
-mod pool;
 #[cfg(feature = "hub")]
 mod progress;
 mod random;
@@ -51,11 +49,10 @@ mod shapes;
 mod tensor;
 mod tensors;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 pub use einfuse_compiler::{AttentionSpec, ConvSpec, HeadMatmulSpec, Mask, Region};
-pub use einfuse_cpu::interruptible;
 pub use einfuse_plan::{DType, Symbol};
+use einfuse_runtime::lock;
+pub use einfuse_runtime::{Counters, Profile, interruptible};
 pub use half::{bf16, f16};
 
 pub use crate::dim::Dim;
@@ -65,21 +62,16 @@ pub use crate::flash::{AttentionOptions, FlashAttention};
 pub use crate::graph::{ConvOptions, Graph, Operand, Value};
 pub use crate::model::{Input, Model};
 pub use crate::options::{CompileOptions, Cudnn, Device, Precision, SessionOptions, Target};
-pub use crate::plan::{Plan, SplitPlan, Step};
+pub use crate::plan::{Launch, Plan, SplitPlan, Step};
 #[doc(hidden)]
 pub use crate::session::foreign;
-pub use crate::session::{Counters, KernelChoice, Profile, Session, Tape};
+pub use crate::session::{KernelChoice, Session, Tape};
 pub use crate::shapes::Shapes;
 pub use crate::tensor::{Element, Tensor};
 pub use crate::tensors::Tensors;
 
 /// The name of the `u64` scalar that seeds a run's dropout. A session supplies it, unless it is given.
 pub const SEED_INPUT: &str = einfuse_ir::SEED_INPUT;
-
-/// No lock in this crate guards a state that a panic could leave half changed.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/rust.md")]

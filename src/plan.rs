@@ -2,26 +2,49 @@
 
 use std::borrow::Borrow;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
+use einfuse_cpu::Processor;
+use einfuse_cuda_kernels::Libraries;
 use einfuse_ir::limits;
-use einfuse_plan::{Dim, Math, Sizes};
+use einfuse_plan::{Dim, LaunchSummary, Math, Sizes};
+use einfuse_runtime::{Language, Listing, check_room};
 use indexmap::IndexSet;
 
 use crate::feed::{Given, ports};
-use crate::pool::check_room;
 use crate::{DType, Error, Model, Port, Region, Result, Target, Tensor, Tensors, random, shapes};
 
 /// What a model became for one target, shown at one set of sizes. It prints as `einfuse plan` does.
 ///
-/// The same model and options always give the same plan, so its text suits a snapshot test.
+/// A [session's plan](crate::Session::plan) lists what that session launches. One from [`Model::compile`] lists what a
+/// typical device of the target would, with cuBLASLt and cuDNN installed. That depends only on the model and the
+/// options, so its text suits a snapshot test.
 #[derive(Clone)]
 pub struct Plan {
     compiled: Arc<Compiled>,
+    /// The model's plan, or its backward plan.
+    lowered: Arc<einfuse_plan::Plan>,
     sizes: Sizes,
+    /// Made when it is first needed. It is an error if the sizes are past the kernels' limits.
+    listing: OnceLock<einfuse_runtime::Result<Arc<Listing>>>,
 }
 
-/// One kernel launch or library call of a run.
+/// One kernel or library call.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Launch {
+    /// The kernel or library, such as `flash_attention` or `cublaslt`.
+    pub name: &'static str,
+    /// Why it was chosen, and what runs if it is declined.
+    pub reason: String,
+    /// The time that its arithmetic or its bytes take at the device's peak rates. It is not a measurement.
+    pub floor: Duration,
+    /// For one of einfuse's own kernels: its blocks on a GPU, or its tasks on the CPU.
+    pub blocks: Option<u64>,
+}
+
+/// A fused part of a model, which is usually one launch.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Step {
@@ -33,6 +56,8 @@ pub struct Step {
     pub bytes: u64,
     /// The model's nodes whose work it does.
     pub sources: Vec<String>,
+    /// What runs it, in order. There are none if the next step's launch does the work of both.
+    pub launches: Vec<Launch>,
 }
 
 impl Step {
@@ -49,26 +74,32 @@ impl Step {
         "scatter",
         "scan",
     ];
+}
 
-    fn all(plan: &einfuse_plan::Plan, sizes: &Sizes) -> Vec<Self> {
-        let steps = plan.steps.iter().zip(plan.kinds()).map(|(step, kind)| Self {
-            kind,
-            flops: step.flops(sizes),
-            bytes: step.bytes(plan, sizes),
-            sources: step.sources.iter().map(ToString::to_string).collect(),
-        });
-        steps.collect()
+impl Launch {
+    fn new(&LaunchSummary { name, ref reason, floor_us, blocks }: &LaunchSummary) -> Self {
+        let floor = Duration::try_from_secs_f64(floor_us / 1e6).unwrap_or(Duration::MAX);
+        Self { name, reason: reason.clone(), floor, blocks: blocks.map(i64::unsigned_abs) }
     }
 }
 
 impl Plan {
     pub(crate) fn new(compiled: Arc<Compiled>, sizes: Sizes) -> Self {
-        Self { compiled, sizes }
+        Self { lowered: compiled.inner.plan.clone(), compiled, sizes, listing: OnceLock::new() }
+    }
+
+    pub(crate) fn loaded(
+        compiled: Arc<Compiled>,
+        lowered: Arc<einfuse_plan::Plan>,
+        listing: Listing,
+        sizes: Sizes,
+    ) -> Self {
+        Self { compiled, lowered, sizes, listing: Ok(Arc::new(listing)).into() }
     }
 
     /// What it was made for.
     pub fn target(&self) -> Target {
-        Target::of(self.lowered().target)
+        Target::of(self.lowered.target)
     }
 
     /// The size of each named dimension, in order of name.
@@ -78,12 +109,12 @@ impl Plan {
 
     /// The model's inputs, then any that gradients or dropout add.
     pub fn inputs(&self) -> Vec<Port> {
-        ports(self.lowered(), &self.lowered().inputs, &self.sizes)
+        ports(&self.lowered, &self.lowered.inputs, &self.sizes)
     }
 
     /// The model's outputs, then any gradients.
     pub fn outputs(&self) -> Vec<Port> {
-        ports(self.lowered(), &self.lowered().outputs, &self.sizes)
+        ports(&self.lowered, &self.lowered.outputs, &self.sizes)
     }
 
     /// The weights whose gradients it gives, with the values that the model has for them.
@@ -94,12 +125,20 @@ impl Plan {
 
     /// The steps, in the order that they run. Work that is done once on the weights is not a step.
     pub fn steps(&self) -> Vec<Step> {
-        Step::all(self.lowered(), &self.sizes)
+        let (plan, sizes) = (&self.lowered, &self.sizes);
+        let steps = plan.steps.iter().zip(plan.kinds()).enumerate().map(|(position, (step, kind))| Step {
+            kind,
+            flops: step.flops(sizes),
+            bytes: step.bytes(plan, sizes),
+            sources: step.sources.iter().map(ToString::to_string).collect(),
+            launches: self.launches().get(position).into_iter().flatten().map(Launch::new).collect(),
+        });
+        steps.collect()
     }
 
     /// How many steps are of one [kind](Step::KINDS), such as `"attention"`.
     pub fn count(&self, kind: &str) -> usize {
-        self.lowered().kinds().into_iter().filter(|&other| other == kind).count()
+        self.lowered.kinds().into_iter().filter(|&other| other == kind).count()
     }
 
     /// The attentions, per-head products and convolutions that were recognised.
@@ -109,7 +148,18 @@ impl Plan {
 
     /// The plan as `einfuse plan --format json` prints it.
     pub fn to_json(&self) -> String {
-        format!("{:#}", self.lowered().to_json(&self.sizes, &[]))
+        format!("{:#}", self.lowered.to_json(&self.sizes, self.launches()))
+    }
+
+    /// The generated kernels as `einfuse plan --format cuda` prints them, each with its registers and spills if NVRTC
+    /// is at hand. It is empty for the CPU, whose kernels are not generated.
+    pub fn to_cuda(&self) -> Result<String> {
+        Ok(self.listing()?.print(Language::Cuda)?)
+    }
+
+    /// As [`to_cuda`](Self::to_cuda), but compiled to PTX. It needs NVRTC, and no GPU.
+    pub fn to_ptx(&self) -> Result<String> {
+        Ok(self.listing()?.print(Language::Ptx)?)
     }
 
     /// For each candidate region, what it became and by which rules, or why it did not.
@@ -164,7 +214,7 @@ impl Plan {
             DType::F32 => 1e-4,
             _ => 1e-9,
         };
-        let products = self.lowered().steps.iter().filter_map(|step| step.math());
+        let products = self.lowered.steps.iter().filter_map(|step| step.math());
         let graph = &self.compiled.inner.graph;
         let products = products.map(|math| if math == Math::Tf32 { 5e-3 } else { of_type(math.storage()) });
         products.chain(graph.live().into_iter().map(|id| of_type(graph[id].dtype))).fold(0.0, f64::max)
@@ -177,24 +227,50 @@ impl Plan {
 
     #[cfg(feature = "cli")]
     pub(crate) fn picture(&self, title: &str) -> einfuse_picture::Picture<'_> {
-        let launches = Vec::leak(vec![Vec::new(); self.lowered().steps.len()]);
-        einfuse_picture::Picture::new(title, &self.compiled.inner, &self.sizes, launches)
+        einfuse_picture::Picture::new(title, &self.compiled.inner, &self.sizes, self.launches())
     }
 
-    fn lowered(&self) -> &einfuse_plan::Plan {
-        &self.compiled.inner.plan
+    /// Lists the launches for this machine's processor or libraries, rather than for typical ones.
+    #[cfg(feature = "cli")]
+    pub(crate) fn on_this_machine(self) -> Self {
+        let listing = self.select(|| einfuse_cpu::Engine::new(0).processor(), einfuse_cuda::libraries);
+        Self { listing: listing.into(), ..self }
+    }
+
+    pub(crate) fn listing(&self) -> Result<&Arc<Listing>> {
+        let listing = self.listing.get_or_init(|| self.select(Processor::typical, Libraries::default));
+        listing.as_ref().map_err(|error| error.clone().into())
+    }
+
+    /// By step, or empty if the plan cannot run.
+    pub(crate) fn launches(&self) -> &[Vec<LaunchSummary>] {
+        self.listing().map_or(&[], |listing| &listing.launches)
+    }
+
+    fn select(
+        &self,
+        processor: fn() -> Processor,
+        libraries: fn() -> Libraries,
+    ) -> einfuse_runtime::Result<Arc<Listing>> {
+        let (plan, sizes) = (&self.lowered, &self.sizes);
+        Ok(Arc::new(match self.target() {
+            Target::Cpu => {
+                Listing { launches: einfuse_cpu::select(plan, &processor(), sizes).summary(), code: None }
+            }
+            Target::Cuda(_) => einfuse_cuda::listing(plan, sizes, &libraries())?,
+        }))
     }
 }
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.lowered().to_text(&self.sizes))
+        f.write_str(&self.lowered.to_text_with(&self.sizes, self.launches()))
     }
 }
 
 impl fmt::Debug for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let steps = self.lowered().steps.len();
+        let steps = self.lowered.steps.len();
         f.debug_struct("Plan").field("target", &self.target()).field("steps", &steps).finish_non_exhaustive()
     }
 }
@@ -203,13 +279,14 @@ impl fmt::Debug for Plan {
 #[derive(Clone)]
 pub struct SplitPlan {
     forward: Plan,
-    backward: Arc<einfuse_plan::Plan>,
+    backward: Plan,
 }
 
 impl SplitPlan {
     pub(crate) fn new(compiled: Compiled, sizes: Sizes) -> Result<Self> {
-        let backward = compiled.backward.as_ref().ok_or_else(Error::no_gradients)?.plan.clone();
-        Ok(Self { forward: Plan::new(Arc::new(compiled), sizes), backward })
+        let lowered = compiled.backward.as_ref().ok_or_else(Error::no_gradients)?.plan.clone();
+        let forward = Plan::new(Arc::new(compiled), sizes);
+        Ok(Self { backward: Plan { lowered, ..forward.clone() }, forward })
     }
 
     /// The forward plan. After the model's outputs come those that only the backward plan reads, `saved.N`.
@@ -219,23 +296,23 @@ impl SplitPlan {
 
     /// What the backward plan reads: gradients of outputs, and inputs and outputs of the forward plan.
     pub fn backward_inputs(&self) -> Vec<Port> {
-        ports(&self.backward, &self.backward.inputs, &self.forward.sizes)
+        self.backward.inputs()
     }
 
     /// The backward plan's steps.
     pub fn backward_steps(&self) -> Vec<Step> {
-        Step::all(&self.backward, &self.forward.sizes)
+        self.backward.steps()
     }
 
     /// The backward plan, in the form of [`Plan::to_json`].
     pub fn backward_json(&self) -> String {
-        format!("{:#}", self.backward.to_json(&self.forward.sizes, &[]))
+        self.backward.to_json()
     }
 }
 
 impl fmt::Display for SplitPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "forward {}\nbackward {}", self.forward, self.backward.to_text(&self.forward.sizes))
+        write!(f, "forward {}\nbackward {}", self.forward, self.backward)
     }
 }
 

@@ -3,10 +3,10 @@
 use einfuse_compiler::OUTPUT_GRADIENT;
 use einfuse_ir::{Binding, Graph, Op};
 use einfuse_plan::{DType, Func, Scalar, Sizes};
+use einfuse_runtime::check_room;
 use fastrand::Rng;
 
 use crate::feed::shape_at;
-use crate::pool::check_room;
 use crate::tensor::byte_count;
 use crate::{Result, SEED_INPUT, Tensor, Tensors};
 

@@ -5,11 +5,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use einfuse_cuda::DeviceBuffer;
 use einfuse_plan::Scalar;
+use einfuse_runtime::{DeviceBuffer, HostBuffer, Lease, check_room};
 use half::{bf16, f16};
 
-use crate::pool::{HostBuffer, Lease, check_room};
 use crate::{DType, Device, Error, Result};
 
 /// A Rust type that a [`Tensor`] can hold: the integers of 8 to 64 bits, [`f16`](struct@f16), [`bf16`], `f32`
@@ -40,7 +39,7 @@ pub struct Tensor(pub(crate) Storage);
 #[derive(Clone)]
 pub(crate) enum Storage {
     Host(einfuse_plan::Tensor),
-    Cuda { dtype: DType, shape: Vec<usize>, buffer: Arc<Lease<DeviceBuffer>> },
+    Cuda { dtype: DType, shape: Vec<usize>, buffer: Arc<Lease<Box<dyn DeviceBuffer>>> },
 }
 
 impl Tensor {
@@ -194,7 +193,7 @@ impl Tensor {
             Storage::Host(tensor) => Ok(Cow::Borrowed(tensor)),
             Storage::Cuda { dtype, shape, buffer } => {
                 let mut copy = HostBuffer::new(byte_count(*dtype, shape)?)?;
-                buffer.read(copy.as_mut()).map_err(Error::from_cuda)?;
+                buffer.read(copy.as_mut())?;
                 Ok(Cow::Owned(Self::from_bytes(*dtype, shape.clone(), copy)?.on_host()?.into_owned()))
             }
         }

@@ -44,7 +44,7 @@ class Session:
         self._native = _native.Session(source, str(device), precision, threads or 0, list(dims.items()))
         self._source = source if isinstance(source, bytes) or source.startswith("hf:") else os.path.abspath(source)
         self._options: dict[str, Any] = dict(device=device, precision=precision, threads=threads, dims=dims)
-        self._latest: _native.Plan | None = None
+        self._latest: _native.RunRecord | None = None
 
     @property
     def device(self) -> str:
@@ -62,7 +62,7 @@ class Session:
         return {name: _tensors.output(tensor) for name, tensor in outputs}
 
     def plan(self, inputs: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """The plan, as parsed from `einfuse plan --format json`.
+        """The plan, as parsed from `einfuse plan --format json`, with the launches that this session makes.
 
         It is for these inputs, or else for the latest run. Before any run, an open dimension is taken as 1.
         """
@@ -72,9 +72,13 @@ class Session:
         """For each candidate region of that plan, what it became and by which rules, or why it did not."""
         return self._plan(inputs).explain()
 
+    def kernels(self, inputs: Mapping[str, Any] | None = None, *, format: Literal["cuda", "ptx"] = "cuda") -> str:
+        """The kernels that are generated for that plan, with their registers and spills. The CPU has none."""
+        return self._plan(inputs).listing().kernels(format)
+
     def _plan(self, inputs: Mapping[str, Any] | None) -> _native.Plan:
         if inputs is None and self._latest is not None:
-            return self._latest
+            return self._latest.plan()
         borrowed = self._borrow(inputs or {})
         return self._native.plan([(name, given.tensor) for name, given in borrowed.items()])
 

@@ -26,6 +26,8 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("DEFAULT_STREAM", einfuse::foreign::DEFAULT_STREAM)?;
     module.add_class::<session::Session>()?;
     module.add_class::<session::Plan>()?;
+    module.add_class::<session::RunRecord>()?;
+    module.add_class::<session::Listing>()?;
     module.add_class::<session::Tensor>()?;
     module.add_class::<program::Program>()?;
     module.add_class::<program::Pass>()?;

@@ -7,6 +7,7 @@ use einfuse::foreign::{self, Tf32};
 use einfuse::{Device, Model, Port, Session, SessionOptions, Shapes};
 use pyo3::prelude::*;
 
+use crate::session::Plan;
 use crate::{detached, dtype_name};
 
 /// A model that shares its device's threads or arena with every other.
@@ -87,12 +88,8 @@ impl Pass {
         detached(py, || self.0.without(&absent).map(|(pass, is_new)| (Self(pass), is_new)))
     }
 
-    fn json(&self) -> String {
-        self.0.to_json()
-    }
-
-    fn explain(&self) -> String {
-        self.0.explain()
+    fn plan(&self, py: Python) -> PyResult<Plan> {
+        detached(py, || self.0.plan()).map(Plan)
     }
 
     fn run(&self, py: Python, inputs: Vec<u64>, outputs: Vec<u64>, stream: Option<usize>) -> PyResult<()> {

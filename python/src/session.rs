@@ -1,8 +1,11 @@
 //! What `einfuse.Session` is made of.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
+use einfuse::foreign::Language;
 use einfuse::{Device, Error, Model, SessionOptions, Shapes, foreign};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
@@ -12,7 +15,13 @@ use crate::{detached, dlpack, dtype_name, exception, named_dtype};
 pub struct Session(einfuse::Session);
 
 #[pyclass(frozen)]
-pub struct Plan(einfuse::Plan);
+pub struct Plan(pub einfuse::Plan);
+
+#[pyclass(frozen)]
+pub struct RunRecord(foreign::RunRecord);
+
+#[pyclass(frozen)]
+pub struct Listing(Arc<foreign::Listing>);
 
 #[pyclass(frozen)]
 pub struct Tensor(einfuse::Tensor);
@@ -76,10 +85,15 @@ impl Session {
             .map(Tensor)
     }
 
-    fn run(&self, py: Python, inputs: Inputs, on_device: bool) -> PyResult<(Vec<(String, Tensor)>, Plan)> {
+    fn run(
+        &self,
+        py: Python,
+        inputs: Inputs,
+        on_device: bool,
+    ) -> PyResult<(Vec<(String, Tensor)>, RunRecord)> {
         let inputs = unwrapped(inputs);
-        let (outputs, plan) = detached(py, || foreign::run(&self.0, inputs, on_device))?;
-        Ok((outputs.into_iter().map(|(name, tensor)| (name, Tensor(tensor))).collect(), Plan(plan)))
+        let (outputs, record) = detached(py, || foreign::run(&self.0, inputs, on_device))?;
+        Ok((outputs.into_iter().map(|(name, tensor)| (name, Tensor(tensor))).collect(), RunRecord(record)))
     }
 
     /// With no inputs, a dimension that nothing gives is 1.
@@ -105,6 +119,29 @@ impl Plan {
 
     fn explain(&self) -> String {
         self.0.explain()
+    }
+
+    fn listing(&self) -> PyResult<Listing> {
+        foreign::listing(&self.0).map(Listing).map_err(exception)
+    }
+}
+
+#[pymethods]
+impl RunRecord {
+    fn plan(&self, py: Python) -> PyResult<Plan> {
+        detached(py, || self.0.plan()).map(Plan)
+    }
+}
+
+#[pymethods]
+impl Listing {
+    fn kernels(&self, py: Python, format: &str) -> PyResult<String> {
+        let language = match format {
+            "cuda" => Language::Cuda,
+            "ptx" => Language::Ptx,
+            _ => return Err(PyValueError::new_err(format!("expected cuda or ptx, found `{format}`"))),
+        };
+        detached(py, || Ok(self.0.print(language)?))
     }
 }
 

@@ -8,19 +8,11 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use einfuse_cuda::DeviceBuffer;
-use einfuse_plan::human_bytes;
-
-use crate::{Error, Result, lock};
+use crate::memory::{CACHE_LINE, DeviceBuffer, HostBuffer, Input, Memory, Output};
+use crate::{Result, lock};
 
 /// Bounds the search for a buffer.
 const MOST_IDLE: usize = 1024;
-const CACHE_LINE: usize = 64;
-
-pub trait Memory {
-    fn capacity(&self) -> usize;
-    fn address(&self) -> u64;
-}
 
 pub struct Pool<M>(Arc<Mutex<Idle<M>>>);
 
@@ -121,6 +113,16 @@ impl<M: Memory> DerefMut for Lease<M> {
     }
 }
 
+impl Lease<Box<dyn DeviceBuffer>> {
+    pub fn as_input(&self) -> Input<'_> {
+        Input::Device(self.deref().as_ref())
+    }
+
+    pub fn as_output(&mut self) -> Output<'_> {
+        Output::Device(self.deref_mut().as_mut())
+    }
+}
+
 impl AsRef<[u8]> for Lease<HostBuffer> {
     fn as_ref(&self) -> &[u8] {
         &self.deref().as_ref()[..self.len]
@@ -131,65 +133,6 @@ impl AsMut<[u8]> for Lease<HostBuffer> {
     fn as_mut(&mut self) -> &mut [u8] {
         let len = self.len;
         &mut self.deref_mut().as_mut()[..len]
-    }
-}
-
-impl Memory for DeviceBuffer {
-    fn capacity(&self) -> usize {
-        self.len()
-    }
-
-    fn address(&self) -> u64 {
-        DeviceBuffer::address(self)
-    }
-}
-
-/// Fails unless the host could give this many bytes, for code that would abort if it did not. It touches no page.
-pub fn check_room(bytes: usize, purpose: &str) -> Result<()> {
-    zeroed(bytes, purpose).map(drop)
-}
-
-fn zeroed(bytes: usize, purpose: &str) -> Result<Box<[u8]>> {
-    // A system may grant more than it has, and then kill the process that uses it.
-    let memory = (bytes <= einfuse_cpu::host_memory()).then(|| bytemuck::try_zeroed_slice_box(bytes).ok());
-    let no_room = || format!("there is no room in memory for the {} of {purpose}", human_bytes(bytes as u64));
-    memory.flatten().ok_or_else(|| Error::OutOfMemory(no_room()))
-}
-
-/// Zeroed bytes that start on a cache line.
-pub struct HostBuffer {
-    memory: Box<[u8]>,
-    start: usize,
-}
-
-impl HostBuffer {
-    pub fn new(len: usize) -> Result<Self> {
-        // Asking the allocator for the alignment would make it write the zeros, and touch every page.
-        let memory = zeroed(len.saturating_add(CACHE_LINE), "a tensor; use smaller sizes")?;
-        Ok(Self { start: memory.as_ptr().addr().wrapping_neg() % CACHE_LINE, memory })
-    }
-}
-
-impl Memory for HostBuffer {
-    fn capacity(&self) -> usize {
-        self.memory.len() - CACHE_LINE
-    }
-
-    fn address(&self) -> u64 {
-        self.memory.as_ptr().addr() as u64
-    }
-}
-
-impl AsRef<[u8]> for HostBuffer {
-    fn as_ref(&self) -> &[u8] {
-        &self.memory[self.start..][..self.capacity()]
-    }
-}
-
-impl AsMut<[u8]> for HostBuffer {
-    fn as_mut(&mut self) -> &mut [u8] {
-        let len = self.capacity();
-        &mut self.memory[self.start..][..len]
     }
 }
 

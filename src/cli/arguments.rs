@@ -26,7 +26,7 @@ pub struct Arguments {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Print the lowered plan. Needs no GPU and no CUDA library
+    /// Print the lowered plan and its launches. Needs no GPU and no CUDA library
     #[command(after_help = "Examples:
   einfuse plan model.onnx --shape input_ids=8x128 --expect attention=12
   einfuse plan model.onnx --shape input_ids=8x128 --format html > plan.html")]
@@ -91,7 +91,7 @@ pub enum Format {
 
 #[derive(Clone, Copy, Default, ValueEnum)]
 pub enum PlanFormat {
-    /// Each step's loops and code
+    /// Each step's loops, code and launches
     #[default]
     Text,
     /// The same, for scripts
@@ -102,6 +102,10 @@ pub enum PlanFormat {
     Svg,
     /// The same, for Graphviz
     Dot,
+    /// The generated kernels, with their registers and spills if NVRTC is at hand
+    Cuda,
+    /// The same, compiled by NVRTC
+    Ptx,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]

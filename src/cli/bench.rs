@@ -50,11 +50,8 @@ fn measure(
         (0..runs.min(PROFILED_RUNS)).map(|_| session.profile(inputs)).collect::<Result<_>>()?;
 
     let median = |part: &dyn Fn(&Profile) -> Duration| percentile(profiles.iter().map(part).collect(), 50);
-    let profile = Profile {
-        steps: (0..profiles[0].steps.len()).map(|step| median(&|profile| profile.steps[step])).collect(),
-        upload: median(&|profile| profile.upload),
-        download: median(&|profile| profile.download),
-    };
+    let steps = (0..profiles[0].steps.len()).map(|step| median(&|profile| profile.steps[step])).collect();
+    let profile = Profile::new(steps, median(&|profile| profile.upload), median(&|profile| profile.download));
     let [fastest, median, p99] = [0, 50, 99].map(|percent| percentile(times.clone(), percent));
     let on_device = session.device_times(inputs, runs as usize)?;
     let on_device = (!on_device.is_empty()).then(|| percentile(on_device, 50));
@@ -68,14 +65,18 @@ fn percentile(mut times: Vec<Duration>, percent: usize) -> Duration {
 }
 
 fn to_json(Job { session, plan, choices, compile_time, .. }: &Job, timings: &Timings) -> String {
-    let steps = plan.steps().into_iter().zip(&timings.profile.steps).enumerate().map(|(position, (step, &time))| {
-        let mut entry = json!({"kind": step.kind, "ms": milliseconds(time), "flops": step.flops, "bytes": step.bytes});
-        if let Some(choice) = choices.get(position) {
-            (entry["kernel"], entry["reason"]) = (json!(choice.name), json!(choice.reason));
-        }
-        entry["sources"] = json!(step.sources);
-        entry
-    });
+    let steps =
+        plan.steps().into_iter().zip(&timings.profile.steps).zip(choices).map(|((step, &time), choice)| {
+            json!({
+                "kind": step.kind,
+                "ms": milliseconds(time),
+                "flops": step.flops,
+                "bytes": step.bytes,
+                "kernel": choice.name,
+                "reason": choice.reason,
+                "sources": step.sources,
+            })
+        });
     let results = json!({
         "device": session.device().to_string(),
         "device_name": session.device_name(),
@@ -109,9 +110,7 @@ fn to_text(Job { session, plan, choices, compile_time, .. }: &Job, timings: &Tim
     let mut by_step = vec![heading("step", "last source node")];
     let mut kinds = IndexMap::<_, (usize, Duration, u64, u64)>::new();
     for (position, (step, &elapsed)) in steps.iter().zip(&profile.steps).enumerate() {
-        let kind = choices
-            .get(position)
-            .map_or(step.kind.into(), |choice| format!("{} ({})", step.kind, choice.name));
+        let kind = format!("{} ({})", step.kind, choices[position].name);
         let sum = kinds.entry(kind.clone()).or_default();
         *sum = (sum.0 + 1, sum.1 + elapsed, sum.2 + step.flops, sum.3 + step.bytes);
         let source = step.sources.last().cloned().unwrap_or_default();

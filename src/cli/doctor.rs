@@ -1,6 +1,7 @@
 //! `doctor`.
 
 use einfuse_cuda::{Device, Survey};
+use einfuse_runtime::Backend;
 use serde_json::{Value, json};
 
 use super::Report;
@@ -11,9 +12,7 @@ use crate::Result;
 
 pub fn doctor(arguments: &DoctorArguments) -> Result<Report> {
     let survey = einfuse_cuda::survey();
-    let engine = einfuse_cpu::Engine::new(arguments.machine.threads.map_or(0, usize::from));
-    let cpu = format!("{}, {} threads", engine.isa(), engine.threads());
-    drop(engine);
+    let cpu = einfuse_cpu::Engine::new(arguments.machine.threads.map_or(0, usize::from)).name();
     let tested = if arguments.self_test { Some(self_test::run(&arguments.machine)?) } else { None };
 
     let outcomes = tested.iter().flat_map(|(_, outcomes)| outcomes);

@@ -8,11 +8,14 @@ use einfuse_onnx::Access;
 use super::Report;
 use super::arguments::{ExplainArguments, Format, Inspection, PlanArguments, PlanFormat};
 use super::terminal::note;
-use crate::{CompileOptions, Plan, Result, Step, progress};
+use crate::{CompileOptions, Error, Plan, Result, Step, Target, progress};
 
 pub fn plan(PlanArguments { inspection, expect, format }: &PlanArguments) -> Result<Report> {
-    let plan = inspection.compile()?;
+    let plan = inspection.compile()?.on_this_machine();
     note_limit(&plan);
+    if let Err(error) = plan.listing() {
+        note(format_args!("no launches are listed, because {error}"));
+    }
     let picture = || plan.picture(&inspection.problem.model.to_string_lossy());
     let results = match format {
         PlanFormat::Text => plan.to_string(),
@@ -20,6 +23,13 @@ pub fn plan(PlanArguments { inspection, expect, format }: &PlanArguments) -> Res
         PlanFormat::Html => picture().to_html(),
         PlanFormat::Svg => picture().to_svg(),
         PlanFormat::Dot => picture().to_dot(),
+        PlanFormat::Cuda | PlanFormat::Ptx if plan.target() == Target::Cpu => {
+            return Err(Error::InvalidOption(
+                "the CPU has no generated kernels; give a GPU's --target".into(),
+            ));
+        }
+        PlanFormat::Cuda => progress::during("compiling", || plan.to_cuda())?,
+        PlanFormat::Ptx => progress::during("compiling", || plan.to_ptx())?,
     };
     Ok(Report {
         results,

@@ -70,15 +70,18 @@ impl Execution {
         let session = self.machine.open(&model, &options)?;
 
         let started = Instant::now();
-        let plan = progress::during("compiling", || session.plan(&shapes))?;
+        let mut plan = progress::during("compiling", || session.plan(&shapes))?;
         let compile_time = started.elapsed();
         super::inspect::note_limit(&plan);
         if self.tune == Switch::On {
             super::tuning::tune(&session, &shapes)?;
+            plan = session.plan(&shapes)?;
         }
-        let choices = session.kernel_choices(&shapes)?;
-        note_kernels(&plan, &choices, "conv", "convolution");
-        if self.machine.cudnn == Cudnn::All {
+        let (choices, is_gpu) = (KernelChoice::all(&plan), session.device() != Device::Cpu);
+        if is_gpu {
+            note_kernels(&plan, &choices, "conv", "convolution");
+        }
+        if is_gpu && self.machine.cudnn == Cudnn::All {
             note_kernels(&plan, &choices, "attention", "attention step");
         }
         if inputs.is_none() && !plan.inputs().is_empty() {

@@ -1,6 +1,6 @@
 //! `--tune on`.
 
-use einfuse_cuda::Progress;
+use einfuse_runtime::Progress;
 
 use super::terminal::note;
 use crate::{Device, Result, Session, Shapes, progress};

@@ -10,9 +10,9 @@ use std::io::{self, BufWriter};
 use std::path::Path;
 
 use bytes::Bytes;
+use einfuse_runtime::check_room;
 
 use self::destination::Destination;
-use crate::pool::check_room;
 use crate::{Error, Result, Tensor, Tensors};
 
 /// What a file holds, by name. An entry that is no tensor of ours is a fault only if it is wanted.

@@ -3,10 +3,10 @@
 use std::io::{self, Read, Write};
 
 use bytes::Bytes;
+use einfuse_runtime::HostBuffer;
 use npyz::{NpyHeader, Order};
 
 use super::invalid;
-use crate::pool::HostBuffer;
 use crate::{DType, Result, Tensor};
 
 pub const MAGIC: &[u8] = b"\x93NUMPY";

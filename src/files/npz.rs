@@ -3,11 +3,11 @@
 use std::io::{self, Cursor, Read, Write};
 
 use bytes::Bytes;
+use einfuse_runtime::{HostBuffer, check_room};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 use super::{Entries, invalid, npy, within};
-use crate::pool::{HostBuffer, check_room};
 use crate::{Result, Tensors};
 
 /// Deflate cannot pack more than this many bytes into one.

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use einfuse_cpu::is_interrupted;
+use einfuse_runtime::is_interrupted;
 
 use crate::progress;
 

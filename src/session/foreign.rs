@@ -7,14 +7,14 @@ use std::sync::Arc;
 
 pub use einfuse_compiler::Tf32;
 pub use einfuse_cuda::search_python_sites;
-use einfuse_cuda::{DeviceBuffer, Input, Output};
 use einfuse_plan::{Sizes, Symbol};
+use einfuse_runtime::{DeviceBuffer, DeviceMemory, Input, Lease, Memory, Output};
+pub use einfuse_runtime::{Language, Listing};
 
-use super::backend::{Backend, Engine, Executable, Gpu, Kernels, Residence};
+use super::backend::{LoadedPlan, Residence};
 use super::{Loaded, Run, Session};
 use crate::feed::{Given, ports};
 use crate::model::{LONGEST_FIXED_INPUT, Passes};
-use crate::pool::Lease;
 use crate::tensor::{Storage, byte_count};
 use crate::{DType, Device, Error, Model, Plan, Port, Result, SessionOptions, Shapes, Tensor, Tensors, lock};
 
@@ -28,7 +28,7 @@ pub const DEFAULT_STREAM: usize = 1;
 pub fn sibling(session: &Session, model: &Model, tf32: Tf32, deterministic: bool) -> Result<Session> {
     let options = SessionOptions { tf32, deterministic, ..session.options.clone() }.device(Device::Cpu);
     Ok(Session {
-        backend: session.backend.clone(),
+        engine: session.engine.clone(),
         ..Session::with_options(&model.allowing_unused(), &options)?
     })
 }
@@ -54,11 +54,11 @@ pub unsafe fn borrow(
             false => Tensor::from_bytes(dtype, shape, bytes),
         };
     }
-    match &session.backend.engine {
-        Engine::Cuda(gpu) if device == session.device() => {
-            gpu.engine.wait_for(DEFAULT_STREAM).map_err(Error::from_cuda)?;
+    match session.engine.backend.memory() {
+        Some(memory) if device == session.device() => {
+            memory.wait_for(DEFAULT_STREAM)?;
             // SAFETY: the caller's promise.
-            let buffer = Arc::new(Lease::unpooled(unsafe { gpu.engine.borrow(address, len) }));
+            let buffer = Arc::new(Lease::unpooled(unsafe { memory.borrow(address, len) }));
             let tensor = Tensor(Storage::Cuda { dtype, shape, buffer });
             if address.is_multiple_of(ALIGNMENT) { Ok(tensor) } else { tensor.to_host() }
         }
@@ -68,10 +68,10 @@ pub unsafe fn borrow(
 
 /// Does another library's work with the session's GPU, if it has one, as this thread's current device.
 pub fn on_device<T>(session: &Session, work: impl FnOnce() -> T) -> Result<T> {
-    match &session.backend.engine {
-        Engine::Cuda(gpu) => gpu.engine.while_current(work).map_err(Error::from_cuda),
-        Engine::Cpu(_) => Ok(work()),
-    }
+    let Some(memory) = session.engine.backend.memory() else { return Ok(work()) };
+    let mut result = None;
+    memory.while_current(Box::new(|| result = Some(work())))?;
+    Ok(result.expect("the work is done unless there is an error"))
 }
 
 /// Where a tensor's elements start.
@@ -92,22 +92,42 @@ pub fn lend(tensor: &Tensor, stream: usize) {
     }
 }
 
-/// As [`Session::run`] or [`Session::run_on_device`], with the plan that ran.
-pub fn run(session: &Session, inputs: Vec<(String, Tensor)>, on_device: bool) -> Result<(Tensors, Plan)> {
-    if let (Engine::Cuda(gpu), true) = (&session.backend.engine, on_device) {
-        gpu.engine.wait_for(DEFAULT_STREAM).map_err(Error::from_cuda)?;
+/// Which plan a run used. Listing its launches is left until someone asks.
+pub struct RunRecord {
+    loaded: Arc<Loaded>,
+    sizes: Sizes,
+}
+
+impl RunRecord {
+    pub fn plan(&self) -> Result<Plan> {
+        self.loaded.plan(&self.loaded.forward, self.sizes.clone())
+    }
+}
+
+/// As [`Session::run`] or [`Session::run_on_device`].
+pub fn run(
+    session: &Session,
+    inputs: Vec<(String, Tensor)>,
+    on_device: bool,
+) -> Result<(Tensors, RunRecord)> {
+    if let (Some(memory), true) = (session.engine.backend.memory(), on_device) {
+        memory.wait_for(DEFAULT_STREAM)?;
     }
     let Run { loaded, sizes, inputs } =
         session.start(Given::new(&session.model, inputs)?, Passes::Together)?;
     let residence = if on_device { Residence::Device } else { Residence::Host };
-    let outputs = session.counted(loaded.executable.run(&sizes, &inputs, residence))?;
-    Ok((outputs, Plan::new(loaded.compiled.clone(), sizes)))
+    let outputs = session.counted(loaded.forward.run(&sizes, &inputs, residence))?;
+    Ok((outputs, RunRecord { loaded, sizes }))
+}
+
+/// A plan's launches and kernels, which unlike the plan do not keep the model alive.
+pub fn listing(plan: &Plan) -> Result<Arc<Listing>> {
+    plan.listing().cloned()
 }
 
 /// The forward or the backward plan of a model, at given sizes.
 pub struct Pass {
     loaded: Arc<Loaded>,
-    backend: Backend,
     direction: Direction,
     sizes: Sizes,
     pub inputs: Vec<Port>,
@@ -117,7 +137,7 @@ pub struct Pass {
 enum Direction {
     Forward,
     Backward,
-    Pruned(Arc<Executable>),
+    Pruned(Arc<LoadedPlan>),
 }
 
 /// The forward pass at these shapes, and then the backward pass if the model has gradients.
@@ -126,21 +146,14 @@ pub fn passes(session: &Session, shapes: &Shapes) -> Result<Vec<Pass>> {
     let passes = if session.model.gradients().is_empty() { Passes::Together } else { Passes::Apart };
     let loaded = session.loaded(&sizes, &inputs, passes)?;
     let directions = once(Direction::Forward).chain(loaded.backward.as_ref().map(|_| Direction::Backward));
-    Ok(directions.map(|direction| Pass::new(&loaded, &session.backend, direction, &sizes)).collect())
+    Ok(directions.map(|direction| Pass::new(&loaded, direction, &sizes)).collect())
 }
 
 impl Pass {
-    fn new(loaded: &Arc<Loaded>, backend: &Backend, direction: Direction, sizes: &Sizes) -> Self {
+    fn new(loaded: &Arc<Loaded>, direction: Direction, sizes: &Sizes) -> Self {
         let plan = &direction.of(loaded).plan;
         let [inputs, outputs] = [&plan.inputs, &plan.outputs].map(|side| ports(plan, side, sizes));
-        Self {
-            loaded: loaded.clone(),
-            backend: backend.clone(),
-            direction,
-            sizes: sizes.clone(),
-            inputs,
-            outputs,
-        }
+        Self { loaded: loaded.clone(), direction, sizes: sizes.clone(), inputs, outputs }
     }
 
     /// The backward pass for when these `grad_output.Y` are not given, and whether its plan had to be made.
@@ -150,20 +163,16 @@ impl Pass {
         let (executable, is_new) = match known.entry(absent.iter().map(|name| Symbol::new(name)).collect()) {
             Entry::Occupied(entry) => (entry.get().clone(), false),
             Entry::Vacant(entry) => {
-                let executable = self.backend.load(Arc::new(backward.without(entry.key())))?;
+                let executable = self.loaded.forward.engine.load(Arc::new(backward.without(entry.key())))?;
                 (entry.insert(Arc::new(executable)).clone(), true)
             }
         };
-        Ok((Self::new(&self.loaded, &self.backend, Direction::Pruned(executable), &self.sizes), is_new))
+        Ok((Self::new(&self.loaded, Direction::Pruned(executable), &self.sizes), is_new))
     }
 
-    /// In the form of [`Plan::to_json`].
-    pub fn to_json(&self) -> String {
-        self.executable().plan.to_json(&self.sizes, &[]).to_string()
-    }
-
-    pub fn explain(&self) -> String {
-        Plan::new(self.loaded.compiled.clone(), self.sizes.clone()).explain()
+    /// Its steps, ports and launches are this pass's. All else is the forward pass's.
+    pub fn plan(&self) -> Result<Plan> {
+        self.loaded.plan(self.direction.of(&self.loaded), self.sizes.clone())
     }
 
     /// Runs on one address for each port, and waits. With a CUDA stream they are on the GPU, and the run follows
@@ -173,41 +182,32 @@ impl Pass {
     /// Each address must hold its port's tensor, row-major. Nothing else may use an output, or change an input.
     pub unsafe fn run(&self, inputs: &[u64], outputs: &[u64], stream: Option<usize>) -> Result<()> {
         let (inputs, outputs) = (spans(&self.inputs, inputs)?, spans(&self.outputs, outputs)?);
+        let LoadedPlan { executable, engine, .. } = self.direction.of(&self.loaded);
         let Some(stream) = stream else {
             // SAFETY: the caller's promise.
-            let inputs: Vec<_> = inputs.iter().map(|&(at, len)| unsafe { host_bytes(at, len) }).collect();
+            let inputs = inputs.iter().map(|&(at, len)| Input::Host(unsafe { host_bytes(at, len) }));
             // SAFETY: the caller's promise.
-            let outputs = outputs.iter().map(|&(at, len)| unsafe { host_bytes_mut(at, len) });
-            let mut outputs: Vec<_> = outputs.collect();
-            return match &self.executable().kernels {
-                Kernels::Cpu(cpu) => cpu.run(&self.sizes, &inputs, &mut outputs).map_err(Error::from_cpu),
-                Kernels::Cuda(gpu, _) => {
-                    gpu.run(&self.sizes, &inputs, &mut outputs).map_err(Error::from_cuda)
-                }
-            };
+            let outputs = outputs.iter().map(|&(at, len)| Output::Host(unsafe { host_bytes_mut(at, len) }));
+            return Ok(executable.run(&self.sizes, &Vec::from_iter(inputs), &mut Vec::from_iter(outputs))?);
         };
-        let Kernels::Cuda(kernels, gpu) = &self.executable().kernels else {
+        let Some(memory) = engine.backend.memory() else {
             return Err(Error::InvalidOption("a plan for the CPU cannot run on a CUDA stream".into()));
         };
         // SAFETY: the caller's promise.
-        let (inputs, mut outputs) = unsafe { (buffers(gpu, &inputs)?, buffers(gpu, &outputs)?) };
-        let inputs: Vec<_> = inputs.iter().map(Input::Device).collect();
-        let mut outputs: Vec<_> = outputs.iter_mut().map(Output::Device).collect();
-        gpu.engine.wait_for(stream).map_err(Error::from_cuda)?;
-        kernels.run_with(&self.sizes, &inputs, &mut outputs).map_err(Error::from_cuda)
-    }
-
-    fn executable(&self) -> &Executable {
-        self.direction.of(&self.loaded)
+        let (inputs, mut outputs) = unsafe { (buffers(memory, &inputs)?, buffers(memory, &outputs)?) };
+        let inputs: Vec<_> = inputs.iter().map(|buffer| Input::Device(buffer.as_ref())).collect();
+        let mut outputs: Vec<_> = outputs.iter_mut().map(|buffer| Output::Device(buffer.as_mut())).collect();
+        memory.wait_for(stream)?;
+        Ok(executable.run(&self.sizes, &inputs, &mut outputs)?)
     }
 }
 
 impl Direction {
-    fn of<'a>(&'a self, loaded: &'a Loaded) -> &'a Executable {
+    fn of<'a>(&'a self, loaded: &'a Loaded) -> &'a LoadedPlan {
         match (self, &loaded.backward) {
             (Self::Pruned(executable), _) => executable,
             (Self::Backward, Some(executable)) => executable,
-            _ => &loaded.executable,
+            _ => &loaded.forward,
         }
     }
 }
@@ -226,11 +226,11 @@ fn spans(ports: &[Port], addresses: &[u64]) -> Result<Vec<(u64, usize)>> {
 }
 
 /// # Safety
-/// As for [`einfuse_cuda::Engine::borrow`].
-unsafe fn buffers(gpu: &Gpu, spans: &[(u64, usize)]) -> Result<Vec<DeviceBuffer>> {
+/// As for [`DeviceMemory::borrow`].
+unsafe fn buffers(memory: &dyn DeviceMemory, spans: &[(u64, usize)]) -> Result<Vec<Box<dyn DeviceBuffer>>> {
     let buffer = |&(address, len): &(u64, usize)| match len == 0 || address.is_multiple_of(ALIGNMENT) {
         // SAFETY: the caller's promise.
-        true => Ok(unsafe { gpu.engine.borrow(address, len) }),
+        true => Ok(unsafe { memory.borrow(address, len) }),
         false => {
             Err(Error::InvalidTensor(format!("a tensor on the GPU is not aligned to {ALIGNMENT} bytes")))
         }

@@ -9,20 +9,21 @@ mod tuning;
 use std::borrow::Borrow;
 use std::collections::HashMap;
 use std::fmt;
+use std::num::NonZero;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
-use einfuse_plan::{Sizes, Symbol};
+use einfuse_plan::{LaunchSummary, Sizes, Symbol};
+use lru::LruCache;
 
-use self::backend::{Backend, Executable, Residence};
+use self::backend::{Engine, LoadedPlan, Residence};
 pub use self::training::Tape;
 use crate::feed::Given;
 use crate::model::Passes;
 use crate::plan::Compiled;
 use crate::{
-    CompileOptions, Device, Error, Model, Plan, Result, SEED_INPUT, SessionOptions, Shapes, Tensor, Tensors,
-    lock, shapes,
+    CompileOptions, Counters, Device, Error, Model, Plan, Profile, Result, SEED_INPUT, SessionOptions,
+    Shapes, Target, Tensor, Tensors, lock, shapes,
 };
 
 const MOST_THREADS: usize = 4096;
@@ -48,10 +49,10 @@ const MOST_THREADS: usize = 4096;
 pub struct Session {
     model: Model,
     options: SessionOptions,
-    backend: Backend,
+    engine: Arc<Engine>,
     fallback_reason: Option<Error>,
-    /// The most recently used is last.
-    plans: Mutex<Vec<Arc<Loaded>>>,
+    /// By serial number.
+    plans: Mutex<LruCache<usize, Arc<Loaded>>>,
     /// Held while a plan is made, so that it is made once, and so that runs of other plans go on.
     planning: Mutex<()>,
     /// The model's values of trained weights, put on the device when a run is not given newer ones.
@@ -63,10 +64,17 @@ pub struct Session {
 
 struct Loaded {
     compiled: Arc<Compiled>,
-    executable: Executable,
-    backward: Option<Executable>,
+    /// The whole model, unless there is a backward plan.
+    forward: LoadedPlan,
+    backward: Option<LoadedPlan>,
     /// Backward plans that do without some outputs' gradients, by the names of those.
-    pruned: Mutex<HashMap<Vec<Symbol>, Arc<Executable>>>,
+    pruned: Mutex<HashMap<Vec<Symbol>, Arc<LoadedPlan>>>,
+}
+
+impl Loaded {
+    fn plan(&self, pass: &LoadedPlan, sizes: Sizes) -> Result<Plan> {
+        Ok(Plan::loaded(self.compiled.clone(), pass.plan.clone(), pass.executable.listing(&sizes)?, sizes))
+    }
 }
 
 /// A run that is ready to start.
@@ -75,38 +83,6 @@ struct Run {
     sizes: Sizes,
     /// In the plan's order.
     inputs: Vec<Tensor>,
-}
-
-/// What a session has done so far. The CPU compiles no kernels and captures no graphs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Counters {
-    /// Runs that succeeded.
-    pub runs: usize,
-    /// Times that the model was compiled.
-    pub plans_made: usize,
-    /// Plans held now.
-    pub plans_kept: usize,
-    /// Kernels that NVRTC compiled.
-    pub kernels_compiled: usize,
-    /// Kernels that were found in the cache on disk instead.
-    pub kernels_read_from_cache: usize,
-    /// CUDA graphs captured: one for each shape that repeats or is prepared.
-    pub graphs_captured: usize,
-    /// Runs that replayed a CUDA graph.
-    pub graphs_replayed: usize,
-}
-
-/// Where the time of one run went.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Profile {
-    /// One for each of [`Plan::steps`].
-    pub steps: Vec<Duration>,
-    /// Copying the inputs to the device.
-    pub upload: Duration,
-    /// Copying the outputs back.
-    pub download: Duration,
 }
 
 /// What runs a step on a GPU, which can depend on the sizes and on the libraries that are present.
@@ -121,6 +97,17 @@ pub struct KernelChoice {
     pub reason: String,
 }
 
+impl KernelChoice {
+    pub(crate) fn all(plan: &Plan) -> Vec<Self> {
+        let choices =
+            plan.launches().iter().enumerate().map(|(step, launches)| match LaunchSummary::main(launches) {
+                Some(launch) => Self { step, name: launch.name, reason: launch.reason.clone() },
+                None => Self { step, name: "none", reason: "the next step does its work".into() },
+            });
+        choices.collect()
+    }
+}
+
 impl Session {
     /// A session on the first GPU if it can be used, and otherwise on the CPU.
     pub fn new(model: &Model) -> Result<Self> {
@@ -133,20 +120,20 @@ impl Session {
         if options.threads > MOST_THREADS {
             return Err(Error::InvalidOption(format!("a session can have at most {MOST_THREADS} threads")));
         }
-        let (backend, fallback_reason) = match options.device {
-            Device::Cpu => (Backend::cpu(options.threads), None),
-            Device::Cuda(ordinal) => (Backend::cuda(ordinal, options)?, None),
-            Device::Auto => match Backend::cuda(0, options) {
-                Ok(backend) => (backend, None),
-                Err(reason) => (Backend::cpu(options.threads), Some(reason)),
+        let (engine, fallback_reason) = match options.device {
+            Device::Cpu => (Engine::cpu(options.threads), None),
+            Device::Cuda(ordinal) => (Engine::cuda(ordinal, options)?, None),
+            Device::Auto => match Engine::cuda(0, options) {
+                Ok(engine) => (engine, None),
+                Err(reason) => (Engine::cpu(options.threads), Some(reason)),
             },
         };
         Ok(Self {
             model: model.clone(),
             options: options.clone(),
-            backend,
+            engine,
             fallback_reason,
-            plans: Mutex::default(),
+            plans: LruCache::sparse(NonZero::new(options.max_plans).unwrap_or(NonZero::<usize>::MIN)).into(),
             planning: Mutex::default(),
             parameters: Mutex::default(),
             seeds: fastrand::Rng::with_seed(options.seed).into(),
@@ -162,12 +149,12 @@ impl Session {
 
     /// Where it runs; never [`Device::Auto`].
     pub fn device(&self) -> Device {
-        self.backend.device()
+        self.engine.device()
     }
 
     /// The device in words, such as `NVIDIA H100, sm_90`.
     pub fn device_name(&self) -> String {
-        self.backend.name()
+        self.engine.backend.name()
     }
 
     /// Why [`Device::Auto`] chose the CPU, if it did.
@@ -181,7 +168,7 @@ impl Session {
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Borrow<Tensor>)>,
     ) -> Result<Tensors> {
         let Run { loaded, sizes, inputs } = self.start(Given::new(&self.model, inputs)?, Passes::Together)?;
-        self.counted(loaded.executable.run(&sizes, &inputs, Residence::Host))
+        self.counted(loaded.forward.run(&sizes, &inputs, Residence::Host))
     }
 
     /// As [`run`](Self::run), but the outputs stay on the device, where a later run can take them as inputs
@@ -191,7 +178,7 @@ impl Session {
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Borrow<Tensor>)>,
     ) -> Result<Tensors> {
         let Run { loaded, sizes, inputs } = self.start(Given::new(&self.model, inputs)?, Passes::Together)?;
-        self.counted(loaded.executable.run(&sizes, &inputs, Residence::Device))
+        self.counted(loaded.forward.run(&sizes, &inputs, Residence::Device))
     }
 
     /// Runs the model a step at a time, and times each.
@@ -200,25 +187,36 @@ impl Session {
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Borrow<Tensor>)>,
     ) -> Result<Profile> {
         let Run { loaded, sizes, inputs } = self.start(Given::new(&self.model, inputs)?, Passes::Together)?;
-        self.counted(loaded.executable.profile(&sizes, &inputs))
+        let plan = &loaded.forward;
+        let profiled = plan.with_host_outputs(&sizes, &inputs, Device::Cpu, |from, to| {
+            plan.executable.profile(&sizes, from, to)
+        });
+        Ok(self.counted(profiled)?.0)
     }
 
     /// A GPU's time for each of so many runs, with no transfers. The CPU gives none.
     #[cfg(feature = "cli")]
-    pub(crate) fn device_times(&self, inputs: &Tensors, runs: usize) -> Result<Vec<Duration>> {
+    pub(crate) fn device_times(&self, inputs: &Tensors, runs: usize) -> Result<Vec<std::time::Duration>> {
         let Run { loaded, sizes, inputs } = self.start(Given::new(&self.model, inputs)?, Passes::Together)?;
-        loaded.executable.device_times(&sizes, &inputs, runs)
+        let plan = &loaded.forward;
+        Ok(plan
+            .with_host_outputs(&sizes, &inputs, Device::Cpu, |from, to| {
+                plan.executable.device_times(&sizes, from, to, runs)
+            })?
+            .0)
     }
 
     /// The tensor on this session's device, so that the runs which take it need not copy it there.
     pub fn upload(&self, tensor: &Tensor) -> Result<Tensor> {
-        if tensor.device() == self.device() { Ok(tensor.clone()) } else { self.backend.upload(tensor) }
+        if tensor.device() == self.device() { Ok(tensor.clone()) } else { self.engine.upload(tensor) }
     }
 
-    /// The plan that runs at these shapes. If there is none yet, it is made, and its kernels and weights loaded.
+    /// The plan that runs at these shapes, with the launches that this device, its libraries and any tuning so far
+    /// lead to. If there is no plan yet, it is made, and its kernels and weights loaded.
     pub fn plan(&self, shapes: &Shapes) -> Result<Plan> {
         let (sizes, inputs) = shapes.bind(&self.model, &self.options.dims)?;
-        Ok(Plan::new(self.loaded(&sizes, &inputs, Passes::Together)?.compiled.clone(), sizes))
+        let loaded = self.loaded(&sizes, &inputs, Passes::Together)?;
+        loaded.plan(&loaded.forward, sizes)
     }
 
     /// Does ahead of traffic what the first runs at these shapes would do: plans, compiles, makes room, and on a
@@ -228,27 +226,30 @@ impl Session {
             self.tune(shapes, &mut drop)?;
         }
         let (sizes, inputs) = shapes.bind(&self.model, &self.options.dims)?;
-        self.loaded(&sizes, &inputs, Passes::Together)?.executable.prepare(&sizes)
+        Ok(self.loaded(&sizes, &inputs, Passes::Together)?.forward.executable.prepare(&sizes)?)
     }
 
-    /// What runs each step at these shapes. It is empty on the CPU, where there is nothing to choose.
+    /// The main launch of each step on a GPU; `none` where the next step does the work. It is empty on the CPU.
+    /// [`Step::launches`](crate::Step::launches) lists every launch, on any device.
     pub fn kernel_choices(&self, shapes: &Shapes) -> Result<Vec<KernelChoice>> {
-        let (sizes, inputs) = shapes.bind(&self.model, &self.options.dims)?;
-        self.loaded(&sizes, &inputs, Passes::Together)?.executable.choices(&sizes)
+        let plan = self.plan(shapes)?;
+        Ok(if self.device() == Device::Cpu { Vec::new() } else { KernelChoice::all(&plan) })
     }
 
     /// What it has done so far.
     pub fn counters(&self) -> Counters {
-        let plans_kept = lock(&self.plans).len();
-        let [runs, plans_made] = [&self.runs, &self.plans_made].map(|count| count.load(Ordering::Relaxed));
-        Counters { runs, plans_made, plans_kept, ..self.backend.counters() }
+        let mut counters = self.engine.backend.counters();
+        [counters.runs, counters.plans_made] =
+            [&self.runs, &self.plans_made].map(|count| count.load(Ordering::Relaxed));
+        counters.plans_kept = lock(&self.plans).len();
+        counters
     }
 
     fn start(&self, given: Given, passes: Passes) -> Result<Run> {
         let sizes = shapes::bind(self.model.signature(), &self.options.dims, &given.shapes())?;
         let loaded = self.loaded(&sizes, &given.by_position(), passes)?;
         let inputs =
-            given.complete(&loaded.executable.plan, &sizes, |name| self.supply(&loaded.compiled, name))?;
+            given.complete(&loaded.forward.plan, &sizes, |name| self.supply(&loaded.compiled, name))?;
         Ok(Run { loaded, sizes, inputs })
     }
 
@@ -281,19 +282,18 @@ impl Session {
         if let Some(loaded) = self.find(sizes, inputs, passes)? {
             return Ok(loaded);
         }
-        let options = CompileOptions::new().target(self.backend.target()).precision(self.options.precision);
+        let options = CompileOptions::new()
+            .target(Target::of(self.engine.backend.target()))
+            .precision(self.options.precision);
         let options = options.tf32(self.options.tf32).deterministic(self.options.deterministic);
         let compiled = Arc::new(self.model.compile_for(sizes, inputs, &options, passes)?);
-        let executable = self.backend.load(compiled.inner.plan.clone())?;
-        let backward = compiled.backward.as_ref().map(|it| self.backend.load(it.plan.clone())).transpose()?;
-        let loaded = Arc::new(Loaded { compiled, executable, backward, pruned: Mutex::default() });
-        self.plans_made.fetch_add(1, Ordering::Relaxed);
+        let forward = self.engine.load(compiled.inner.plan.clone())?;
+        let backward = compiled.backward.as_ref().map(|it| self.engine.load(it.plan.clone())).transpose()?;
+        let loaded = Arc::new(Loaded { compiled, forward, backward, pruned: Mutex::default() });
+        let serial = self.plans_made.fetch_add(1, Ordering::Relaxed);
 
         // A plan is dropped only now, or the weights that it shares with the new one would be loaded again.
-        let mut plans = lock(&self.plans);
-        plans.push(loaded.clone());
-        let evicted = (plans.len() > self.options.max_plans).then(|| plans.remove(0));
-        drop(plans);
+        let evicted = lock(&self.plans).push(serial, loaded.clone());
         drop(evicted);
         Ok(loaded)
     }
@@ -305,12 +305,11 @@ impl Session {
         passes: Passes,
     ) -> Result<Option<Arc<Loaded>>> {
         let mut plans = lock(&self.plans);
-        for position in (0..plans.len()).rev() {
-            if plans[position].backward.is_some() == (passes == Passes::Apart)
-                && plans[position].compiled.serves(sizes, inputs)?
+        for (&serial, loaded) in plans.iter() {
+            if loaded.backward.is_some() == (passes == Passes::Apart)
+                && loaded.compiled.serves(sizes, inputs)?
             {
-                plans[position..].rotate_left(1);
-                return Ok(plans.last().cloned());
+                return Ok(plans.get(&serial).cloned());
             }
         }
         Ok(None)

@@ -40,9 +40,9 @@ impl Session {
             return Err(Error::no_gradients());
         }
         let Run { loaded, sizes, inputs } = self.start(Given::new(&self.model, inputs)?, Passes::Apart)?;
-        let results = self.counted(loaded.executable.run(&sizes, &inputs, Residence::Device))?;
+        let results = self.counted(loaded.forward.run(&sizes, &inputs, Residence::Device))?;
 
-        let names = loaded.executable.plan.inputs.iter().map(|port| port.name.to_string());
+        let names = loaded.forward.plan.inputs.iter().map(|port| port.name.to_string());
         let mut all: Tensors = names.zip(inputs).collect();
         all.extend(results.clone());
         let wanted = loaded
@@ -62,7 +62,8 @@ impl Session {
         tape: &Tape,
         output_gradients: impl IntoIterator<Item = (impl AsRef<str>, impl Borrow<Tensor>)>,
     ) -> Result<Tensors> {
-        let backward = tape.loaded.backward.as_ref().filter(|backward| self.backend.owns(backward));
+        let backward =
+            tape.loaded.backward.as_ref().filter(|backward| Arc::ptr_eq(&backward.engine, &self.engine));
         let backward =
             backward.ok_or_else(|| Error::InvalidOption("the tape is from another session".into()))?;
         let mut further = tape.saved.clone();

@@ -3,8 +3,9 @@
 use std::iter::once;
 use std::sync::Arc;
 
-use einfuse_cuda::Progress;
+use einfuse_runtime::Progress;
 
+use super::backend::LoadedPlan;
 use super::{Loaded, Session};
 use crate::model::Passes;
 use crate::{Result, Shapes, lock};
@@ -16,21 +17,20 @@ impl Session {
         let mut serving = vec![self.loaded(&sizes, &inputs, Passes::Together)?];
         serving.extend(self.find(&sizes, &inputs, Passes::Apart)?);
         let (_planning, mut tuned) = (lock(&self.planning), 0);
-        for executable in serving.iter().flat_map(|loaded| once(&loaded.executable).chain(&loaded.backward)) {
-            tuned += self.backend.tune(&executable.plan, &sizes, tell)?;
+        for pass in serving.iter().flat_map(|loaded| once(&loaded.forward).chain(&loaded.backward)) {
+            tuned += self.engine.backend.tune(&pass.plan, &sizes, tell)?;
         }
         if tuned == 0 {
             return Ok(());
         }
         // Choices are read when a plan is loaded, and any plan may have such steps. The weights stay where they are.
-        let stale = lock(&self.plans).clone();
-        for old in stale {
-            let executable = self.backend.reload(&old.executable)?;
-            let backward = old.backward.as_ref().map(|old| self.backend.reload(old)).transpose()?;
+        let stale: Vec<_> = lock(&self.plans).iter().map(|(&serial, old)| (serial, old.clone())).collect();
+        for (serial, old) in stale {
+            let (forward, backward) =
+                (old.forward.reload()?, old.backward.as_ref().map(LoadedPlan::reload).transpose()?);
             let (compiled, pruned) = (old.compiled.clone(), Default::default());
-            let new = Arc::new(Loaded { compiled, executable, backward, pruned });
-            if let Some(place) = lock(&self.plans).iter_mut().find(|place| Arc::ptr_eq(place, &old)) {
-                *place = new;
+            if let Some(place) = lock(&self.plans).peek_mut(&serial) {
+                *place = Arc::new(Loaded { compiled, forward, backward, pruned });
             }
         }
         Ok(())

@@ -70,14 +70,18 @@ impl<'a> Picture<'a> {
     }
 
     fn step_heading(&self, position: usize) -> String {
-        let heading = self.plan.steps[position].heading(self.kinds[position], &self.launches[position]);
+        let heading = self.plan.steps[position].heading(self.kinds[position], self.launches_of(position));
         format!("{position} {heading}")
     }
 
     /// The step's work, and then a line for each launch.
     fn step_lines(&self, position: usize) -> impl Iterator<Item = String> {
         std::iter::once(self.step_work(position))
-            .chain(self.launches[position].iter().map(ToString::to_string))
+            .chain(self.launches_of(position).iter().map(ToString::to_string))
+    }
+
+    fn launches_of(&self, position: usize) -> &[LaunchSummary] {
+        self.launches.get(position).map_or(&[], Vec::as_slice)
     }
 
     fn total_floor(&self) -> String {

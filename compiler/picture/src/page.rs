@@ -97,7 +97,7 @@ impl Picture<'_> {
                 p { (self.step_work(position)) }
                 pre { @for line in self.plan.code(step) { (plain(line)) "\n" } }
                 h3 { "Launches" }
-                ul { @for launch in &self.launches[position] { li { (launch.to_string()) ": " (plain(&launch.reason)) } } }
+                ul { @for launch in self.launches_of(position) { li { (launch.to_string()) ": " (plain(&launch.reason)) } } }
                 h3 { "From" }
                 ul { @for source in &step.sources { li { (plain(source)) } } }
                 @if let Some(reason) = self.why_fused(position) { (self.reason(reason)) }

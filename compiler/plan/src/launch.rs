@@ -16,10 +16,11 @@ pub struct LaunchSummary {
 }
 
 impl LaunchSummary {
-    /// The launch that a step is named after: the one with the highest floor. A step has none if another step's
-    /// launch does its work.
+    /// The launch that a step is named after: a library's call, or else the kernel with the highest floor. A step has
+    /// none if another step's launch does its work.
     pub fn main(launches: &[Self]) -> Option<&Self> {
-        launches.iter().max_by(|a, b| a.floor_us.total_cmp(&b.floor_us))
+        let call = launches.iter().find(|launch| launch.blocks.is_none());
+        call.or_else(|| launches.iter().max_by(|a, b| a.floor_us.total_cmp(&b.floor_us)))
     }
 
     /// The sum of the floors, in words.

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use einfuse_plan::{Affine, Axis, Bound, Buffer, BufferId, Dim, Operand, Symbol};
+use einfuse_plan::{Affine, Axis, Bound, Buffer, BufferId, Dim, Operand, Step, Symbol};
 use smallvec::SmallVec;
 
 use crate::Error;
@@ -42,6 +42,18 @@ pub(crate) fn chunks(range: Range<usize>, length: usize) -> impl Iterator<Item =
 pub(crate) fn share(length: usize, parts: usize, part: usize) -> Range<usize> {
     let start = |part: usize| part * (length / parts) + part.min(length % parts);
     start(part)..start(part + 1)
+}
+
+/// The extent of each of a step's axes. Their product is positive, and does not overflow.
+pub(crate) fn extents(step: &Step, size: &dyn Fn(Symbol) -> i64) -> Result<SmallVec<[usize; 12]>, Error> {
+    let extents: SmallVec<_> =
+        step.extents.iter().map(|extent| extent.eval_with(size).max(0) as usize).collect();
+    match extents.iter().try_fold(1isize, |points, &extent| points.checked_mul(extent as isize)) {
+        // Sizes too great to count could not be stored either.
+        None => Err(Error::OutOfMemory { bytes: usize::MAX }),
+        Some(0) => Err(Error::InvalidPlan(format!("a {} step has an empty axis", step.kind()))),
+        Some(_) => Ok(extents),
+    }
 }
 
 /// A step's axes at given sizes, in the three roles. An axis with no role is held at 0.

@@ -1,4 +1,4 @@
-//! What can go wrong.
+//! What can go wrong on the CPU.
 
 use einfuse_plan::{Fault, Plan, Symbol};
 
@@ -29,8 +29,8 @@ fn described(fault: Fault, table: Symbol) -> String {
 }
 
 impl Error {
-    /// Kernels do not know which step they are.
-    pub(crate) fn in_step(mut self, plan: &Plan, step: usize) -> Self {
+    /// Adds the step's name, which a kernel does not know.
+    pub fn in_step(mut self, plan: &Plan, step: usize) -> Self {
         if let Self::Lookup { place, .. } = &mut self {
             *place = plan.name_of_step(step);
         }

@@ -8,11 +8,11 @@ use smallvec::SmallVec;
 
 use crate::Error;
 use crate::access::{Space, Tile, chunks, share};
-use crate::memory::Scratch;
 use crate::program::fold::Direction;
 use crate::program::{Code, Ending, MAX_TILE, Routine, TILE, lower, unroll};
+use crate::scratch::Scratch;
 use crate::simd::Isa;
-use crate::step::{Bound, Loaded, Needs, Run, task_count};
+use crate::step::{Bound, Loaded, Method, Needs, Run, task_count};
 use crate::view::View;
 
 type Axes = SmallVec<[Axis; 6]>;
@@ -24,12 +24,17 @@ const TRANSPOSED_WIDTH: usize = 32;
 /// The most terms that are added one after another in `f32`.
 const LONGEST_CHAIN: usize = 128;
 
-pub(crate) struct LoadedLoop {
+/// What a loop's tiling depends on.
+struct Nest {
     kept: Vec<Axis>,
     reduced: Vec<Axis>,
     /// The index of each store, and then of each load.
     indices: Vec<Affine>,
     scatters: bool,
+}
+
+pub(crate) struct LoadedLoop {
+    nest: Nest,
     code: Arc<Code>,
     /// For rows that are longer than a tile, if there are reductions.
     long_code: Option<Arc<Code>>,
@@ -48,24 +53,71 @@ struct Tiling {
     folds: Option<Direction>,
 }
 
+impl Tiling {
+    /// The independent units of work at each outer position, down and across.
+    fn grid(&self, space: Space) -> (usize, usize) {
+        let down = space.count(&self.rows).div_ceil(self.height);
+        let across = space.count(&self.columns).div_ceil(self.width);
+        match self.folds {
+            None => (down, across),
+            Some(Direction::Along) => (down, 1),
+            Some(Direction::Across) => (1, across),
+        }
+    }
+}
+
 impl LoadedLoop {
     pub fn new(kernel: &Loop, extents: &[Dim], buffers: &[Buffer], isa: Isa) -> Self {
-        let program = &kernel.program;
-        let stores = program.stores.iter().map(|store| &store.index);
-        let unrolled =
-            (!kernel.columns.is_empty()).then(|| unroll(program, &kernel.columns, extents)).flatten();
-        let unrolled =
-            unrolled.map(|program| Loop { rows: kernel.rows.clone(), columns: Vec::new(), program });
+        let lowered = |ending| lower(&kernel.program, buffers, isa, ending);
         Self {
-            unrolled: unrolled.map(|kernel| Box::new(Self::new(&kernel, extents, buffers, isa))),
-            kept: kernel.rows.clone(),
-            reduced: kernel.columns.clone(),
+            nest: Nest::new(kernel),
+            unrolled: unrolled(kernel, extents)
+                .map(|kernel| Box::new(Self::new(&kernel, extents, buffers, isa))),
+            code: lowered(Ending::Stores),
+            long_code: (!kernel.columns.is_empty()).then(|| lowered(Ending::StoresAfterPasses)),
+        }
+    }
+}
+
+fn unrolled(kernel: &Loop, extents: &[Dim]) -> Option<Loop> {
+    let program =
+        (!kernel.columns.is_empty()).then(|| unroll(&kernel.program, &kernel.columns, extents))??;
+    Some(Loop { rows: kernel.rows.clone(), columns: Vec::new(), program })
+}
+
+pub(crate) fn tasks(kernel: &Loop, extents: &[Dim], space: Space, threads: usize) -> usize {
+    let nest = Nest::new(kernel);
+    let tiling = nest.tiling(space);
+    match (tiling.folds == Some(Direction::Across)).then(|| unrolled(kernel, extents)).flatten() {
+        Some(kernel) => tasks(&kernel, extents, space, threads),
+        None => nest.units_and_tasks(&tiling, space, threads).1,
+    }
+}
+
+impl Nest {
+    fn new(Loop { rows, columns, program }: &Loop) -> Self {
+        let stores = program.stores.iter().map(|store| &store.index);
+        Self {
+            kept: rows.clone(),
+            reduced: columns.clone(),
             indices: stores.chain(program.loads().map(|load| &load.index)).cloned().collect(),
             scatters: program.stores.iter().any(|store| !store.lookups.is_empty()),
-            code: lower(program, buffers, isa, Ending::Stores),
-            long_code: (!kernel.columns.is_empty())
-                .then(|| lower(program, buffers, isa, Ending::StoresAfterPasses)),
         }
+    }
+
+    fn tiling(&self, space: Space) -> Tiling {
+        match self.reduced[..] {
+            [] if self.scatters => self.scatter_tiling(space),
+            [] => self.pointwise_tiling(space),
+            _ => self.reducing_tiling(space),
+        }
+    }
+
+    fn units_and_tasks(&self, tiling: &Tiling, space: Space, threads: usize) -> (usize, usize) {
+        let (down, across) = tiling.grid(space);
+        let units = space.count(&tiling.outer) * down * across;
+        let points = space.count(&self.kept) * space.count(&self.reduced);
+        (units, if self.scatters { 1 } else { task_count(units, points, threads) })
     }
 
     /// What it costs to put the lanes of a vector along an axis: each strided access, weighed by how much of
@@ -162,27 +214,29 @@ impl LoadedLoop {
 }
 
 impl Loaded for LoadedLoop {
-    fn bind(&self, space: Space, threads: usize, needs: &mut Needs) -> Result<Box<dyn Bound>, Error> {
-        let Tiling { outer, rows, columns, height, width, folds } = match self.reduced[..] {
-            [] if self.scatters => self.scatter_tiling(space),
-            [] => self.pointwise_tiling(space),
-            _ => self.reducing_tiling(space),
-        };
+    fn bind(
+        &self,
+        _: Method,
+        space: Space,
+        threads: usize,
+        needs: &mut Needs,
+    ) -> Result<Box<dyn Bound>, Error> {
+        let tiling = self.nest.tiling(space);
+        let Tiling { ref outer, ref rows, ref columns, height, width, folds } = tiling;
         if let (Some(Direction::Across), Some(unrolled)) = (folds, &self.unrolled) {
-            return unrolled.bind(space, threads, needs);
+            return unrolled.bind(Method::Loop, space, threads, needs);
         }
-        let space = space.with(&outer, &rows, &columns);
-        let [outer, rows, columns] = space.roles.map(|role| space.count(role));
-        let (grid, long) = match folds {
-            None => ((rows.div_ceil(height), columns.div_ceil(width)), false),
-            Some(Direction::Along) => ((rows.div_ceil(height), 1), columns > width),
-            Some(Direction::Across) => ((1, columns.div_ceil(width)), rows > height),
+        let (grid, (units, tasks)) = (tiling.grid(space), self.nest.units_and_tasks(&tiling, space, threads));
+        let space = space.with(outer, rows, columns);
+        let (rows, columns) = (space.count(rows), space.count(columns));
+        let long = match folds {
+            None => false,
+            Some(Direction::Along) => columns > width,
+            Some(Direction::Across) => rows > height,
         };
         let code = self.long_code.as_ref().filter(|_| long).unwrap_or(&self.code);
         let direction = folds.unwrap_or(Direction::Along);
         let routine = code.bind(space, direction, &mut needs.scratch)?;
-        let units = outer * grid.0 * grid.1;
-        let tasks = if self.scatters { 1 } else { task_count(units, outer * rows * columns, threads) };
         let long =
             long.then(|| Passes { direction, count: code.passes(), stores_vary: routine.stores_vary() });
         Ok(Box::new(BoundLoop { routine, rows, columns, height, width, grid, units, tasks, long }))
@@ -202,7 +256,6 @@ struct BoundLoop {
     columns: usize,
     height: usize,
     width: usize,
-    /// The independent units of work at each outer position, down and across.
     grid: (usize, usize),
     units: usize,
     tasks: usize,

@@ -4,9 +4,9 @@ use einfuse_plan::{DType, Operand};
 
 use crate::Error;
 use crate::access::{Access, Space, Tile};
-use crate::memory::{Layout, Scratch};
 use crate::program::convert;
 use crate::program::kernel::{Call, Kernel};
+use crate::scratch::{Layout, Scratch};
 use crate::simd::{Isa, dispatch};
 use crate::view::{Copier, View, copier};
 
@@ -36,14 +36,9 @@ impl Reader {
         Ok(Self { access: space.operand(operand)?, copy: copier(isa, buffer.dtype.size()), widen })
     }
 
-    /// Whether the buffer holds the accumulator's type.
-    pub fn is_native(&self) -> bool {
-        self.widen.is_none()
-    }
-
     /// The tile in place, if it needs no conversion and its rows are contiguous.
     pub fn view(&self, base: *mut u8, tile: Tile) -> Option<View> {
-        self.access.view(base, tile).filter(|view| self.is_native() && view.column == 1)
+        self.access.view(base, tile).filter(|view| self.widen.is_none() && view.column == 1)
     }
 
     /// Copies a tile to rows that are `pitch` apart. Padding is 0.

@@ -4,12 +4,12 @@ use einfuse_plan::{Buffer, BufferId, DType, Scan};
 
 use crate::Error;
 use crate::access::{Space, chunks, share};
-use crate::memory::Scratch;
 use crate::program::fold::{Scanner, scanner};
 use crate::program::kernel::{Call, Kernel, held};
 use crate::program::{TILE, convert};
+use crate::scratch::Scratch;
 use crate::simd::{Isa, dispatch};
-use crate::step::{Bound, Loaded, Needs, Run, task_count};
+use crate::step::{Bound, Loaded, Method, Needs, Run, task_count};
 use crate::view::View;
 
 #[derive(Clone, Copy)]
@@ -43,8 +43,18 @@ impl LoadedScan {
     }
 }
 
+pub(crate) fn tasks(space: Space, threads: usize) -> usize {
+    task_count(space.count(&[0]), space.count(&[0, 1]), threads)
+}
+
 impl Loaded for LoadedScan {
-    fn bind(&self, space: Space, threads: usize, needs: &mut Needs) -> Result<Box<dyn Bound>, Error> {
+    fn bind(
+        &self,
+        _: Method,
+        space: Space,
+        threads: usize,
+        needs: &mut Needs,
+    ) -> Result<Box<dyn Bound>, Error> {
         let fits = |rows: usize, columns: usize, buffer: BufferId| {
             let Buffer { dtype, len, .. } = &space.buffers[buffer];
             *dtype == dtype.computed()
@@ -53,8 +63,7 @@ impl Loaded for LoadedScan {
         };
         match *space.extents {
             [rows, columns] if fits(rows, columns, self.input) && fits(rows, columns, self.output) => {
-                let (tasks, totals) =
-                    (task_count(rows, rows * columns, threads), needs.scratch.reserve::<u64>(1 + TILE));
+                let (tasks, totals) = (tasks(space, threads), needs.scratch.reserve::<u64>(1 + TILE));
                 Ok(Box::new(BoundScan { step: *self, rows, columns, tasks, totals }))
             }
             _ => Err(Error::InvalidPlan("a scan does not match its buffers".into())),

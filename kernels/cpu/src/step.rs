@@ -2,20 +2,65 @@
 
 use std::sync::OnceLock;
 
-use einfuse_plan::{Buffer, BufferId};
+use einfuse_plan::{Axis, Buffer, BufferId};
 
 use crate::Error;
 use crate::access::Space;
-use crate::memory::{Layout, Scratch};
-use crate::pool::Pool;
+use crate::scratch::{Layout, Scratch};
 
 /// Work worth handing to another thread, in elements that a pointwise kernel would touch.
 const TASK_GRAIN: usize = 8192;
 
-/// A step with all done that does not depend on sizes.
+/// What runs a step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Method {
+    /// Pointwise work, row reductions or a scatter.
+    Loop,
+    Scan,
+    /// A product that is rewritten as a loop.
+    DotProducts,
+    /// With the axis that the lanes lie along.
+    Depthwise(Axis),
+    /// `packs` says whether `b` is a weight that is packed at load.
+    Gemm {
+        packs: bool,
+    },
+    /// It reads the packed weight of a `Gemm`.
+    Streamed,
+    Winograd(WinogradAxes),
+    /// Attention whose lanes are queries.
+    PanelAttention,
+    /// Attention whose lanes are keys.
+    RowAttention,
+    /// One pass, for this step's gradients of attention.
+    Gradient,
+    /// One pass, for the gradients of this step and of the deferred one before it.
+    MergedGradients,
+    /// A pass for each of those two steps.
+    GradientsInTurn,
+    /// Nothing: the next step does the work.
+    Deferred,
+}
+
+/// The parts that a 3 × 3 convolution's axes play. Its other row axes count images.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct WinogradAxes {
+    /// Down and across.
+    pub pixels: [Axis; 2],
+    pub taps: [Axis; 2],
+    pub channel: [Axis; 1],
+}
+
+/// A step with all the work done that does not depend on sizes.
 pub(crate) trait Loaded: Send + Sync {
-    /// Fixes addresses and tiles. The space has no roles yet.
-    fn bind(&self, space: Space, threads: usize, needs: &mut Needs) -> Result<Box<dyn Bound>, Error>;
+    /// Fixes addresses and tiles, for the method that was chosen at these sizes. The space has no roles yet.
+    fn bind(
+        &self,
+        method: Method,
+        space: Space,
+        threads: usize,
+        needs: &mut Needs,
+    ) -> Result<Box<dyn Bound>, Error>;
 }
 
 /// The working memory of a step.
@@ -33,33 +78,43 @@ pub(crate) trait Bound: Send + Sync {
     unsafe fn run(&self, run: &Run) -> Result<(), Error>;
 }
 
+/// The threads that share a step's tasks.
+///
+/// # Safety
+/// `run` must do each task once and wait for all. Calls that overlap must get different threads below `count`.
+pub unsafe trait Threads: Sync {
+    fn count(&self) -> usize;
+    /// Calls `work(task, thread)` for each task.
+    fn run(&self, tasks: usize, work: &(dyn Fn(usize, usize) + Sync));
+}
+
 /// The memory and threads of one run of a plan.
-pub(crate) struct Run<'a> {
+pub struct Run<'a> {
     pub buffers: &'a [Buffer],
     /// The address of each buffer.
     pub bases: &'a [*mut u8],
     pub common: Scratch,
     /// The first thread's scratch memory, and the bytes from one thread's to the next.
     pub scratch: (Scratch, usize),
-    pub pool: &'a Pool,
+    pub threads: &'a dyn Threads,
 }
 
 // SAFETY: the tasks of a step write to different addresses, and read none that the step writes.
 unsafe impl Sync for Run<'_> {}
 
 impl Run<'_> {
-    pub fn base(&self, buffer: BufferId) -> *mut u8 {
+    pub(crate) fn base(&self, buffer: BufferId) -> *mut u8 {
         self.bases[buffer]
     }
 
     /// Does every task, on any thread, and reports the first failure.
-    pub fn each(
+    pub(crate) fn each(
         &self,
         tasks: usize,
         work: &(dyn Fn(usize, Scratch) -> Result<(), Error> + Sync),
     ) -> Result<(), Error> {
         let failure = OnceLock::new();
-        self.pool.run(tasks, &|task, thread| {
+        self.threads.run(tasks, &|task, thread| {
             if let Err(error) = work(task, self.scratch_of(thread)) {
                 failure.get_or_init(|| error);
             }
@@ -67,7 +122,7 @@ impl Run<'_> {
         failure.into_inner().map_or(Ok(()), Err)
     }
 
-    pub fn scratch_of(&self, thread: usize) -> Scratch {
+    pub(crate) fn scratch_of(&self, thread: usize) -> Scratch {
         Scratch(self.scratch.0.at(thread * self.scratch.1))
     }
 }

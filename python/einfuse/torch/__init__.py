@@ -5,6 +5,6 @@ that each node calls, `_functional` has PyTorch remove their aliases and writes,
 as ONNX in a `_graph`. `_export` cuts that into `_stages`, each of which a `_segment` runs, forward and backward.
 """
 
-from ._reports import explain, plans
+from ._reports import explain, kernels, plans
 
-__all__ = ["explain", "plans"]
+__all__ = ["explain", "kernels", "plans"]

@@ -3,13 +3,14 @@
 import functools
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from .. import _native
 
 _MOST_LISTED = 16
 
 _plans: list[tuple[str, str]] = []
+_listings: list[_native.Listing] = []
 _reasons: list[str] = []
 
 
@@ -26,6 +27,11 @@ def _parsed(direction: str, text: str) -> dict[str, Any]:
     return {**json.loads(text), "pass": direction}
 
 
+def kernels(format: Literal["cuda", "ptx"] = "cuda") -> list[str]:
+    """For each of `plans()`, its generated kernels with their registers and spills. A plan for the CPU has none."""
+    return [listing.kernels(format) for listing in _listings]
+
+
 def explain() -> str:
     """Why each of the plans so far is as it is, and what was left to PyTorch."""
     return "\n".join(_reasons)
@@ -40,13 +46,15 @@ class Report:
     def add_plans(self, passes: Sequence[_native.Pass]) -> None:
         if self._has_room():
             title = f"plan {len(_plans)}" + (f", and {len(_plans) + 1} for its gradients" if passes[1:] else "")
-            _plans.extend(zip(["forward", "backward"], [each.json() for each in passes], strict=False))
-            _reasons.append(f"{title}\n\n{passes[0].explain()}")
+            plans = [each.plan() for each in passes]
+            for direction, plan in zip(["forward", "backward"], plans, strict=False):
+                _add_plan(direction, plan)
+            _reasons.append(f"{title}\n\n{plans[0].explain()}")
 
     def add_backward(self, pruned: _native.Pass) -> None:
         if self._has_room():
             _reasons.append(f"plan {len(_plans)} is for gradients when some outputs get none\n")
-            _plans.append(("backward", pruned.json()))
+            _add_plan("backward", pruned.plan())
 
     def _has_room(self) -> bool:
         self._count += 1
@@ -55,6 +63,11 @@ class Report:
                 f"one graph has been planned more than {_MOST_LISTED} times; its later plans are not listed\n"
             )
         return self._count <= _MOST_LISTED
+
+
+def _add_plan(direction: str, plan: _native.Plan) -> None:
+    _plans.append((direction, plan.json()))
+    _listings.append(plan.listing())
 
 
 def add_fallback(what: str, reason: str) -> None:

@@ -3,19 +3,16 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::num::NonZero;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
-use einfuse_plan::{Kernel, Operand, Place, Plan};
+use einfuse_cpu_kernels::{Error, Isa, LoadedStep, Method, Processor, Threads};
+use einfuse_plan::{Kernel, Place, Plan};
+use einfuse_runtime::{host_memory, lock};
 
 use crate::executable::{Executable, Workspace};
-use crate::loops::LoadedLoop;
 use crate::memory::{MappedFiles, Slabs};
 use crate::pool::Pool;
-use crate::scan::LoadedScan;
-use crate::simd::Isa;
-use crate::step::Loaded;
 use crate::weights::{Loader, Weights, check_length, resident_bytes};
-use crate::{Error, attention, matmul};
 
 /// A handle: clones share everything.
 #[derive(Clone)]
@@ -25,11 +22,6 @@ pub struct Engine {
     weights: Arc<Mutex<Weights>>,
     /// Those not in use. There is one, unless runs have overlapped.
     workspaces: Arc<Mutex<Vec<Workspace>>>,
-}
-
-/// Nothing that these locks guard is left half changed by a panic.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Engine {
@@ -46,11 +38,15 @@ impl Engine {
     }
 
     pub fn threads(&self) -> usize {
-        self.pool.threads()
+        self.pool.count()
     }
 
     pub fn isa(&self) -> Isa {
         self.isa
+    }
+
+    pub fn processor(&self) -> Processor {
+        Processor::new(self.isa, self.threads())
     }
 
     /// Does all the work that does not depend on sizes: it chooses kernels, and derives and packs weights.
@@ -59,7 +55,7 @@ impl Engine {
     }
 
     pub(crate) fn load_with(&self, plan: Arc<Plan>, files: &MappedFiles) -> Result<Executable, Error> {
-        let (buffers, isa) = (&plan.buffers[..], self.isa);
+        let buffers = &plan.buffers;
         for buffer in buffers {
             if let Place::Weight(weight) = &buffer.place {
                 check_length(buffer, weight)?;
@@ -67,12 +63,11 @@ impl Engine {
         }
         // Each weight alone may fit, and the system would kill the process part of the way through them.
         let weight_bytes = resident_bytes(&plan);
-        if weight_bytes > crate::host_memory() {
+        if weight_bytes > host_memory() {
             return Err(Error::WeightsTooLarge { bytes: weight_bytes });
         }
         let mut weights = lock(&self.weights);
-        let mut loader =
-            Loader { buffers, isa, engine: self, weights: &mut weights, files, slabs: Slabs::default() };
+        let mut loader = Loader { engine: self, weights: &mut weights, files, slabs: Slabs::default() };
         let (mut steps, mut constants) = (BTreeMap::new(), vec![None; buffers.len()]);
         // A weight is in memory twice while it is packed, so the largest go first, before the rest have piled up.
         let mut order: Vec<_> = plan.steps.iter().enumerate().collect();
@@ -81,22 +76,15 @@ impl Engine {
             _ => Reverse(0),
         });
         for (position, step) in order {
-            let mut packed: Option<&Operand> = None;
-            let loaded: Box<dyn Loaded> = match &step.kernel {
-                Kernel::Loop(kernel) => Box::new(LoadedLoop::new(kernel, &step.extents, buffers, isa)),
-                Kernel::Scan(kernel) => Box::new(LoadedScan::new(kernel, buffers, isa)),
-                Kernel::Attention(kernel) => attention::load(kernel, buffers, isa),
-                Kernel::AttentionGrad(kernel) => attention::gradient::load(&plan, position, kernel, isa),
-                Kernel::Matmul(kernel) => {
-                    let (loaded, is_packed) = matmul::load(step, kernel, &mut loader)?;
-                    packed = is_packed.then_some(&kernel.b);
-                    loaded
-                }
+            let loaded = LoadedStep::new(&plan, position, self.isa, &mut loader)?;
+            let packed = match (&step.kernel, loaded.choice.method) {
+                (Kernel::Matmul(kernel), Method::Gemm { packs: true }) => Some(kernel.b.buffer),
+                _ => None,
             };
             steps.insert(position, loaded);
             let readers = |buffer| step.operands().iter().filter(|operand| operand.buffer == buffer).count();
             for buffer in step.reads() {
-                let only_packed = packed.is_some_and(|b| b.buffer == buffer && readers(buffer) == 1);
+                let only_packed = packed == Some(buffer) && readers(buffer) == 1;
                 if let (Place::Weight(weight), None, false) =
                     (&buffers[buffer].place, &constants[buffer], only_packed)
                 {

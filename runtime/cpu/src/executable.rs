@@ -1,59 +1,39 @@
 //! A loaded plan, bound to each set of sizes as it comes.
 
-use std::cell::RefCell;
-use std::collections::VecDeque;
+use std::num::NonZero;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use einfuse_plan::{Arena, Place, Plan, Port, Sizes, Symbol};
-use smallvec::SmallVec;
+use einfuse_cpu_kernels::{BoundStep, Error, LoadedStep, Method, Run, Schedule};
+use einfuse_plan::{Arena, Place, Plan, Port, Sizes};
+use einfuse_runtime::{Profile, host_memory, is_interrupted, lock};
+use lru::LruCache;
+use rustc_hash::FxBuildHasher;
 
-use crate::access::Space;
-use crate::engine::lock;
+use crate::Engine;
 use crate::memory::Block;
-use crate::step::{Bound, Loaded, Needs, Run};
-use crate::{Engine, Error, attention, is_interrupted};
 
 /// How many sets of sizes stay bound.
-const BINDINGS_KEPT: usize = 16;
+const BINDINGS_KEPT: NonZero<usize> = NonZero::new(16).unwrap();
 
 pub struct Executable {
     engine: Engine,
     plan: Arc<Plan>,
-    steps: Vec<Box<dyn Loaded>>,
+    steps: Vec<LoadedStep>,
     /// By buffer: the weights that are read unpacked.
     constants: Vec<Option<Arc<Bytes>>>,
     weight_bytes: usize,
-    /// The most recently used comes first.
-    bindings: Mutex<VecDeque<Arc<Binding>>>,
-}
-
-/// Where the time of one run went.
-#[derive(Clone, Debug, Default)]
-pub struct Profile {
-    /// For each step of the plan.
-    pub steps: Vec<Duration>,
-    /// Both zero: steps read and write the caller's memory.
-    pub upload: Duration,
-    pub download: Duration,
+    bindings: Mutex<LruCache<Sizes, Arc<Binding>, FxBuildHasher>>,
 }
 
 /// A plan at given sizes.
 struct Binding {
-    sizes: Sizes,
     arena: Arena,
     steps: Vec<Arc<BoundStep>>,
     /// The most bytes that a step needs for all threads together, and for each.
     common: usize,
     scratch: usize,
-}
-
-struct BoundStep {
-    bound: Box<dyn Bound>,
-    needs: Needs,
-    /// The sizes that binding asked for. While a cache grows, most steps see no change and are not bound again.
-    depends_on: SmallVec<[(Symbol, i64); 3]>,
 }
 
 /// The memory of one run: the arena, and then what its steps need.
@@ -88,15 +68,21 @@ impl Executable {
     pub(crate) fn new(
         engine: Engine,
         plan: Arc<Plan>,
-        steps: Vec<Box<dyn Loaded>>,
+        steps: Vec<LoadedStep>,
         constants: Vec<Option<Arc<Bytes>>>,
         weight_bytes: usize,
     ) -> Self {
-        Self { engine, plan, steps, constants, weight_bytes, bindings: Mutex::default() }
+        let bindings = Mutex::new(LruCache::with_hasher(BINDINGS_KEPT, FxBuildHasher));
+        Self { engine, plan, steps, constants, weight_bytes, bindings }
     }
 
     pub fn plan(&self) -> &Arc<Plan> {
         &self.plan
+    }
+
+    /// What runs at these sizes, now that the weights are known.
+    pub fn schedule(&self, sizes: &Sizes) -> Schedule {
+        Schedule::new(&self.plan, self.steps.iter().map(|step| step.choice), &self.engine.processor(), sizes)
     }
 
     /// Binds these sizes and reserves their memory, ahead of the first run.
@@ -119,8 +105,16 @@ impl Executable {
     ) -> Result<Profile, Error> {
         let mut steps = Vec::with_capacity(self.steps.len());
         self.execute(sizes, inputs, outputs, Some(&mut steps))?;
-        attention::gradient::share_times(&self.plan, sizes, &mut steps);
-        Ok(Profile { steps, ..Profile::default() })
+        // A pair of steps that ran as one divide its time by their operations.
+        for first in (0..steps.len()).filter(|&first| self.steps[first].choice.method == Method::Deferred) {
+            let [own, other] =
+                [first, first + 1].map(|position| self.plan.steps[position].flops(sizes).max(1) as f64);
+            let both = steps[first] + steps[first + 1];
+            steps[first] = both.mul_f64(own / (own + other));
+            steps[first + 1] = both.saturating_sub(steps[first]);
+        }
+        // Steps read and write the caller's memory, so nothing is copied.
+        Ok(Profile::new(steps, Duration::ZERO, Duration::ZERO))
     }
 
     fn execute(
@@ -153,7 +147,7 @@ impl Executable {
                 bases: &workspace.bases,
                 common,
                 scratch,
-                pool: self.engine.pool(),
+                threads: self.engine.pool(),
             };
             for (position, step) in binding.steps.iter().enumerate() {
                 if is_interrupted() {
@@ -161,7 +155,7 @@ impl Executable {
                 }
                 let start = times.is_some().then(Instant::now);
                 // SAFETY: the ports' lengths were checked, and the workspace holds the rest at these sizes.
-                unsafe { step.bound.run(&run) }.map_err(|error| error.in_step(plan, position))?;
+                unsafe { step.run(&run) }.map_err(|error| error.in_step(plan, position))?;
                 if let (Some(times), Some(start)) = (&mut times, start) {
                     times.push(start.elapsed());
                 }
@@ -190,13 +184,11 @@ impl Executable {
 
     fn binding(&self, sizes: &Sizes) -> Result<Arc<Binding>, Error> {
         let mut bindings = lock(&self.bindings);
-        let kept = bindings.iter().position(|binding| binding.sizes == *sizes);
-        let binding = match kept.and_then(|position| bindings.remove(position)) {
-            Some(binding) => binding,
-            None => Arc::new(self.bind(sizes, bindings.front())?),
-        };
-        bindings.truncate(BINDINGS_KEPT - 1);
-        bindings.push_front(Arc::clone(&binding));
+        if let Some(binding) = bindings.get(sizes) {
+            return Ok(Arc::clone(binding));
+        }
+        let binding = Arc::new(self.bind(sizes, bindings.peek_mru().map(|(_, latest)| latest))?);
+        bindings.put(sizes.clone(), Arc::clone(&binding));
         Ok(binding)
     }
 
@@ -208,43 +200,20 @@ impl Executable {
         let arena = Arena::new(plan, sizes);
         let outputs = plan.outputs.iter().map(|port| plan.buffers[port.buffer].bytes(sizes));
         let bytes = outputs.chain([self.weight_bytes]).fold(arena.bytes, usize::saturating_add);
-        if bytes > crate::host_memory() {
+        if bytes > host_memory() {
             return Err(Error::OutOfMemory { bytes });
         }
-        let is_current = |step: &&Arc<BoundStep>| {
-            step.depends_on.iter().all(|&(name, size)| sizes.get(name) == Some(size))
-        };
-        let mut steps = Vec::with_capacity(self.steps.len());
-        for position in 0..self.steps.len() {
-            steps.push(match latest.map(|binding| &binding.steps[position]).filter(is_current) {
-                Some(step) => Arc::clone(step),
-                None => Arc::new(self.bind_step(position, sizes)?),
-            });
+        let (processor, mut steps) = (self.engine.processor(), Vec::with_capacity(self.steps.len()));
+        for (position, step) in self.steps.iter().enumerate() {
+            steps.push(
+                match latest.map(|binding| &binding.steps[position]).filter(|bound| bound.serves(sizes)) {
+                    Some(bound) => Arc::clone(bound),
+                    None => Arc::new(step.bind(plan, &processor, sizes)?),
+                },
+            );
         }
-        let common = steps.iter().map(|step| step.needs.common.bytes).max().unwrap_or(0);
-        let scratch = steps.iter().map(|step| step.needs.scratch.bytes).max().unwrap_or(0);
-        Ok(Binding { sizes: sizes.clone(), arena, steps, common, scratch })
-    }
-
-    fn bind_step(&self, position: usize, sizes: &Sizes) -> Result<BoundStep, Error> {
-        let (step, depends_on) = (&self.plan.steps[position], RefCell::new(SmallVec::new()));
-        let size = |name: Symbol| {
-            let entry = (name, sizes.get(name).unwrap_or(1));
-            if !depends_on.borrow().contains(&entry) {
-                depends_on.borrow_mut().push(entry);
-            }
-            entry.1
-        };
-        let extents: SmallVec<[usize; 12]> =
-            step.extents.iter().map(|extent| extent.eval_with(size).max(0) as usize).collect();
-        // Sizes too great to count could not be stored either.
-        let points = extents.iter().try_fold(1isize, |points, &extent| points.checked_mul(extent as isize));
-        if points.ok_or(Error::OutOfMemory { bytes: usize::MAX })? == 0 {
-            return Err(Error::InvalidPlan(format!("a {} step has an empty axis", step.kind())));
-        }
-        let mut needs = Needs::default();
-        let space = Space { buffers: &self.plan.buffers, size: &size, extents: &extents, roles: [&[]; 3] };
-        let bound = self.steps[position].bind(space, self.engine.threads(), &mut needs)?;
-        Ok(BoundStep { bound, needs, depends_on: depends_on.into_inner() })
+        let common = steps.iter().map(|step| step.common_bytes).max().unwrap_or(0);
+        let scratch = steps.iter().map(|step| step.scratch_bytes).max().unwrap_or(0);
+        Ok(Binding { arena, steps, common, scratch })
     }
 }

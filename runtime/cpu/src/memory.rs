@@ -5,9 +5,7 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use crate::Error;
-
-pub(crate) const CACHE_LINE: usize = 64;
+use einfuse_cpu_kernels::{CACHE_LINE, Error, Scratch};
 
 /// Zeroed bytes that start on a cache line. A large block takes memory only where it is written.
 pub(crate) struct Block {
@@ -79,7 +77,7 @@ pub(crate) struct Slabs {
 /// Bytes that start on a cache line. Their block lives until all its parts are dropped.
 pub(crate) struct Part {
     block: Arc<Block>,
-    offset: usize,
+    range: Range<usize>,
 }
 
 impl Slabs {
@@ -87,7 +85,7 @@ impl Slabs {
 
     pub fn take(&mut self, bytes: usize) -> Result<Part, Error> {
         if bytes >= Self::LARGEST / 4 {
-            return Ok(Part { block: Arc::new(Block::new(bytes)?), offset: 0 });
+            return Ok(Part { block: Arc::new(Block::new(bytes)?), range: 0..bytes });
         }
         let bytes = bytes.next_multiple_of(CACHE_LINE);
         let (block, offset) = match self.open.take().filter(|(block, taken)| taken + bytes <= block.len()) {
@@ -97,39 +95,20 @@ impl Slabs {
         };
         self.open = Some((Arc::clone(&block), offset + bytes));
         self.handed_out += bytes;
-        Ok(Part { block, offset })
+        Ok(Part { block, range: offset..offset + bytes })
     }
 }
 
 impl Part {
     pub fn start(&self) -> *mut u8 {
-        self.block.start().wrapping_add(self.offset)
+        self.block.start().wrapping_add(self.range.start)
     }
 }
 
-/// Hands out the parts of a thread's scratch memory when a step is bound, so that a run allocates nothing.
-#[derive(Default)]
-pub(crate) struct Layout {
-    pub bytes: usize,
-}
-
-impl Layout {
-    /// The offset of room for `count` values, on a cache line.
-    pub fn reserve<T>(&mut self, count: usize) -> usize {
-        let start = self.bytes;
-        self.bytes += (count * size_of::<T>()).next_multiple_of(CACHE_LINE);
-        start
-    }
-}
-
-/// One thread's scratch memory.
-#[derive(Clone, Copy)]
-pub(crate) struct Scratch(pub *mut u8);
-
-impl Scratch {
-    /// The part that [`Layout::reserve`] put at `offset`.
-    pub fn at<T>(self, offset: usize) -> *mut T {
-        self.0.wrapping_add(offset).cast()
+impl AsRef<[u8]> for Part {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: the range is within the block, whose other parts may still be written.
+        unsafe { std::slice::from_raw_parts(self.start(), self.range.len()) }
     }
 }
 

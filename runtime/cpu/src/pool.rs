@@ -12,6 +12,8 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{hint, mem, process, ptr};
 
+use einfuse_cpu_kernels::Threads;
+
 const SPIN_BEFORE_SLEEP: Duration = Duration::from_micros(500);
 
 /// Does one task, given its number and the number of the thread.
@@ -58,13 +60,16 @@ impl Pool {
     pub fn new(threads: usize) -> Self {
         Self { threads, workers: Mutex::default() }
     }
+}
 
-    pub fn threads(&self) -> usize {
+// SAFETY: each task is taken from a counter once, each worker has its own number, and `share` waits for them all.
+unsafe impl Threads for Pool {
+    fn count(&self) -> usize {
         self.threads
     }
 
-    /// Calls `work(task, thread)` for each task. While another caller has the workers, this one works alone.
-    pub fn run(&self, tasks: usize, work: Work) {
+    /// While another caller has the workers, this one works alone.
+    fn run(&self, tasks: usize, work: Work) {
         let is_shared = tasks > 1 && self.threads > 1;
         let Some(mut workers) = is_shared.then(|| self.workers.try_lock().ok()).flatten() else {
             return (0..tasks).for_each(|task| work(task, 0));

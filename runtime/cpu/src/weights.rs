@@ -3,14 +3,13 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use einfuse_cpu_kernels::{Error, PackJob, PackedWeights, Packing, Scratch, Threads};
 use einfuse_plan::{Buffer, Kernel, Place, Plan, Sizes, Tensor, Weight};
+use einfuse_runtime::interruptible;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::matmul::packed::Packing;
-use crate::memory::{Block, MappedFiles, Part, Slabs};
-use crate::pool::Pool;
-use crate::simd::Isa;
-use crate::{Engine, Error, interruptible};
+use crate::Engine;
+use crate::memory::{Block, MappedFiles, Slabs};
 
 /// Runs a weight's recipe.
 pub fn evaluate(weight: &Weight) -> Result<Tensor, Error> {
@@ -43,7 +42,7 @@ fn derive(recipe: &Arc<Plan>, engine: &Engine, files: &MappedFiles) -> Result<Te
 pub(crate) struct Weights {
     /// Only those that some step reads as they are.
     derived: FxHashMap<Weight, Arc<Bytes>>,
-    packed: FxHashMap<Packing, Arc<Part>>,
+    packed: FxHashMap<Packing, Arc<Bytes>>,
 }
 
 impl Weights {
@@ -54,10 +53,8 @@ impl Weights {
     }
 }
 
-/// What a step needs while a plan is being loaded.
+/// Supplies the weights of a plan that is being loaded.
 pub(crate) struct Loader<'a> {
-    pub buffers: &'a [Buffer],
-    pub isa: Isa,
     pub engine: &'a Engine,
     pub weights: &'a mut Weights,
     pub files: &'a MappedFiles,
@@ -86,21 +83,21 @@ impl Loader<'_> {
         }
         Ok(bytes)
     }
+}
 
-    /// A packed weight. What it was packed from is not kept.
-    pub fn packed(
-        &mut self,
-        packing: Packing,
-        weight: &Weight,
-        bytes: usize,
-        pack: impl FnOnce(&[u8], &Part, &Pool) -> Result<(), Error>,
-    ) -> Result<Arc<Part>, Error> {
+// SAFETY: loading has checked the weights' lengths, and the job gets the memory that it asks for.
+unsafe impl PackedWeights for Loader<'_> {
+    /// What a weight was packed from is not kept.
+    fn get_or_pack(&mut self, packing: Packing, job: PackJob) -> Result<Arc<Bytes>, Error> {
         if let Some(block) = self.weights.packed.get(&packing) {
             return Ok(Arc::clone(block));
         }
-        let source = self.bytes(weight)?;
-        let block = Arc::new(self.slabs.take(bytes)?);
-        pack(&source, &block, self.engine.pool())?;
+        let (source, pool) = (self.bytes(&packing.weight)?, self.engine.pool());
+        let (part, staging) = (self.slabs.take(job.bytes)?, Block::new(pool.count() * job.scratch_bytes)?);
+        pool.run(job.tasks, &|task, thread| {
+            (job.task)(task, &source, Scratch(part.start()), staging.scratch(thread * job.scratch_bytes));
+        });
+        let block = Arc::new(Bytes::from_owner(part));
         self.files.release(&source);
         self.weights.packed.insert(packing, Arc::clone(&block));
         Ok(block)

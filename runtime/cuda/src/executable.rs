@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use einfuse_plan::{Plan, Sizes};
+use einfuse_runtime::Profile;
 
 use crate::binding::{Binding, Residence};
 use crate::call::{Addresses, Bind, Implementation};
@@ -26,14 +27,6 @@ pub struct Executable {
     steps: Vec<Box<dyn Bind>>,
     faults: Faults,
     bindings: Mutex<Recent<Sizes, Arc<Binding>>>,
-}
-
-/// The device's time for each part of one run.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Profile {
-    pub steps: Vec<Duration>,
-    pub upload: Duration,
-    pub download: Duration,
 }
 
 impl Executable {
@@ -138,7 +131,8 @@ impl Executable {
             },
         )?;
         let mut steps = events.windows(2).map(|pair| pair[0].until(&pair[1])).collect::<Result<Vec<_>>>()?;
-        Ok(Profile { download: steps.pop().unwrap_or_default(), upload: steps.remove(0), steps })
+        let (download, upload) = (steps.pop().unwrap_or_default(), steps.remove(0));
+        Ok(Profile::new(steps, upload, download))
     }
 
     /// What runs each step at these sizes, and why.

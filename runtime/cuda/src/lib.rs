@@ -7,6 +7,7 @@
 //! any sizes, and replays a CUDA graph for those that repeat. Every library is opened at run time, so the
 //! crate builds and starts with no toolkit; [`survey`] says what was found.
 
+mod backend;
 mod binding;
 mod cache;
 mod call;
@@ -23,6 +24,7 @@ mod generate;
 mod generated;
 mod graphs;
 mod libraries;
+mod listing;
 mod memory;
 mod nvrtc;
 mod recent;
@@ -33,11 +35,12 @@ pub use call::Implementation;
 pub use compile::{Assembled, assemble, assemble_plan};
 pub use cudnn::{Verdict, consult_cudnn};
 pub use driver::Device;
+pub use einfuse_runtime::{Profile, Progress};
 pub use engine::{Counters, Engine, Options};
 pub use error::Error;
-pub use executable::{Executable, Profile};
+pub use executable::Executable;
 pub use generate::{Configuration, Tiling};
 pub use libraries::search_python_sites;
+pub use listing::listing;
 pub use memory::{DeviceBuffer, Input, Output};
 pub use survey::{Found, Survey, devices, libraries, survey};
-pub use tuning::Progress;

@@ -1,11 +1,11 @@
 //! Attention in tiles with an online softmax, so that memory does not grow with the square of the sequence.
 //!
-//! There are two ways round. With many queries, the lanes of a vector are queries ([`panels`]). With a few, or
+//! There are two kernels. With many queries, the lanes of a vector are queries ([`panels`]). With a few, or
 //! in `f64`, they are keys, and threads share the keys ([`rows`]).
 
 pub(crate) mod gradient;
-mod panels;
-mod rows;
+pub(crate) mod panels;
+pub(crate) mod rows;
 mod softmax;
 
 use std::ops::Range;
@@ -16,13 +16,13 @@ use einfuse_plan::{Attention, Buffer, DType, Func, Op, Program};
 use self::softmax::{Float, RowKernels};
 use crate::Error;
 use crate::access::{Access, Map, Space, Tile};
-use crate::memory::Layout;
 use crate::multiply::Multiplier;
 use crate::program::fold::Direction;
 use crate::program::{Code, Ending, Routine, lower};
+use crate::scratch::Layout;
 use crate::simd::portable::Portable;
 use crate::simd::{Isa, dispatch};
-use crate::step::{Bound, Loaded, Needs, Run};
+use crate::step::{Bound, Loaded, Method, Needs, Run};
 
 /// Multiplications that are worth handing to another thread.
 const TASK_GRAIN: usize = 1 << 15;
@@ -91,9 +91,15 @@ fn times_product(mut program: Program) -> Program {
 }
 
 impl Loaded for Arc<LoadedAttention<f32>> {
-    fn bind(&self, space: Space, threads: usize, needs: &mut Needs) -> Result<Box<dyn Bound>, Error> {
+    fn bind(
+        &self,
+        method: Method,
+        space: Space,
+        threads: usize,
+        needs: &mut Needs,
+    ) -> Result<Box<dyn Bound>, Error> {
         let common = Common::new(self, space, &mut needs.scratch)?;
-        if 2 * common.queries > self.multiplier.lanes {
+        if method == Method::PanelAttention {
             panels::bind(common, space, threads, needs)
         } else {
             rows::bind(common, space, threads, needs)
@@ -102,12 +108,24 @@ impl Loaded for Arc<LoadedAttention<f32>> {
 }
 
 impl Loaded for Arc<LoadedAttention<f64>> {
-    fn bind(&self, space: Space, threads: usize, needs: &mut Needs) -> Result<Box<dyn Bound>, Error> {
+    fn bind(
+        &self,
+        _: Method,
+        space: Space,
+        threads: usize,
+        needs: &mut Needs,
+    ) -> Result<Box<dyn Bound>, Error> {
         rows::bind(Common::new(self, space, &mut needs.scratch)?, space, threads, needs)
     }
 }
 
-/// What both ways round share, at given sizes.
+/// How many tasks the step is worth cutting into.
+fn worthwhile_tasks(kernel: &Attention, space: Space) -> usize {
+    let scores = space.count(&kernel.batch) * space.count(&kernel.queries) * space.count(&kernel.keys);
+    (scores.saturating_mul(space.count(&kernel.depth) + space.count(&kernel.width)) / TASK_GRAIN).max(1)
+}
+
+/// What both kernels share, at given sizes.
 struct Common<T> {
     loaded: Arc<LoadedAttention<T>>,
     batches: usize,
@@ -145,14 +163,6 @@ impl<T: Float> Common<T> {
             statistics: [max?, log_sum?],
             epilogue: loaded.epilogue.bind(space, Direction::Along, layout)?,
         })
-    }
-
-    /// How many tasks the step is worth cutting into.
-    fn worthwhile_tasks(&self) -> usize {
-        let work = [self.batches, self.queries, self.keys, self.depth + self.width]
-            .into_iter()
-            .fold(1, usize::saturating_mul);
-        (work / TASK_GRAIN).max(1)
     }
 
     /// The keys that a query's band holds.

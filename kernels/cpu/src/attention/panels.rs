@@ -5,18 +5,18 @@
 
 use std::ops::Range;
 
-use einfuse_plan::DType;
+use einfuse_plan::{Attention, DType};
 use smallvec::SmallVec;
 
 use super::softmax::{PanelKernels, Scores, within};
-use super::{Common, hull};
+use super::{Common, hull, worthwhile_tasks};
 use crate::Error;
 use crate::access::{Space, Tile, chunks, share};
-use crate::memory::Scratch;
 use crate::multiply::{Ahead, Before, Finish, Left, MAX_PANEL, Product};
 use crate::program::Routine;
 use crate::program::fold::Direction;
 use crate::reader::Reader;
+use crate::scratch::Scratch;
 use crate::simd::dispatch;
 use crate::step::{Bound, Needs, Run};
 use crate::view::{Copier, View, copier};
@@ -66,16 +66,28 @@ struct Panel {
     sums: [f32; MAX_PANEL],
 }
 
+fn group_panels(panel: usize) -> usize {
+    GROUP_PANELS.min(GROUP_QUERIES / panel)
+}
+
+/// The groups of panels in each batch, and the tasks.
+pub(crate) fn split(kernel: &Attention, space: Space, panel: usize, threads: usize) -> (usize, usize) {
+    let (batches, panels) = (space.count(&kernel.batch), space.count(&kernel.queries).div_ceil(panel));
+    let wanted = if threads == 1 { 1 } else { (6 * threads).div_ceil(batches) };
+    let groups = panels.div_ceil(group_panels(panel)).max(wanted.min(panels));
+    (groups, (batches * groups).min(worthwhile_tasks(kernel, space)))
+}
+
 pub(super) fn bind(
     common: Common<f32>,
     space: Space,
     threads: usize,
     needs: &mut Needs,
 ) -> Result<Box<dyn Bound>, Error> {
-    let Common { ref loaded, batches, depth, width, .. } = common;
+    let Common { ref loaded, depth, width, .. } = common;
     let (kernel, isa, panel, layout) =
         (&loaded.kernel, loaded.isa, loaded.multiplier.panel, &mut needs.scratch);
-    let (key_block, group) = (SCORES / panel, GROUP_PANELS.min(GROUP_QUERIES / panel));
+    let (key_block, group) = (SCORES / panel, group_panels(panel));
     let mut reader = |operand, rows, columns, capacity| {
         Reader::new(space.with(&kernel.batch, rows, columns), operand, DType::F32, isa, capacity, layout)
     };
@@ -86,9 +98,7 @@ pub(super) fn bind(
     let [score, dropout] = [&loaded.score, &loaded.dropout]
         .map(|code| code.as_ref().map(|code| code.bind(score_space, Direction::Along, layout)).transpose());
 
-    let panels = common.queries.div_ceil(panel);
-    let wanted = if threads == 1 { 1 } else { (6 * threads).div_ceil(batches) };
-    let groups = panels.div_ceil(group).max(wanted.min(panels));
+    let (groups, tasks) = split(kernel, space, panel, threads);
     Ok(Box::new(Panels {
         q,
         k,
@@ -99,7 +109,7 @@ pub(super) fn bind(
         copy: copier(isa, size_of::<f32>()),
         key_block,
         groups,
-        tasks: (batches * groups).min(common.worthwhile_tasks()),
+        tasks,
         queries: layout.reserve::<f32>(group * depth * panel),
         outputs: layout.reserve::<f32>(group * width * panel),
         keys: layout.reserve::<f32>(key_block * depth),

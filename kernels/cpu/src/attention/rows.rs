@@ -5,15 +5,17 @@
 use std::ops::Range;
 use std::slice;
 
-use super::Common;
+use einfuse_plan::Attention;
+
 use super::softmax::{Float, raise, within};
+use super::{Common, worthwhile_tasks};
 use crate::Error;
 use crate::access::{Space, Tile, chunks, share};
-use crate::memory::Scratch;
 use crate::multiply::{Ahead, Before, Finish, Left, Product};
 use crate::program::Routine;
 use crate::program::fold::Direction;
 use crate::reader::Reader;
+use crate::scratch::Scratch;
 use crate::step::{Bound, Needs, Run};
 use crate::view::View;
 
@@ -53,6 +55,14 @@ fn partial_len(pitch: usize) -> usize {
     QUERY_BLOCK * (pitch + 2)
 }
 
+/// The blocks of queries, the parts of the keys for each, and the tasks.
+pub(crate) fn split(kernel: &Attention, space: Space, threads: usize) -> [usize; 3] {
+    let units = space.count(&kernel.batch) * space.count(&kernel.queries).div_ceil(QUERY_BLOCK);
+    let uneven = !units.is_multiple_of(threads) && units < 4 * threads;
+    let splits = if uneven { threads.min(space.count(&kernel.keys) / KEY_BLOCK).max(1) } else { 1 };
+    [units, splits, (units * splits).min(worthwhile_tasks(kernel, space))]
+}
+
 pub(super) fn bind<T: Float>(
     common: Common<T>,
     space: Space,
@@ -78,9 +88,7 @@ pub(super) fn bind<T: Float>(
     let [score, dropout] = [&loaded.score, &loaded.dropout]
         .map(|code| code.as_ref().map(|code| code.bind(score_space, Direction::Along, layout)).transpose());
 
-    let units = common.batches * common.queries.div_ceil(QUERY_BLOCK);
-    let uneven = !units.is_multiple_of(threads) && units < 4 * threads;
-    let splits = if uneven { threads.min(common.keys / KEY_BLOCK).max(1) } else { 1 };
+    let [units, splits, tasks] = split(kernel, space, threads);
     let partials = match splits {
         1 => layout.reserve::<T>(partial_len(pitch)),
         _ => needs.common.reserve::<T>(units * splits * partial_len(pitch)),
@@ -94,7 +102,7 @@ pub(super) fn bind<T: Float>(
         pitch,
         units,
         splits,
-        tasks: (units * splits).min(common.worthwhile_tasks()),
+        tasks,
         queries: layout.reserve::<T>(QUERY_BLOCK * depth),
         keys: layout.reserve::<T>(KEY_BLOCK * depth),
         values: layout.reserve::<T>(KEY_BLOCK * pitch),

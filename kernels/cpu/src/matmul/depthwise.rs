@@ -9,13 +9,13 @@ use super::fused::Fused;
 use super::point_at_runs;
 use crate::Error;
 use crate::access::{Access, Space, Tile, chunks, share};
-use crate::memory::Scratch;
 use crate::multiply::Finish;
 use crate::program::fold::Direction;
 use crate::program::{Code, Ending, Routine, lower};
 use crate::reader::Reader;
+use crate::scratch::Scratch;
 use crate::simd::{Isa, Lanes, MAX_LANES, dispatch, inlined};
-use crate::step::{Bound, Loaded, Needs, Run, task_count};
+use crate::step::{Bound, Loaded, Method, Needs, Run, task_count};
 use crate::view::View;
 
 const MAX_TAPS: usize = 256;
@@ -23,7 +23,7 @@ const MAX_TAPS: usize = 256;
 const PIXELS: usize = 96;
 const CHANNELS: usize = 256;
 
-pub(super) struct Depthwise {
+pub(crate) struct Depthwise {
     kernel: Matmul,
     /// The batch axis that the lanes lie along, and the others.
     channel: [Axis; 1],
@@ -33,32 +33,54 @@ pub(super) struct Depthwise {
     isa: Isa,
 }
 
+/// The axis of the channels, if the product, which has no columns, is of this form.
+pub(crate) fn channel(step: &Step, kernel: &Matmul, buffers: &[Buffer]) -> Option<Axis> {
+    let a = &kernel.a;
+    let is_channel = |&axis: &Axis| {
+        a.index.stride(axis).is_one() && !a.bounds.iter().any(|bound| bound.coordinate.varies_along(axis))
+    };
+    let few_taps = step.extent(&kernel.depth).as_const().is_some_and(|taps| taps <= MAX_TAPS as i64);
+    kernel
+        .batch
+        .iter()
+        .copied()
+        .find(is_channel)
+        .filter(|_| few_taps && buffers[a.buffer].dtype == DType::F32)
+}
+
+/// The blocks of pixels and channels, and the tasks that they are shared among.
+pub(crate) fn split(kernel: &Matmul, channel: Axis, space: Space, threads: usize) -> (usize, usize) {
+    let [batches, pixels, taps] = [&kernel.batch, &kernel.rows, &kernel.depth].map(|role| space.count(role));
+    let channels = space.extents[channel];
+    let units = batches / channels * channels.div_ceil(CHANNELS) * pixels.div_ceil(PIXELS);
+    (units, task_count(units, batches * pixels * taps.div_ceil(4), threads))
+}
+
 impl Depthwise {
-    /// `None` if the product, which has no columns, is not of this form.
-    pub fn new(step: &Step, kernel: &Matmul, buffers: &[Buffer], isa: Isa) -> Option<Self> {
-        let a = &kernel.a;
-        let is_channel = |&axis: &Axis| {
-            a.index.stride(axis).is_one() && !a.bounds.iter().any(|bound| bound.coordinate.varies_along(axis))
-        };
-        let channel = kernel.batch.iter().copied().find(is_channel)?;
-        let few_taps = step.extent(&kernel.depth).as_const().is_some_and(|taps| taps <= MAX_TAPS as i64);
-        (few_taps && buffers[a.buffer].dtype == DType::F32).then(|| Self {
+    pub fn new(kernel: &Matmul, channel: Axis, buffers: &[Buffer], isa: Isa) -> Self {
+        Self {
             kernel: kernel.clone(),
             channel: [channel],
             outer: kernel.batch.iter().copied().filter(|&axis| axis != channel).collect(),
             epilogue: lower(&kernel.epilogue, buffers, isa, Ending::Stores),
             fused: Fused::new(&kernel.epilogue, buffers, DType::F32),
             isa,
-        })
+        }
     }
 }
 
 impl Loaded for Depthwise {
-    fn bind(&self, space: Space, threads: usize, needs: &mut Needs) -> Result<Box<dyn Bound>, Error> {
+    fn bind(
+        &self,
+        _: Method,
+        space: Space,
+        threads: usize,
+        needs: &mut Needs,
+    ) -> Result<Box<dyn Bound>, Error> {
         let (Self { kernel, channel, outer, isa, .. }, layout) = (self, &mut needs.scratch);
-        let [outers, pixels, taps, channels] =
-            [outer, &kernel.rows, &kernel.depth, &channel[..]].map(|role| space.count(role));
-        let units = outers * channels.div_ceil(CHANNELS) * pixels.div_ceil(PIXELS);
+        let [pixels, taps, channels] =
+            [&kernel.rows, &kernel.depth, &channel[..]].map(|role| space.count(role));
+        let (units, tasks) = split(kernel, channel[0], space, threads);
         Ok(Box::new(BoundDepthwise {
             image: space.with(outer, &kernel.rows, &kernel.depth).operand(&kernel.a)?,
             filter: Reader::new(
@@ -84,7 +106,7 @@ impl Loaded for Depthwise {
             taps,
             channels,
             units,
-            tasks: task_count(units, outers * pixels * channels * taps.div_ceil(4), threads),
+            tasks,
             pointers: layout.reserve::<usize>(taps * PIXELS),
             weights: layout.reserve::<f32>(taps * CHANNELS),
             sums: layout.reserve::<f32>(PIXELS * CHANNELS),

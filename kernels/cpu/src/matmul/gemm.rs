@@ -4,27 +4,27 @@
 //! rows sweep over each panel of `B` while the next is being fetched. A panel that is complete goes straight
 //! through the epilogue.
 
+use std::cmp::Reverse;
 use std::ops::Range;
 use std::sync::Arc;
 
-use einfuse_plan::{Matmul, Operand};
-
+use einfuse_plan::{DType, Matmul, Operand, Step};
 use smallvec::SmallVec;
 
 use super::fused::Fused;
 use super::grid::{Grid, TASK_COLUMNS, TASK_ROWS};
-use super::packed::Packed;
+use super::packed::{Loader, Packed};
 use super::{MAX_RUN, point_at_runs, streamed};
 use crate::Error;
 use crate::access::{Access, Map, Space, Tile, chunks, share};
-use crate::memory::Scratch;
 use crate::multiply::{Ahead, Before, Finish, Left, Multiplier, Product, TILE_ROWS};
 use crate::program::fold::Direction;
-use crate::program::{Code, Routine};
+use crate::program::{Code, Ending, Routine, lower};
 use crate::reader::Reader;
-use crate::simd::Isa;
-use crate::simd::portable::Ring;
-use crate::step::{Bound, Loaded, Needs, Run};
+use crate::scratch::Scratch;
+use crate::simd::portable::{Portable, Ring};
+use crate::simd::{Isa, Lanes, dispatch};
+use crate::step::{Bound, Loaded, Method, Needs, Run};
 use crate::view::View;
 
 const SLICE_DEPTH: usize = 512;
@@ -94,22 +94,81 @@ struct BoundGemm<T> {
     sums: usize,
 }
 
+pub(crate) fn load(
+    step: &Step,
+    kernel: &Matmul,
+    packs: bool,
+    loader: &mut Loader,
+) -> Result<Box<dyn Loaded>, Error> {
+    match kernel.math.accumulator() {
+        DType::F32 => dispatch!(loader.isa, V => load_as::<V>(step, kernel, packs, loader)),
+        DType::F64 => load_as::<Portable<f64>>(step, kernel, packs, loader),
+        _ => load_as::<Portable<i64>>(step, kernel, packs, loader),
+    }
+}
+
+fn load_as<V: Lanes<Element: Ring>>(
+    step: &Step,
+    kernel: &Matmul,
+    packs: bool,
+    loader: &mut Loader,
+) -> Result<Box<dyn Loaded>, Error> {
+    let (kernel, multiplier) = (in_memory_order(kernel), Multiplier::new::<V>());
+    let packed = packs.then(|| Packed::new(step, &kernel, &multiplier, loader)).transpose()?;
+    let epilogue = lower(&kernel.epilogue, loader.buffers, loader.isa, Ending::Stores);
+    let fused = Fused::new(&kernel.epilogue, loader.buffers, kernel.math.accumulator());
+    let streams = streamed::kernels::<V>();
+    Ok(Box::new(Arc::new(Gemm { kernel, fused, multiplier, streams, packed, epilogue, isa: loader.isa })))
+}
+
+/// The sum may go in any order, so it goes in that of `a` in memory, which gives the longest runs.
+fn in_memory_order(kernel: &Matmul) -> Matmul {
+    let mut kernel = kernel.clone();
+    kernel.depth.sort_by_key(|&axis| Reverse(kernel.a.index.stride(axis).generous().unsigned_abs()));
+    kernel
+}
+
+pub(crate) fn tasks(kernel: &Matmul, space: Space, panel: usize, threads: usize) -> usize {
+    let copies_a = contiguous_run(&in_memory_order(kernel), space, panel).is_none();
+    split(kernel, space, panel, threads, copies_a).1
+}
+
+/// The grid of tasks, and the number of bundles that they are handed out in.
+fn split(kernel: &Matmul, space: Space, panel: usize, threads: usize, copies_a: bool) -> (Grid, usize) {
+    let [batches, rows, columns, depth] = sides(kernel, space);
+    // Reading `B` costs as much as a few rows of arithmetic.
+    let work = [batches, rows.max(TILE_ROWS), columns, depth].into_iter().fold(1, usize::saturating_mul);
+    let worthwhile = (work / TASK_GRAIN).max(1);
+    let grid = Grid::new(batches, rows, columns, panel, threads.min(worthwhile), copies_a);
+    (grid, worthwhile.min(batches * grid.down * grid.across))
+}
+
+/// The numbers of batches, rows and columns, and the depth.
+pub(super) fn sides(kernel: &Matmul, space: Space) -> [usize; 4] {
+    [&kernel.batch, &kernel.rows, &kernel.columns, &kernel.depth].map(|role| space.count(role))
+}
+
 impl<T: Ring> Loaded for Arc<Gemm<T>> {
-    fn bind(&self, space: Space, threads: usize, needs: &mut Needs) -> Result<Box<dyn Bound>, Error> {
-        if let Some(bound) = streamed::bind(self, space, threads, needs)? {
-            return Ok(bound);
+    fn bind(
+        &self,
+        method: Method,
+        space: Space,
+        threads: usize,
+        needs: &mut Needs,
+    ) -> Result<Box<dyn Bound>, Error> {
+        if method == Method::Streamed {
+            return streamed::bind(self, space, threads, needs);
         }
         let Gemm { kernel, multiplier, isa, .. } = &**self;
         let (layout, panel, accumulator) = (&mut needs.scratch, multiplier.panel, kernel.math.accumulator());
-        let [batches, rows, columns, depth] =
-            [&kernel.batch, &kernel.rows, &kernel.columns, &kernel.depth].map(|role| space.count(role));
+        let [batches, rows, columns, depth] = sides(kernel, space);
         let most_rows = rows.min(TASK_ROWS);
         let deepest = if depth <= MAX_RUN || rows <= TILE_ROWS { MAX_RUN } else { SLICE_DEPTH };
         let mut slice = depth.div_ceil(depth.div_ceil(deepest));
 
         let a_space = space.with(&kernel.batch, &kernel.rows, &kernel.depth);
         let a = Reader::new(a_space, &kernel.a, accumulator, *isa, most_rows * deepest.min(depth), layout)?;
-        let left = match contiguous_run(&a, depth, columns.div_ceil(panel)) {
+        let left = match contiguous_run(kernel, space, panel) {
             Some(run) => {
                 let evenly = |count: usize, most: usize| count.div_ceil(count.div_ceil(most));
                 slice = if run <= deepest {
@@ -139,19 +198,7 @@ impl<T: Ring> Loaded for Arc<Gemm<T>> {
         let epilogue = self.epilogue.bind(space, Direction::Along, layout)?;
         let fused = self.fused.as_ref().map(|fused| fused.bind(space)).transpose()?;
         let sums = layout.reserve::<T>(most_rows * if slice < depth { TASK_COLUMNS } else { panel });
-
-        // Reading `B` costs as much as a few rows of arithmetic.
-        let work = [batches, rows.max(TILE_ROWS), columns, depth].into_iter().fold(1, usize::saturating_mul);
-        let worthwhile = (work / TASK_GRAIN).max(1);
-        let grid = Grid::new(
-            batches,
-            rows,
-            columns,
-            panel,
-            threads.min(worthwhile),
-            matches!(left, LeftSource::Copied { .. }),
-        );
-        let bundles = worthwhile.min(batches * grid.down * grid.across);
+        let (grid, bundles) = split(kernel, space, panel, threads, matches!(left, LeftSource::Copied { .. }));
         Ok(Box::new(BoundGemm {
             gemm: Arc::clone(self),
             a,
@@ -172,13 +219,13 @@ impl<T: Ring> Loaded for Arc<Gemm<T>> {
 }
 
 /// The length of the runs of depth that can be read in place, if that is worth doing.
-fn contiguous_run(a: &Reader, depth: usize, panels: usize) -> Option<usize> {
-    let bounds = a.access.bounds.iter().map(|bound| &bound.0.columns);
-    let walks = bounds.chain([&a.access.index.columns]);
-    let run = walks.map(|walk| walk.at(0).1).fold(depth, usize::min);
-    let contiguous = a.access.index.columns.step() == 1;
-    let shortest = if panels < SHARING_PANELS { SHORTEST_RUN } else { SHORTEST_SHARED_RUN };
-    (a.is_native() && contiguous && run >= shortest.min(depth)).then_some(run)
+fn contiguous_run(kernel: &Matmul, space: Space, panel: usize) -> Option<usize> {
+    let [_, _, columns, depth] = sides(kernel, space);
+    let walk = |affine| space.with(&[], &[], &kernel.depth).map(affine).columns;
+    let run = kernel.a.affines().map(|affine| walk(affine).at(0).1).fold(depth, usize::min);
+    let is_native = space.buffers[kernel.a.buffer].dtype.size() == kernel.math.accumulator().size();
+    let shortest = if columns.div_ceil(panel) < SHARING_PANELS { SHORTEST_RUN } else { SHORTEST_SHARED_RUN };
+    (is_native && walk(&kernel.a.index).step() == 1 && run >= shortest.min(depth)).then_some(run)
 }
 
 impl<T: Ring> BoundGemm<T> {

@@ -6,14 +6,16 @@
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use super::gemm::Gemm;
+use einfuse_plan::Matmul;
+
+use super::gemm::{Gemm, sides};
 use crate::Error;
 use crate::access::{Map, Space, Tile, share};
-use crate::memory::Scratch;
-use crate::multiply::{Ahead, Before, Finish, Left, Product, is_wide, step};
+use crate::multiply::{Ahead, Before, Finish, Left, Product, TileWidth, is_wide, step};
 use crate::program::Routine;
 use crate::program::fold::Direction;
 use crate::reader::Reader;
+use crate::scratch::Scratch;
 use crate::simd::portable::Ring;
 use crate::simd::{Lanes, inlined};
 use crate::step::{Bound, Needs, Run, task_count};
@@ -39,10 +41,33 @@ pub(super) struct Streams {
 /// By rows, less one.
 pub(super) type Kernels = [unsafe fn(&Streams); MOST_ROWS];
 
-/// `None` where a panel is wide, and so long enough to be several streams by itself.
+/// A wider panel is long enough to be several streams by itself.
+const fn is_narrow(width: TileWidth, element_bytes: usize) -> bool {
+    width.panel == VECTORS * width.lanes && !is_wide(width.panel * element_bytes)
+}
+
+/// `None` unless the panels are narrow.
 pub(super) fn kernels<V: Lanes>() -> Option<Kernels> {
-    let narrow = V::TILE_VECTORS == VECTORS && !is_wide(VECTORS * size_of::<V>());
+    let narrow = const { is_narrow(TileWidth::of::<V>(), size_of::<V::Element>()) };
     narrow.then_some([multiply::<V, 1>, multiply::<V, 2>, multiply::<V, 3>, multiply::<V, 4>])
+}
+
+/// Whether a product with a packed weight is of this kind.
+pub(crate) fn suits(kernel: &Matmul, space: Space, width: TileWidth) -> bool {
+    let [_, rows, columns, depth] = sides(kernel, space);
+    is_narrow(width, kernel.math.accumulator().size())
+        && rows <= MOST_ROWS
+        && depth <= DEEPEST
+        && columns.div_ceil(width.panel) >= STREAMS
+}
+
+/// The groups of panels in each batch, and the tasks.
+pub(crate) fn split(kernel: &Matmul, space: Space, panel: usize, threads: usize) -> (usize, usize) {
+    let [batches, _, columns, depth] = sides(kernel, space);
+    let panels = columns.div_ceil(panel);
+    let groups = panels.div_ceil(STREAMS).next_multiple_of(threads.div_ceil(batches)).min(panels);
+    let is_shared = task_count(batches * groups, batches * columns * depth / 4, threads) > 1;
+    (groups, if is_shared { batches * groups } else { 1 })
 }
 
 unsafe fn multiply<V: Lanes, const ROWS: usize>(streams: &Streams) {
@@ -95,28 +120,20 @@ struct Streamed<T> {
     sums: usize,
 }
 
-/// `None` unless the product is of this kind.
 pub(super) fn bind<T: Ring>(
     gemm: &Arc<Gemm<T>>,
     space: Space,
     threads: usize,
     needs: &mut Needs,
-) -> Result<Option<Box<dyn Bound>>, Error> {
+) -> Result<Box<dyn Bound>, Error> {
     let Gemm { kernel, multiplier, packed: Some(packed), streams: Some(kernels), .. } = &**gemm else {
-        return Ok(None);
+        unreachable!("selection streams only packed weights with narrow panels");
     };
-    let [batches, rows, columns, depth] =
-        [&kernel.batch, &kernel.rows, &kernel.columns, &kernel.depth].map(|role| space.count(role));
-    let (panels, layout) = (columns.div_ceil(multiplier.panel), &mut needs.scratch);
-    if rows > MOST_ROWS || depth > DEEPEST || panels < STREAMS {
-        return Ok(None);
-    }
+    let ([batches, rows, columns, depth], layout) = (sides(kernel, space), &mut needs.scratch);
     let seen_from = |rows, columns| space.with(&kernel.batch, rows, columns);
     let (a_space, accumulator) = (seen_from(&kernel.rows, &kernel.depth), kernel.math.accumulator());
-    let groups = panels.div_ceil(STREAMS).next_multiple_of(threads.div_ceil(batches)).min(panels);
-    let units = batches * groups;
-    let shared = task_count(units, batches * columns * depth / 4, threads) > 1;
-    Ok(Some(Box::new(Streamed {
+    let (groups, tasks) = split(kernel, space, multiplier.panel, threads);
+    Ok(Box::new(Streamed {
         gemm: Arc::clone(gemm),
         multiply: kernels[rows - 1],
         a: Reader::new(a_space, &kernel.a, accumulator, gemm.isa, rows * depth, layout)?,
@@ -126,11 +143,11 @@ pub(super) fn bind<T: Ring>(
         columns,
         depth,
         groups,
-        units,
-        tasks: if shared { units } else { 1 },
+        units: batches * groups,
+        tasks,
         left: layout.reserve::<T>(rows * depth),
         sums: layout.reserve::<T>(rows * STREAMS * multiplier.panel),
-    })))
+    }))
 }
 
 impl<T: Ring> Streamed<T> {

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 pub(crate) use self::tile::step;
 use self::tile::sweep;
-use crate::memory::CACHE_LINE;
+use crate::scratch::CACHE_LINE;
 use crate::simd::Lanes;
 use crate::view::View;
 
@@ -192,6 +192,23 @@ pub(crate) const fn is_wide(row_bytes: usize) -> bool {
     row_bytes > CACHE_LINE
 }
 
+/// The width of an instruction set's register tile, in elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct TileWidth {
+    /// Of one vector.
+    pub lanes: usize,
+    /// Of the whole tile.
+    pub panel: usize,
+}
+
+impl TileWidth {
+    pub const AVX512: Self = Self { lanes: 16, panel: MAX_PANEL };
+
+    pub const fn of<V: Lanes>() -> Self {
+        Self { lanes: V::LANES, panel: V::LANES * V::TILE_VECTORS }
+    }
+}
+
 type Kernel<T> = unsafe fn(&Product<T>, &Sweep);
 
 /// One instruction set's product.
@@ -210,7 +227,8 @@ impl<T: Copy> Multiplier<T> {
                 [$([sweep::<V, $rows, 1>, sweep::<V, $rows, 2>, sweep::<V, $rows, 3>, sweep::<V, $rows, 4>]),*]
             };
         }
-        Self { lanes: V::LANES, panel: V::LANES * V::TILE_VECTORS, kernels: table!(1, 2, 3, 4, 5, 6) }
+        let TileWidth { lanes, panel } = TileWidth::of::<V>();
+        Self { lanes, panel, kernels: table!(1, 2, 3, 4, 5, 6) }
     }
 
     /// Rounds a number of columns up to whole vectors.

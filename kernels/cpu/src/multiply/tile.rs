@@ -5,7 +5,7 @@
 use std::ops::Range;
 
 use super::{Before, Fetch, Finish, Left, Order, Product, Sweep, TILE_ROWS, UNROLL, is_wide};
-use crate::memory::CACHE_LINE;
+use crate::scratch::CACHE_LINE;
 use crate::simd::{Lanes, inlined, opaque, prefetch};
 use crate::view::View;
 

@@ -5,7 +5,7 @@ use super::kernel::Call;
 use super::{Action, Function, Instruction, MAX_TILE, Node, Routine, SLOT_BYTES, TILE, Value};
 use crate::Error;
 use crate::access::{Tile, chunks};
-use crate::memory::Scratch;
+use crate::scratch::Scratch;
 use crate::step::Run;
 use crate::view::View;
 

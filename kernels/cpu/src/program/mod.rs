@@ -25,7 +25,7 @@ pub(crate) use self::lower::{Ending, lower};
 pub(crate) use self::unroll::unroll;
 use crate::Error;
 use crate::access::{Access, Map, Space};
-use crate::memory::Layout;
+use crate::scratch::Layout;
 use crate::view::{Copier, View};
 
 /// The most elements in a tile.

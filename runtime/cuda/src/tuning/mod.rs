@@ -16,6 +16,7 @@ mod tuned;
 use indexmap::IndexMap;
 
 use einfuse_plan::{Plan, Sizes};
+use einfuse_runtime::Progress;
 
 use records::Bucket;
 pub(crate) use records::Records;
@@ -25,17 +26,6 @@ pub(crate) use tuned::Tuned;
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::generated::spans;
-
-/// What [`Engine::tune`] tells its caller as it goes. Each `step` is the first in the plan of those that are alike.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Progress {
-    /// It starts on a step, with `done` of `total` behind it.
-    Trying { step: usize, kind: &'static str, done: usize, total: usize },
-    /// A candidate failed, or gave a wrong result.
-    Dropped { step: usize, candidate: String, cause: String },
-    /// Nothing could be compared, so the step stays untuned.
-    Skipped { step: usize, cause: String },
-}
 
 impl Engine {
     /// Tunes each distinct step that has no choice yet for the bucket of these sizes, and says how many got one.

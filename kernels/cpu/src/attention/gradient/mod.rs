@@ -8,14 +8,14 @@ mod pass;
 mod tile;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use einfuse_plan::{
     Affine, AttentionGrad, Buffer, DType, Dim, Func, Grads, Kernel, Op, Operand, Place, Plan, Program,
-    Scalar, Sizes, Step, Store,
+    Scalar, Step, Store,
 };
 
 use self::kernels::GradientKernels;
+pub(crate) use self::pass::split;
 use super::LoadedAttention;
 use super::softmax::{Float, RowKernels};
 use crate::Error;
@@ -24,11 +24,11 @@ use crate::multiply::Multiplier;
 use crate::program::{Code, Ending, lower};
 use crate::simd::portable::Portable;
 use crate::simd::{Isa, dispatch};
-use crate::step::{Bound, Loaded, Needs, Run};
+use crate::step::{Bound, Loaded, Method, Needs, Run};
 use crate::view::{Copier, copier};
 
-/// One of the plan's two steps.
-struct Launch<T> {
+/// One of the plan's two steps: the one for the queries, or the one for the keys and values.
+struct GradientHalf<T> {
     kernel: AttentionGrad,
     extents: Vec<Dim>,
     forward: Arc<LoadedAttention<T>>,
@@ -46,30 +46,30 @@ struct Launch<T> {
 }
 
 struct LoadedGradient<T> {
-    own: Arc<Launch<T>>,
+    own: Arc<GradientHalf<T>>,
     /// The step before, if it has left its work to this one.
-    queries: Option<Arc<Launch<T>>>,
+    queries: Option<Arc<GradientHalf<T>>>,
 }
 
-/// Loads the plan's step number `position`, whose kernel is given.
-pub(crate) fn load(plan: &Plan, position: usize, kernel: &AttentionGrad, isa: Isa) -> Box<dyn Loaded> {
-    if deferred(plan, position).is_some() {
-        return Box::new(Deferred);
-    }
-    let (own, buffers) = ((&plan.steps[position], kernel), &plan.buffers[..]);
-    let before = position.checked_sub(1).and_then(|before| deferred(plan, before));
-    if kernel.forward.math.accumulator() == DType::F64 {
+/// Loads a step, and the deferred one before it if there is one.
+pub(crate) fn load(
+    own: GradientStep,
+    before: Option<GradientStep>,
+    buffers: &[Buffer],
+    isa: Isa,
+) -> Box<dyn Loaded> {
+    if own.1.forward.math.accumulator() == DType::F64 {
         Box::new(LoadedGradient::new(own, before, |step, kernel| {
             let (multiplier, rows) = (Multiplier::new::<Portable<f64>>(), RowKernels::of_doubles());
             let forward = LoadedAttention::new(&kernel.forward, buffers, isa, multiplier, rows);
-            Launch::new(step, kernel, buffers, forward, GradientKernels::of_doubles())
+            GradientHalf::new(step, kernel, buffers, forward, GradientKernels::of_doubles())
         }))
     } else {
         Box::new(LoadedGradient::new(own, before, |step, kernel| {
             let (multiplier, rows, kernels) = dispatch!(isa, V =>
                 (Multiplier::new::<V>(), RowKernels::new::<V>(), GradientKernels::new::<V>()));
             let forward = LoadedAttention::new(&kernel.forward, buffers, isa, multiplier, rows);
-            Launch::new(step, kernel, buffers, forward, kernels)
+            GradientHalf::new(step, kernel, buffers, forward, kernels)
         }))
     }
 }
@@ -79,7 +79,7 @@ type GradientStep<'a> = (&'a Step, &'a AttentionGrad);
 /// The step at `position`, if it gives only the gradient of queries, and the next gives that of their keys.
 ///
 /// The work goes to the later step, because only then does the arena hold the buffers of both.
-fn deferred(plan: &Plan, position: usize) -> Option<GradientStep<'_>> {
+pub(crate) fn deferred(plan: &Plan, position: usize) -> Option<GradientStep<'_>> {
     let [first, second, later @ ..] = &plan.steps[position..] else { return None };
     let (Kernel::AttentionGrad(queries), Kernel::AttentionGrad(keys)) = (&first.kernel, &second.kernel)
     else {
@@ -93,28 +93,31 @@ fn deferred(plan: &Plan, position: usize) -> Option<GradientStep<'_>> {
     (operands.is_empty() && first.reads() == second.reads() && outlives).then_some((first, queries))
 }
 
-/// Divides the time of each pair of steps that ran as one between the two, by their operations.
-pub(crate) fn share_times(plan: &Plan, sizes: &Sizes, times: &mut [Duration]) {
-    for first in (0..times.len()).filter(|&position| deferred(plan, position).is_some()) {
-        let [own, other] = [first, first + 1].map(|position| plan.steps[position].flops(sizes).max(1) as f64);
-        let both = times[first] + times[first + 1];
-        times[first] = both.mul_f64(own / (own + other));
-        times[first + 1] = both.saturating_sub(times[first]);
-    }
+/// Whether a deferred step meets the same queries as the next, and the same columns of the keys, in the same order.
+/// Grouped heads may be a batch axis in one and a query axis in the other.
+pub(crate) fn can_share_pass(own: &AttentionGrad, space: Space, (step, deferred): GradientStep) -> bool {
+    let order = |AttentionGrad { forward, row_max, .. }: &AttentionGrad, space: Space| {
+        let rows = [&forward.batch[..], &forward.queries].concat();
+        let along =
+            |role: &[usize], index: &Affine| (space.count(role), space.with(&[], role, &[]).map(index));
+        [along(&rows, &row_max.index), along(&forward.depth, &forward.k.index)]
+    };
+    let extents: Vec<_> = step.extents.iter().map(|extent| space.eval(extent) as usize).collect();
+    order(own, space) == order(deferred, Space { extents: &extents, ..space })
 }
 
 impl<T> LoadedGradient<T> {
     fn new(
         own: GradientStep,
         before: Option<GradientStep>,
-        launch: impl Fn(&Step, &AttentionGrad) -> Launch<T>,
+        half: impl Fn(&Step, &AttentionGrad) -> GradientHalf<T>,
     ) -> Self {
-        let launch = |(step, kernel)| Arc::new(launch(step, kernel));
-        Self { own: launch(own), queries: before.map(launch) }
+        let half = |(step, kernel)| Arc::new(half(step, kernel));
+        Self { own: half(own), queries: before.map(half) }
     }
 }
 
-impl<T: Float> Launch<T> {
+impl<T: Float> GradientHalf<T> {
     fn new(
         step: &Step,
         kernel: &AttentionGrad,
@@ -149,19 +152,6 @@ impl<T: Float> Launch<T> {
             operands: operands.iter().map(|(slope, to)| [yielding(slope), storing(to, None)]).collect(),
         }
     }
-
-    /// Whether the other launch meets the same queries, and the same columns of the keys, in the same order.
-    /// Grouped heads may be a batch axis in one and a query axis in the other.
-    fn is_in_step(&self, space: Space, other: &Self, other_space: Space) -> bool {
-        let order = |launch: &Self, space: Space| {
-            let AttentionGrad { forward, row_max, .. } = &launch.kernel;
-            let rows = [&forward.batch[..], &forward.queries].concat();
-            let along =
-                |role: &[usize], index: &Affine| (space.count(role), space.with(&[], role, &[]).map(index));
-            [along(&rows, &row_max.index), along(&forward.depth, &forward.k.index)]
-        };
-        order(self, space) == order(other, other_space)
-    }
 }
 
 fn store_program(to: &Operand, dtype: DType, factor: Option<f64>) -> Program {
@@ -176,15 +166,21 @@ fn store_program(to: &Operand, dtype: DType, factor: Option<f64>) -> Program {
 }
 
 impl<T: Float> Loaded for LoadedGradient<T> {
-    fn bind(&self, space: Space, threads: usize, needs: &mut Needs) -> Result<Box<dyn Bound>, Error> {
+    fn bind(
+        &self,
+        method: Method,
+        space: Space,
+        threads: usize,
+        needs: &mut Needs,
+    ) -> Result<Box<dyn Bound>, Error> {
         let own = (&self.own, space);
         let Some(queries) = &self.queries else { return pass::bind(own, own, threads, needs) };
         let extents: Vec<_> = queries.extents.iter().map(|extent| space.eval(extent) as usize).collect();
         let before = (queries, Space { extents: &extents, ..space });
-        if self.own.is_in_step(space, queries, before.1) {
+        if method == Method::MergedGradients {
             return pass::bind(own, before, threads, needs);
         }
-        let passes = [before, own].map(|launch| pass::bind(launch, launch, threads, needs));
+        let passes = [before, own].map(|half| pass::bind(half, half, threads, needs));
         Ok(Box::new(Sequence(passes.into_iter().collect::<Result<_, _>>()?)))
     }
 }
@@ -193,10 +189,10 @@ impl<T: Float> Loaded for LoadedGradient<T> {
 struct Sequence(Vec<Box<dyn Bound>>);
 
 /// A step whose work another does.
-struct Deferred;
+pub(crate) struct Deferred;
 
 impl Loaded for Deferred {
-    fn bind(&self, _: Space, _: usize, _: &mut Needs) -> Result<Box<dyn Bound>, Error> {
+    fn bind(&self, _: Method, _: Space, _: usize, _: &mut Needs) -> Result<Box<dyn Bound>, Error> {
         Ok(Box::new(Sequence(Vec::new())))
     }
 }

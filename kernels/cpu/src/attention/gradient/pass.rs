@@ -8,17 +8,19 @@ use std::ops::Range;
 use std::slice;
 use std::sync::Arc;
 
-use super::Launch;
+use einfuse_plan::{AttentionGrad, Grads};
+
+use super::GradientHalf;
 use super::kernels::Statistics;
 use crate::Error;
 use crate::access::{Access, Space, Tile, chunks, share};
 use crate::attention::softmax::{Float, within};
-use crate::attention::{Common, hull};
-use crate::memory::Scratch;
+use crate::attention::{Common, hull, worthwhile_tasks};
 use crate::multiply::MAX_PANEL;
 use crate::program::fold::Direction;
 use crate::program::{Code, Routine};
 use crate::reader::Reader;
+use crate::scratch::Scratch;
 use crate::step::{Bound, Needs, Run};
 use crate::view::View;
 
@@ -33,7 +35,7 @@ const FEW_PARTS: usize = 8;
 
 pub(super) struct Pass<T> {
     pub common: Common<T>,
-    pub launch: Arc<Launch<T>>,
+    pub half: Arc<GradientHalf<T>>,
     q: Reader,
     k: Reader,
     v: Reader,
@@ -89,18 +91,18 @@ pub(super) struct KeyBlock {
     pub v_grad: View,
 }
 
-type BoundLaunch<'a, T> = (&'a Arc<Launch<T>>, Space<'a>);
+type HalfInSpace<'a, T> = (&'a Arc<GradientHalf<T>>, Space<'a>);
 
-/// A pass that gives what `launch` is asked for, and the gradient of the queries as `queries` is asked for it.
+/// A pass that gives what `half` is asked for, and the gradient of the queries as `queries` is asked for it.
 pub(super) fn bind<T: Float>(
-    (launch, space): BoundLaunch<T>,
-    queries: BoundLaunch<T>,
+    (half, space): HalfInSpace<T>,
+    queries: HalfInSpace<T>,
     threads: usize,
     needs: &mut Needs,
 ) -> Result<Box<dyn Bound>, Error> {
-    let (kernel, forward, layout) = (&launch.kernel, &launch.kernel.forward, &mut needs.scratch);
-    let common = Common::new(&launch.forward, space, layout)?;
-    let Common { ref loaded, batches, keys, depth, width, .. } = common;
+    let (kernel, forward, layout) = (&half.kernel, &half.kernel.forward, &mut needs.scratch);
+    let common = Common::new(&half.forward, space, layout)?;
+    let Common { ref loaded, batches, depth, width, .. } = common;
     let (panel, pitches) = (PANEL, [depth, width].map(|count| loaded.multiplier.padded(count)));
     let seen_from = |rows, columns| space.with(&forward.batch, rows, columns);
 
@@ -118,7 +120,7 @@ pub(super) fn bind<T: Float>(
 
     let scores = seen_from(&forward.keys, &forward.queries);
     let mut operands = Vec::new();
-    for [slope, store] in &launch.operands {
+    for [slope, store] in &half.operands {
         operands.push([
             slope.bind(scores, Direction::Along, layout)?,
             store.bind(scores, Direction::Along, layout)?,
@@ -128,20 +130,16 @@ pub(super) fn bind<T: Float>(
         code.as_ref().map(|code| code.bind(space, Direction::Along, layout)).transpose()
     };
     let (score, slope, dropout) =
-        (routine(&loaded.score, scores)?, routine(&launch.slope, scores)?, routine(&launch.dropout, scores)?);
+        (routine(&loaded.score, scores)?, routine(&half.slope, scores)?, routine(&half.dropout, scores)?);
     let theirs = &queries.0.kernel.forward;
     let rows = [&theirs.batch[..], &theirs.queries].concat();
     let store_q = routine(&queries.0.q, queries.1.with(&[], &rows, &theirs.depth))?;
-    let store_k = routine(&launch.k, seen_from(&forward.keys, &forward.depth))?;
-    let store_v = routine(&launch.v, seen_from(&forward.keys, &forward.width))?;
+    let store_k = routine(&half.k, seen_from(&forward.keys, &forward.depth))?;
+    let store_v = routine(&half.v, seen_from(&forward.keys, &forward.width))?;
 
-    let has_sums = store_k.is_some() || store_v.is_some();
-    let sums = if has_sums { keys * (pitches[0] + pitches[1]) } else { 0 };
-    let worthwhile = common.worthwhile_tasks();
-    let parts =
-        parts(batches, threads, sums * size_of::<T>()).min(common.queries.div_ceil(panel)).min(worthwhile);
+    let [sums, parts, tasks] = split(kernel, space, loaded.multiplier.lanes, threads);
     Ok(Box::new(Pass {
-        launch: Arc::clone(launch),
+        half: Arc::clone(half),
         q,
         k,
         v,
@@ -156,7 +154,7 @@ pub(super) fn bind<T: Float>(
         store_v,
         pitches,
         parts,
-        tasks: (batches * parts).min(worthwhile),
+        tasks,
         panels: layout.reserve::<T>(GROUP * panel * panel_rows(pitches)),
         keys: layout.reserve::<T>(KEY_BLOCK * depth),
         values: layout.reserve::<T>(KEY_BLOCK * width),
@@ -172,6 +170,19 @@ pub(super) fn bind<T: Float>(
 /// The elements that a [`Panel`] keeps for each query.
 fn panel_rows([depth, width]: [usize; 2]) -> usize {
     3 * depth + 2 * width
+}
+
+/// The elements in a part's sums, the parts of each batch, and the tasks.
+pub(crate) fn split(kernel: &AttentionGrad, space: Space, lanes: usize, threads: usize) -> [usize; 3] {
+    let forward = &kernel.forward;
+    let [depth, width] =
+        [&forward.depth, &forward.width].map(|role| space.count(role).next_multiple_of(lanes));
+    let has_sums = matches!(kernel.grads, Grads::Keys { .. });
+    let sums = if has_sums { space.count(&forward.keys) * (depth + width) } else { 0 };
+    let (batches, worthwhile) = (space.count(&forward.batch), worthwhile_tasks(forward, space));
+    let most = space.count(&forward.queries).div_ceil(PANEL).min(worthwhile);
+    let parts = parts(batches, threads, sums * forward.math.accumulator().size()).min(most);
+    [sums, parts, (batches * parts).min(worthwhile)]
 }
 
 /// The fewest parts of each batch that give every thread the same work, or a lot of it.
@@ -240,7 +251,7 @@ impl<T: Float> Pass<T> {
                 if pitch > queries.len() {
                     transposed.start.cast::<T>().write_bytes(0, columns * pitch);
                 }
-                (self.launch.copy)(transposed, rows.transposed(), columns, queries.len());
+                (self.half.copy)(transposed, rows.transposed(), columns, queries.len());
                 (rows, transposed)
             };
             let (q, q_columns) = both_ways(&self.q, depth, self.pitches[0]);
@@ -282,7 +293,7 @@ impl<T: Float> Pass<T> {
             }
             values
         });
-        let is_cleared = maxima.map(|max| self.launch.kernel.forward.cleared.includes(max.into()));
+        let is_cleared = maxima.map(|max| self.half.kernel.forward.cleared.includes(max.into()));
         maxima.iter_mut().filter(|max| !(**max).into().is_finite()).for_each(|max| *max = T::of(f64::NAN));
         Statistics { maxima, log_sums, dots, is_cleared }
     }
@@ -330,7 +341,7 @@ impl<T: Float> Pass<T> {
             let Some(store) = &self.store_q else { return Ok(()) };
             for panel in panels {
                 // The queries themselves are no longer needed.
-                (self.launch.copy)(panel.q, panel.q_grad_columns.transposed(), panel.queries.len(), *depth);
+                (self.half.copy)(panel.q, panel.q_grad_columns.transposed(), panel.queries.len(), *depth);
                 let rows = batch * queries + panel.queries.start..batch * queries + panel.queries.end;
                 store.run_on::<T>(run, scratch, Tile::new(0, rows, 0..*depth), panel.q)?;
             }

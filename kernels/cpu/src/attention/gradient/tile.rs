@@ -14,9 +14,9 @@ use crate::Error;
 use crate::access::{Tile, chunks};
 use crate::attention::Common;
 use crate::attention::softmax::{Float, within};
-use crate::memory::Scratch;
 use crate::multiply::{Ahead, Before, Finish, Left, MAX_PANEL, Product};
 use crate::program::Routine;
+use crate::scratch::Scratch;
 use crate::step::Run;
 use crate::view::View;
 
@@ -51,7 +51,7 @@ impl<T: Float> Pass<T> {
             self.multiply(view(grads), false, block.v, panel.output_grad_columns, [keys, width, queries]);
             let (dropout, bands) = (self.dropout.as_ref().map(|_| spare), self.bands(tile, panel));
             let tiles = Tiles { keys, queries: panel.pitch, scores, grads, dropout, bands: bands.as_ref() };
-            (self.launch.kernels.softmax)(tiles, &panel.statistics);
+            (self.half.kernels.softmax)(tiles, &panel.statistics);
             if self.store_v.is_some() {
                 self.multiply(block.v_grad, true, view(scores), panel.output_grad, [keys, queries, width]);
             }
@@ -59,7 +59,7 @@ impl<T: Float> Pass<T> {
             let chained = |slope: &Routine| {
                 spare.copy_from_nonoverlapping(products, len);
                 slope.run_on::<T>(run, scratch, tile, view(spare))?;
-                (self.launch.kernels.chain)(
+                (self.half.kernels.chain)(
                     slice::from_raw_parts_mut(spare, len),
                     slice::from_raw_parts(grads, len),
                 );

@@ -15,18 +15,17 @@ use einfuse_plan::{Affine, Axis, Buffer, DType, Form, Matmul, Operand, Step};
 
 use self::spread::{Check, Demand, SURVEY_ROWS, pixels_are_alike, survey_filters};
 use self::transforms::{PLANES, Planes, Transforms, transform_filters};
-use super::packed::{Arrangement, Mix, Packed};
-use super::{MAX_RUN, point_at_runs};
+use super::packed::{Arrangement, Loader, Mix, Packed};
+use super::{MAX_RUN, gemm, point_at_runs};
 use crate::Error;
 use crate::access::{Access, Space, Tile, chunks, share};
-use crate::memory::Scratch;
 use crate::multiply::{Ahead, Before, Finish, Left, Multiplier, Product};
 use crate::program::fold::Direction;
 use crate::program::{Code, Ending, Routine, lower};
+use crate::scratch::Scratch;
 use crate::simd::{MAX_LANES, dispatch};
-use crate::step::{Bound, Loaded, Needs, Run};
+use crate::step::{Bound, Loaded, Method, Needs, Run, WinogradAxes};
 use crate::view::View;
-use crate::weights::Loader;
 
 /// With fewer channels in or out, the transforms cost what the products save.
 const FEWEST_CHANNELS: i64 = 16;
@@ -36,19 +35,10 @@ const SHORTEST_SIDE: i64 = 6;
 const BLOCK: usize = 60;
 const TASK_COLUMNS: usize = 32;
 
-/// The parts that a convolution's axes play.
-struct Roles {
-    images: Vec<Axis>,
-    /// Down and across.
-    pixels: [Axis; 2],
-    taps: [Axis; 2],
-    channel: [Axis; 1],
-}
-
-impl Roles {
+impl WinogradAxes {
     /// `None` unless the product is a convolution that gains from this method.
-    fn find(step: &Step, kernel: &Matmul, buffers: &[Buffer]) -> Option<Self> {
-        let (Form::Conv(conv), [images @ .., y, x]) = (&kernel.form, &kernel.rows[..]) else { return None };
+    pub(crate) fn find(step: &Step, kernel: &Matmul, buffers: &[Buffer]) -> Option<Self> {
+        let (Form::Conv(conv), [.., y, x]) = (&kernel.form, &kernel.rows[..]) else { return None };
         let tap = |output| conv.windows.iter().find(|window| window.output == Some(output))?.tap;
         let (a, pixels, taps) = (&kernel.a, [*y, *x], [tap(*y)?, tap(*x)?]);
         let others: Vec<Axis> = kernel.depth.iter().copied().filter(|axis| !taps.contains(axis)).collect();
@@ -65,17 +55,27 @@ impl Roles {
             && buffers[a.buffer].dtype == DType::F32
             && (FEWEST_CHANNELS..=MAX_RUN as i64).contains(&step.extents[channel].as_const()?)
             && step.extent(&kernel.columns).as_const()? >= FEWEST_CHANNELS;
-        (fits && contiguous && pixels.into_iter().zip(taps).all(slides)).then(|| Self {
-            images: images.into(),
+        (fits && contiguous && pixels.into_iter().zip(taps).all(slides)).then_some(Self {
             pixels,
             taps,
             channel: [channel],
         })
     }
+
+    /// The 2 × 2 squares of outputs, in all the images.
+    fn squares(self, rows: &[Axis], space: Space) -> usize {
+        let [height, width] = self.pixels.map(|axis| space.extents[axis]);
+        space.count(rows) / (height * width) * height.div_ceil(2) * width.div_ceil(2)
+    }
+
+    pub(crate) fn tasks(self, kernel: &Matmul, space: Space, panel: usize) -> usize {
+        let across = space.count(&kernel.columns).div_ceil(TASK_COLUMNS.max(panel));
+        self.squares(&kernel.rows, space).div_ceil(BLOCK) * across
+    }
 }
 
-pub(super) struct Winograd {
-    roles: Roles,
+struct Winograd {
+    roles: WinogradAxes,
     rows: Vec<Axis>,
     columns: Vec<Axis>,
     /// The padded image: `a` at the first tap, with the pixels going two further each way.
@@ -88,56 +88,65 @@ pub(super) struct Winograd {
     check: Check,
 }
 
-impl Winograd {
-    pub fn new(step: &Step, kernel: &Matmul, loader: &mut Loader) -> Result<Option<Arc<Self>>, Error> {
-        let Some(roles) = Roles::find(step, kernel, loader.buffers) else { return Ok(None) };
-        let (multiplier, transforms, check) = dispatch!(loader.isa, V => {
-            (Multiplier::new::<V>(), Transforms::new::<V>(), pixels_are_alike::<V> as Check)
-        });
-        let arrangement = Arrangement {
-            roles: [&roles.taps, &roles.channel, &kernel.columns],
-            mix: Some(Mix {
-                batches: PLANES,
-                transform: transform_filters,
-                survey: survey_filters,
-                survey_rows: SURVEY_ROWS,
-            }),
-        };
-        let Some(filters) = Packed::arranged(step, kernel, arrangement, &multiplier, loader)? else {
-            return Ok(None);
-        };
-        // SAFETY: they were mixed as `f32`.
-        let Some(demand) = Demand::of(unsafe { filters.surveys() }) else { return Ok(None) };
-        let first_tap =
-            |affine: &Affine| affine.renumber(|axis| (!roles.taps.contains(&axis)).then_some(axis));
-        let Operand { buffer, index, bounds } = &kernel.a;
-        let bounds = bounds.iter().map(|bound| bound.map(first_tap)).collect();
-        Ok(Some(Arc::new(Self {
-            image: Operand { buffer: *buffer, index: first_tap(index), bounds },
-            roles,
-            rows: kernel.rows.clone(),
-            columns: kernel.columns.clone(),
-            filters,
-            epilogue: lower(&kernel.epilogue, loader.buffers, loader.isa, Ending::Stores),
-            multiplier,
-            transforms,
-            demand,
-            check,
-        })))
-    }
+/// `None` if the filters' values rule the method out.
+pub(crate) fn load(
+    step: &Step,
+    kernel: &Matmul,
+    roles: WinogradAxes,
+    loader: &mut Loader,
+) -> Result<Option<Box<dyn Loaded>>, Error> {
+    let (multiplier, transforms, check) = dispatch!(loader.isa, V => {
+        (Multiplier::new::<V>(), Transforms::new::<V>(), pixels_are_alike::<V> as Check)
+    });
+    let arrangement = Arrangement {
+        roles: [&roles.taps, &roles.channel, &kernel.columns],
+        mix: Some(Mix {
+            batches: PLANES,
+            transform: transform_filters,
+            survey: survey_filters,
+            survey_rows: SURVEY_ROWS,
+        }),
+    };
+    let filters = Packed::arranged(step, kernel, arrangement, &multiplier, loader)?;
+    // SAFETY: they were mixed as `f32`.
+    let Some(demand) = Demand::of(unsafe { filters.surveys() }) else { return Ok(None) };
+    let first_tap = |affine: &Affine| affine.renumber(|axis| (!roles.taps.contains(&axis)).then_some(axis));
+    let Operand { buffer, index, bounds } = &kernel.a;
+    let bounds = bounds.iter().map(|bound| bound.map(first_tap)).collect();
+    let winograd = Winograd {
+        image: Operand { buffer: *buffer, index: first_tap(index), bounds },
+        roles,
+        rows: kernel.rows.clone(),
+        columns: kernel.columns.clone(),
+        filters,
+        epilogue: lower(&kernel.epilogue, loader.buffers, loader.isa, Ending::Stores),
+        multiplier,
+        transforms,
+        demand,
+        check,
+    };
+    // The method seldom falls back, so the direct product then reads the filters as they are stored.
+    Ok(Some(Box::new(Guarded(Arc::new(winograd), gemm::load(step, kernel, false, loader)?))))
 }
 
 /// The method, and the direct product that it falls back on.
-pub(super) struct Guarded(pub Arc<Winograd>, pub Box<dyn Loaded>);
+struct Guarded(Arc<Winograd>, Box<dyn Loaded>);
 
 impl Loaded for Guarded {
-    fn bind(&self, space: Space, threads: usize, needs: &mut Needs) -> Result<Box<dyn Bound>, Error> {
-        let (Self(loaded, direct), Roles { images, pixels, channel, .. }) = (self, &self.0.roles);
-        let direct = direct.bind(space, threads, needs)?;
+    fn bind(
+        &self,
+        _: Method,
+        space: Space,
+        threads: usize,
+        needs: &mut Needs,
+    ) -> Result<Box<dyn Bound>, Error> {
+        let (Self(loaded, direct), WinogradAxes { pixels, channel, .. }) = (self, &self.0.roles);
+        let images = &loaded.rows[..loaded.rows.len() - pixels.len()];
+        let direct = direct.bind(Method::Gemm { packs: false }, space, threads, needs)?;
         let [height, width] = pixels.map(|axis| space.extents[axis]);
         let mut extents = space.extents.to_vec();
         pixels.iter().for_each(|&axis| extents[axis] += 2);
-        let squares = space.count(images) * height.div_ceil(2) * width.div_ceil(2);
+        let squares = loaded.roles.squares(&loaded.rows, space);
         let blocks = squares.div_ceil(BLOCK);
         let (block, task_columns) = (squares.div_ceil(blocks), TASK_COLUMNS.max(loaded.multiplier.panel));
         let (channels, layout) = (space.count(channel), &mut needs.scratch);
@@ -322,7 +331,7 @@ impl Bound for BoundWinograd {
     unsafe fn run(&self, run: &Run) -> Result<(), Error> {
         let (task_columns, trusted) = (self.products.pitch, AtomicBool::new(true));
         let across = self.columns.div_ceil(task_columns);
-        for thread in 0..run.pool.threads() {
+        for thread in 0..run.threads.count() {
             // SAFETY: binding reserved it, and no task has started.
             unsafe { run.scratch_of(thread).at::<Option<usize>>(self.at_hand).write(None) };
         }

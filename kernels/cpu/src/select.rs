@@ -1,0 +1,225 @@
+//! The choice of a kernel for each step. It is pure, and reads no weights.
+//!
+//! It has two stages, because a plan is loaded once and then serves many sizes. [`Choice::of`] settles what loading
+//! must know, and `Choice::at` picks among the kernels that can then run.
+
+use einfuse_plan::{DType, Hardware, Kernel, LaunchSummary, Matmul, Plan, Sizes, Step, Target, Work};
+
+use crate::access::{Space, extents};
+use crate::attention::{gradient, panels, rows};
+use crate::matmul::packed::packable;
+use crate::matmul::{as_loop, depthwise, gemm, streamed};
+use crate::multiply::TileWidth;
+use crate::simd::portable::Portable;
+use crate::simd::{Isa, dispatch};
+use crate::step::{Method, WinogradAxes};
+use crate::{loops, scan};
+
+/// What choices depend on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Processor {
+    hardware: Hardware,
+    /// For `f32`.
+    tile: TileWidth,
+}
+
+impl Processor {
+    /// Eight cores with AVX-512, whatever this machine has.
+    pub fn typical() -> Self {
+        Self { hardware: Hardware::typical(Target::Cpu), tile: TileWidth::AVX512 }
+    }
+
+    pub fn new(isa: Isa, threads: usize) -> Self {
+        let mut hardware = Hardware::typical(Target::Cpu);
+        hardware.processors = threads as i64;
+        Self { hardware, tile: dispatch!(isa, V => TileWidth::of::<V>()) }
+    }
+
+    pub(crate) fn threads(&self) -> usize {
+        self.hardware.processors as usize
+    }
+
+    fn tile_for(&self, step: &Step) -> TileWidth {
+        let is_single = step.math().is_none_or(|math| math.accumulator() == DType::F32);
+        if is_single { self.tile } else { TileWidth::of::<Portable<f64>>() }
+    }
+}
+
+/// A kernel, and why it was chosen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Choice {
+    pub method: Method,
+    pub reason: &'static str,
+}
+
+/// A step's kernel at given sizes.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Launch {
+    pub name: &'static str,
+    pub choice: Choice,
+    /// What runs instead if the values of the weights or of the data rule the choice out.
+    pub fallback: Option<Choice>,
+    /// The pieces of work that the threads share. `None` if the sizes are too large to count.
+    pub tasks: Option<usize>,
+    pub floor_us: f64,
+}
+
+/// The launch of each step. A deferred step has none.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Schedule(pub Vec<Option<Launch>>);
+
+/// Chooses the kernel of every step.
+pub fn select(plan: &Plan, processor: &Processor, sizes: &Sizes) -> Schedule {
+    Schedule::new(plan, (0..plan.steps.len()).map(|position| Choice::of(plan, position)), processor, sizes)
+}
+
+impl Choice {
+    /// What takes over from Winograd's method.
+    pub(crate) const DIRECT: Self = Self {
+        method: Method::Gemm { packs: true },
+        reason: "values that differ widely in size would lose accuracy in Winograd's method",
+    };
+
+    /// The part of the choice that holds at all sizes.
+    pub fn of(plan: &Plan, position: usize) -> Self {
+        let step = &plan.steps[position];
+        let (method, reason) = match &step.kernel {
+            Kernel::Loop(_) => (Method::Loop, "each operation is one vectorised call on a tile"),
+            Kernel::Scan(_) => (Method::Scan, "each row is folded from its start"),
+            Kernel::Matmul(kernel) => product(plan, step, kernel),
+            Kernel::Attention(_) => {
+                (Method::RowAttention, "few queries, or f64: the lanes lie along the keys")
+            }
+            Kernel::AttentionGrad(_) if gradient::deferred(plan, position).is_some() => {
+                (Method::Deferred, "the next step finds all the gradients")
+            }
+            Kernel::AttentionGrad(_) if position > 0 && gradient::deferred(plan, position - 1).is_some() => {
+                (Method::GradientsInTurn, "a pass for dQ and then one for dK and dV, whose axes differ")
+            }
+            Kernel::AttentionGrad(_) => (Method::Gradient, "one pass that recomputes the probabilities"),
+        };
+        Self { method, reason }
+    }
+
+    /// The choice at the sizes of `space`.
+    pub(crate) fn at(self, plan: &Plan, position: usize, space: Space, processor: &Processor) -> Self {
+        let step = &plan.steps[position];
+        let tile = processor.tile_for(step);
+        let (method, reason) = match (self.method, &step.kernel) {
+            (Method::Gemm { packs: true }, Kernel::Matmul(kernel))
+                if streamed::suits(kernel, space, tile) =>
+            {
+                (
+                    Method::Streamed,
+                    "a few rows wait on memory, so the packed weight is read in several streams",
+                )
+            }
+            (Method::RowAttention, Kernel::Attention(kernel))
+                if kernel.math.accumulator() == DType::F32
+                    && 2 * space.count(&kernel.queries) > tile.lanes =>
+            {
+                (Method::PanelAttention, "many queries: the lanes lie along them")
+            }
+            (Method::GradientsInTurn, Kernel::AttentionGrad(kernel))
+                if gradient::deferred(plan, position - 1)
+                    .is_some_and(|before| gradient::can_share_pass(kernel, space, before)) =>
+            {
+                (Method::MergedGradients, "one pass for dQ, dK and dV takes five products instead of seven")
+            }
+            _ => return self,
+        };
+        Self { method, reason }
+    }
+}
+
+fn product(plan: &Plan, step: &Step, kernel: &Matmul) -> (Method, &'static str) {
+    // With no columns there is nothing to reuse, and a register tile would fill one lane.
+    if kernel.columns.is_empty() {
+        return match depthwise::channel(step, kernel, &plan.buffers) {
+            Some(channel) => {
+                (Method::Depthwise(channel), "each of the contiguous channels has its own filter")
+            }
+            None => (Method::DotProducts, "it has no columns to fill a register tile, so it runs as a loop"),
+        };
+    }
+    if packable(step, kernel, &plan.buffers).is_none() {
+        return (Method::Gemm { packs: false }, "register tiles, on operands that are read at each run");
+    }
+    match WinogradAxes::find(step, kernel, &plan.buffers).filter(|_| kernel.math.accumulator() == DType::F32)
+    {
+        Some(axes) => {
+            (Method::Winograd(axes), "3 x 3 filters at a stride of 1 take 4 multiplications in place of 9")
+        }
+        None => (Method::Gemm { packs: true }, "register tiles, on a weight that is packed once"),
+    }
+}
+
+impl Schedule {
+    /// The schedule that follows from each step's choice for all sizes, in which loading may have put a fallback.
+    pub fn new(
+        plan: &Plan,
+        choices: impl Iterator<Item = Choice>,
+        processor: &Processor,
+        sizes: &Sizes,
+    ) -> Self {
+        let launch = |(position, mut choice): (usize, Choice)| {
+            let (step, size) = (&plan.steps[position], &|name| sizes.get(name).unwrap_or(1));
+            let tasks = extents(step, size).ok().map(|extents| {
+                let space = Space { buffers: &plan.buffers, size, extents: &extents, roles: [&[]; 3] };
+                choice = choice.at(plan, position, space, processor);
+                tasks(choice.method, step, space, processor)
+            });
+            let (mut work, mut fallback) = (Work::of(plan, step, sizes), None);
+            if let Method::Winograd(_) = choice.method {
+                (work.flops, fallback) = (work.flops / 9 * 4, Some(Choice::DIRECT));
+            }
+            let floor_us = processor.hardware.floor_us(work, tasks.map(|tasks| tasks as i64));
+            Some(Launch { name: name(choice.method, step)?, choice, fallback, tasks, floor_us })
+        };
+        Self(choices.enumerate().map(launch).collect())
+    }
+
+    pub fn summary(&self) -> Vec<Vec<LaunchSummary>> {
+        let summary = |&Launch { name, choice, fallback, tasks, floor_us }: &Launch| {
+            let fallback = fallback.map(|fallback| format!("; falls back on gemm where {}", fallback.reason));
+            let reason = choice.reason.to_owned() + &fallback.unwrap_or_default();
+            LaunchSummary { name, reason, floor_us, blocks: tasks.map(|tasks| tasks as i64) }
+        };
+        self.0.iter().map(|launch| launch.iter().map(summary).collect()).collect()
+    }
+}
+
+fn name(method: Method, step: &Step) -> Option<&'static str> {
+    Some(match method {
+        Method::Loop | Method::Scan => step.kind(),
+        Method::DotProducts => "dot_products",
+        Method::Depthwise(_) => "depthwise",
+        Method::Gemm { .. } => "gemm",
+        Method::Streamed => "streamed_gemm",
+        Method::Winograd(_) => "winograd",
+        Method::PanelAttention | Method::RowAttention => "flash_attention",
+        Method::Gradient | Method::MergedGradients | Method::GradientsInTurn => "flash_attention_backward",
+        Method::Deferred => return None,
+    })
+}
+
+/// Each kernel is bound by the same function that is asked here.
+fn tasks(method: Method, step: &Step, space: Space, processor: &Processor) -> usize {
+    let (TileWidth { lanes, panel }, threads) = (processor.tile_for(step), processor.threads());
+    match &step.kernel {
+        Kernel::Loop(kernel) => loops::tasks(kernel, &step.extents, space, threads),
+        Kernel::Scan(_) => scan::tasks(space, threads),
+        Kernel::Matmul(kernel) => match method {
+            Method::DotProducts => loops::tasks(&as_loop(kernel), &step.extents, space, threads),
+            Method::Depthwise(channel) => depthwise::split(kernel, channel, space, threads).1,
+            Method::Streamed => streamed::split(kernel, space, panel, threads).1,
+            Method::Winograd(axes) => axes.tasks(kernel, space, panel),
+            _ => gemm::tasks(kernel, space, panel, threads),
+        },
+        Kernel::Attention(kernel) if method == Method::PanelAttention => {
+            panels::split(kernel, space, panel, threads).1
+        }
+        Kernel::Attention(kernel) => rows::split(kernel, space, threads)[2],
+        Kernel::AttentionGrad(kernel) => gradient::split(kernel, space, lanes, threads)[2],
+    }
+}

@@ -1,0 +1,160 @@
+//! A GPU as a [`Backend`].
+
+use std::any::Any;
+use std::sync::Arc;
+use std::time::Duration;
+
+use einfuse_plan::{Plan, Sizes, Target};
+use einfuse_runtime::{
+    self as runtime, Backend, Counters, DeviceMemory, Listing, Memory, Profile, Progress, Result, on_host,
+};
+
+use crate::engine::Engine;
+use crate::error::Error;
+use crate::executable::Executable;
+use crate::listing::listing;
+use crate::memory::{DeviceBuffer, Input, Output};
+
+impl Backend for Engine {
+    fn target(&self) -> Target {
+        self.target()
+    }
+
+    fn name(&self) -> String {
+        format!("{}, {}", self.device().name, self.target())
+    }
+
+    fn load(&self, plan: Arc<Plan>) -> Result<Box<dyn runtime::Executable>> {
+        Ok(Box::new(self.load(plan)?))
+    }
+
+    fn memory(&self) -> Option<&dyn DeviceMemory> {
+        Some(self)
+    }
+
+    fn counters(&self) -> Counters {
+        let (own, mut all) = (self.counters(), Counters::default());
+        (all.kernels_compiled, all.kernels_read_from_cache) =
+            (own.kernels_compiled, own.kernels_read_from_cache);
+        (all.graphs_captured, all.graphs_replayed) = (own.graphs_captured, own.graphs_replayed);
+        all
+    }
+
+    fn tune(&self, plan: &Plan, sizes: &Sizes, tell: &mut dyn FnMut(Progress)) -> Result<usize> {
+        Ok(self.tune(plan, sizes, tell)?)
+    }
+}
+
+impl runtime::Executable for Executable {
+    fn listing(&self, sizes: &Sizes) -> Result<Listing> {
+        let usual = listing(self.plan(), sizes, &crate::libraries())?;
+        Ok(Listing { launches: self.summary(sizes)?, ..usual })
+    }
+
+    fn prepare(&self, sizes: &Sizes) -> Result<()> {
+        Ok(self.prepare(sizes)?)
+    }
+
+    fn prepare_like(&self, earlier: &dyn runtime::Executable) -> Result<()> {
+        Ok(self.prepare_like((earlier as &dyn Any).downcast_ref().ok_or_else(foreign)?)?)
+    }
+
+    fn run(&self, sizes: &Sizes, inputs: &[runtime::Input], outputs: &mut [runtime::Output]) -> Result<()> {
+        let inputs = inputs.iter().map(|&input| match input {
+            runtime::Input::Host(bytes) => Some(Input::Host(bytes)),
+            runtime::Input::Device(buffer) => (buffer as &dyn Any).downcast_ref().map(Input::Device),
+        });
+        let outputs = outputs.iter_mut().map(|output| match output {
+            runtime::Output::Host(bytes) => Some(Output::Host(bytes)),
+            runtime::Output::Device(buffer) => (*buffer as &mut dyn Any).downcast_mut().map(Output::Device),
+        });
+        let ports = inputs.collect::<Option<Vec<_>>>().zip(outputs.collect::<Option<Vec<_>>>());
+        let (inputs, mut outputs) = ports.ok_or_else(foreign)?;
+        Ok(self.run_with(sizes, &inputs, &mut outputs)?)
+    }
+
+    fn profile(
+        &self,
+        sizes: &Sizes,
+        inputs: &[runtime::Input],
+        outputs: &mut [runtime::Output],
+    ) -> Result<Profile> {
+        on_host(inputs, outputs, |inputs, outputs| Ok(self.profile(sizes, inputs, outputs)?))
+    }
+
+    fn device_times(
+        &self,
+        sizes: &Sizes,
+        inputs: &[runtime::Input],
+        outputs: &mut [runtime::Output],
+        runs: usize,
+    ) -> Result<Vec<Duration>> {
+        on_host(inputs, outputs, |inputs, outputs| Ok(self.time(sizes, inputs, outputs, runs)?))
+    }
+}
+
+fn foreign() -> runtime::Error {
+    runtime::Error::Failed("a buffer or plan belongs to another back end".into())
+}
+
+impl DeviceMemory for Engine {
+    fn ordinal(&self) -> usize {
+        self.device().ordinal
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn runtime::DeviceBuffer>> {
+        Ok(Box::new(self.allocate(bytes)?))
+    }
+
+    unsafe fn borrow(&self, address: u64, bytes: usize) -> Box<dyn runtime::DeviceBuffer> {
+        // SAFETY: the caller's promise.
+        Box::new(unsafe { self.borrow(address, bytes) })
+    }
+
+    fn wait_for(&self, stream: usize) -> Result<()> {
+        Ok(self.wait_for(stream)?)
+    }
+
+    fn while_current(&self, work: Box<dyn FnOnce() + '_>) -> Result<()> {
+        Ok(self.while_current(work)?)
+    }
+}
+
+impl Memory for DeviceBuffer {
+    fn capacity(&self) -> usize {
+        self.len()
+    }
+
+    fn address(&self) -> u64 {
+        self.address()
+    }
+}
+
+impl runtime::DeviceBuffer for DeviceBuffer {
+    fn ordinal(&self) -> usize {
+        self.ordinal()
+    }
+
+    fn write(&mut self, from: &[u8]) -> Result<()> {
+        Ok(Self::write(self, from)?)
+    }
+
+    fn read(&self, to: &mut [u8]) -> Result<()> {
+        Ok(self.read(to)?)
+    }
+}
+
+impl From<Error> for runtime::Error {
+    fn from(error: Error) -> Self {
+        let message = error.to_string();
+        match error {
+            Error::Missing { .. } | Error::NoSuchDevice { .. } | Error::OldDevice { .. } => {
+                Self::Unavailable(message)
+            }
+            Error::IndexOutOfRange { position, extent, .. } => Self::Lookup { position, extent, message },
+            Error::OutOfMemory { .. } => Self::OutOfMemory(message),
+            Error::TooLarge { .. } => Self::Unsupported(message),
+            _ => Self::Failed(message),
+        }
+    }
+}

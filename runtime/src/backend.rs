@@ -1,0 +1,61 @@
+//! What a session asks of a back end. The defaults suit one that runs on the host and has nothing to tune.
+
+use std::any::Any;
+use std::sync::Arc;
+use std::time::Duration;
+
+use einfuse_plan::{Plan, Sizes, Target};
+
+use crate::{Counters, DeviceMemory, Input, Listing, Output, Profile, Progress, Result};
+
+/// A device, with the weights and working memory that all its plans share.
+pub trait Backend: Send + Sync {
+    /// What to compile plans for.
+    fn target(&self) -> Target;
+
+    /// The device in words.
+    fn name(&self) -> String;
+
+    /// Does all the work that does not depend on sizes.
+    fn load(&self, plan: Arc<Plan>) -> Result<Box<dyn Executable>>;
+
+    /// The device's own memory, if it has any.
+    fn memory(&self) -> Option<&dyn DeviceMemory> {
+        None
+    }
+
+    /// Only those counts that a back end keeps.
+    fn counters(&self) -> Counters {
+        Counters::default()
+    }
+
+    /// Times the ways to run each step, and says how many steps got a choice. Plans that are loaded afterwards use it.
+    fn tune(&self, _plan: &Plan, _sizes: &Sizes, _tell: &mut dyn FnMut(Progress)) -> Result<usize> {
+        Ok(0)
+    }
+}
+
+/// A loaded plan. Inputs and outputs are in the order of its ports.
+pub trait Executable: Any + Send + Sync {
+    /// What a run at these sizes launches.
+    fn listing(&self, sizes: &Sizes) -> Result<Listing>;
+
+    /// Does ahead of time what the first runs at these sizes would do.
+    fn prepare(&self, sizes: &Sizes) -> Result<()>;
+
+    /// Prepares for the sizes that an earlier load of the same plan was prepared for.
+    fn prepare_like(&self, _earlier: &dyn Executable) -> Result<()> {
+        Ok(())
+    }
+
+    /// Runs the plan, and waits for it to end.
+    fn run(&self, sizes: &Sizes, inputs: &[Input], outputs: &mut [Output]) -> Result<()>;
+
+    /// Runs it on host memory a step at a time, and times each.
+    fn profile(&self, sizes: &Sizes, inputs: &[Input], outputs: &mut [Output]) -> Result<Profile>;
+
+    /// The time of each of so many runs on host memory, without the transfers, if the device has its own clock.
+    fn device_times(&self, _: &Sizes, _: &[Input], _: &mut [Output], _runs: usize) -> Result<Vec<Duration>> {
+        Ok(Vec::new())
+    }
+}
