@@ -4,61 +4,30 @@
 //!
 //! `rewrite` recognises kernels in an e-graph and extracts the cheapest graph; `gradient` differentiates it;
 //! `prepare` arranges its weights and precision; `lower` fuses it into steps; `report` says what became of each
-//! candidate.
+//! candidate. With debug assertions, `verify` checks the result of each.
 
 mod gradient;
 mod lower;
+mod options;
 mod prepare;
+mod rebuild;
 mod report;
 mod rewrite;
+mod uses;
+mod verify;
 
 use std::sync::Arc;
 
 use einfuse_ir::{Builder, Graph, Op, Request, Result, Source};
-use einfuse_plan::{DType, Math, Plan, Sizes, Symbol, Target};
+use einfuse_plan::{Plan, Sizes, Symbol, Target};
 
 pub use self::gradient::OUTPUT_GRADIENT;
+pub use self::options::{Options, Tf32};
 use self::report::Findings;
 pub use self::report::{AttentionSpec, ConvSpec, HeadMatmulSpec, Mask, Reason, Region, Report, Verdict};
 use self::rewrite::Extraction;
 pub use self::rewrite::{Equalities, Equality, Saturation};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Options {
-    pub target: Target,
-    /// The operand type of float products, other than those in `f64`. `None` keeps the model's own.
-    pub precision: Option<Math>,
-    pub tf32: Tf32,
-    /// Whether every run must give the same bits.
-    pub deterministic: bool,
-    /// Whether to leave out a gradient that no output gives rise to. Otherwise asking for one is an error.
-    pub allow_unused: bool,
-}
-
-/// Which products in `f32` are done in `tf32` instead, as PyTorch's two settings say.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Tf32 {
-    /// All but convolutions.
-    pub products: bool,
-    pub convolutions: bool,
-}
-
-impl Options {
-    pub fn new(target: Target) -> Self {
-        Self { target, precision: None, tf32: Tf32::default(), deterministic: false, allow_unused: false }
-    }
-
-    /// The arithmetic for a product that the model does in `dtype`.
-    fn math(&self, dtype: DType) -> Math {
-        match dtype {
-            DType::F16 => self.precision.unwrap_or(Math::F16),
-            DType::Bf16 => self.precision.unwrap_or(Math::Bf16),
-            DType::F32 => self.precision.unwrap_or(Math::F32),
-            DType::F64 => Math::F64,
-            _ => Math::I64,
-        }
-    }
-}
+pub use self::verify::{verify_graph, verify_plan};
 
 /// A plan for all the sizes that it admits, as long as the graph's fixed inputs keep their values.
 #[derive(Clone, Debug)]
@@ -89,7 +58,9 @@ pub struct Backward {
 impl Backward {
     /// The plan for when these `grad_output.Y` are not given. It has only the ports that it still needs.
     pub fn without(&self, absent: &[Symbol]) -> Plan {
-        plan(&gradient::prune(&self.graph, absent), &self.options, &self.sizes)
+        let pruned = gradient::prune(&self.graph, absent);
+        verify::graph_after("pruning gradients", &pruned, &self.sizes);
+        plan(&pruned, &self.options, &self.sizes)
     }
 }
 
@@ -163,8 +134,10 @@ impl<'a> Recognised<'a> {
         request.trained.extend(wrt);
         loop {
             let stated = build(&request)?;
+            verify::graph_after("building", &stated, &given.sizes);
             let (egraph, saturation) = rewrite::saturate(&stated, !wrt.is_empty());
-            let extraction = Extraction::new(&egraph, &stated);
+            let extraction = Extraction::new(&egraph, &stated, options, &given.sizes);
+            verify::graph_after("rewriting", &extraction.graph, &given.sizes);
             let widths = symbolic_head_widths(&extraction.graph);
             if options.target == Target::Cpu || widths.is_empty() {
                 let findings = Findings::new(egraph, &extraction, saturation);
@@ -183,8 +156,10 @@ impl<'a> Recognised<'a> {
 
     fn compile(mut self) -> Result<Compiled> {
         if !self.wrt.is_empty() {
-            gradient::differentiate(&mut self.stated, self.wrt, self.options.allow_unused)?;
-            gradient::differentiate(&mut self.fused, self.wrt, self.options.allow_unused)?;
+            for graph in [&mut self.stated, &mut self.fused] {
+                gradient::differentiate(graph, self.wrt, self.options.allow_unused)?;
+                verify::graph_after("differentiating", graph, self.sizes);
+            }
         }
         let plan = plan(&self.fused, self.options, self.sizes);
         let (plan, report) = self.findings.attach(plan);
@@ -194,7 +169,9 @@ impl<'a> Recognised<'a> {
     fn split(mut self) -> Result<Split> {
         let mut whole = self.fused.clone();
         gradient::differentiate(&mut whole, self.wrt, self.options.allow_unused)?;
+        verify::graph_after("differentiating", &whole, self.sizes);
         let (forward, graph) = gradient::split(&self.fused, &whole);
+        [&forward, &graph].into_iter().for_each(|half| verify::graph_after("splitting", half, self.sizes));
         (self.fused, self.wrt) = (forward, &[]);
         let (options, sizes) = (*self.options, self.sizes.clone());
         let backward = Backward { plan: Arc::new(plan(&graph, &options, &sizes)), graph, options, sizes };
@@ -203,9 +180,7 @@ impl<'a> Recognised<'a> {
 }
 
 fn plan(graph: &Graph, options: &Options, sizes: &Sizes) -> Plan {
-    let mut plan = lower::lower(&prepare::prepare(graph, options), options);
-    lower::add_key_ranges(&mut plan, sizes);
-    plan
+    lower::lower(&prepare::prepare(graph, options, sizes), options, sizes)
 }
 
 /// A GPU kernel keeps a head in registers, so its width must be a constant.

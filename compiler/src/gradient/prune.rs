@@ -6,7 +6,7 @@ use einfuse_ir::{Binding, Graph, NodeId, Op};
 use einfuse_plan::{Func, Symbol};
 
 use super::{OUTPUT_GRADIENT, splat};
-use crate::prepare::Rebuild;
+use crate::rebuild::Rebuild;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Role {

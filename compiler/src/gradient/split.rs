@@ -6,7 +6,8 @@
 use einfuse_ir::{Binding, Graph, NodeId, Op};
 use einfuse_plan::Symbol;
 
-use crate::prepare::{Rebuild, Uses};
+use crate::rebuild::Rebuild;
+use crate::uses::Uses;
 
 /// `whole` is `forward` with the gradients' nodes, inputs and outputs appended.
 pub fn split(forward: &Graph, whole: &Graph) -> (Graph, Graph) {

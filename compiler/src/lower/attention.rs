@@ -6,7 +6,7 @@ use einfuse_plan::{Attention, AttentionGrad, DType, Grads, Kernel, Op, Operand, 
 use super::emit::{Emitter, Refusal};
 use super::group::{Group, Kind};
 use super::storage::Storage;
-use super::{Lowering, masks, math_of};
+use super::{Lowering, masks};
 
 /// Grouped heads join the queries, and so share the keys that are loaded, only when there are fewer than this.
 const FEW_QUERIES: i64 = 64;
@@ -111,7 +111,7 @@ impl<'g> Lowering<'g> {
         ops: &[(ScoreOp, DType)],
         group: &mut Group<'g>,
     ) -> Result<(Attention, Vec<Reg>), Refusal> {
-        let (args, math) = (&self.graph[id].args, math_of(self.graph, id, &self.options));
+        let (args, math) = (&self.graph[id].args, self.options.math_of(self.graph, id));
         let mut emitter = self.emitter(group, self.groups.len());
         emitter.credit(id);
         let mut operand = |n: usize| emitter.operand(args[n], Read::new(attention.reads[n].clone()), false);

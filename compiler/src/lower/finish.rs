@@ -12,8 +12,8 @@ use super::Lowering;
 use super::code::Code;
 use super::group::{Group, Kind};
 use super::storage::Storage;
-use crate::Options;
-use crate::prepare::{Rebuild, separate_outputs};
+use crate::options::Options;
+use crate::rebuild::{Rebuild, separate_outputs};
 
 impl Lowering<'_> {
     pub(super) fn finish(mut self) -> Plan {
@@ -96,7 +96,7 @@ impl Lowering<'_> {
         if matches!(graph[node].op, Op::Const(_)) {
             separate_outputs(&mut graph);
         }
-        Lowering::run(&graph, &Options::new(Target::Cpu), false)
+        Lowering::run(&graph, &Options::new(Target::Cpu), self.sizes, false)
     }
 
     fn step(&self, mut group: Group) -> Step {

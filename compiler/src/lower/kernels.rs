@@ -3,13 +3,13 @@
 use einfuse_ir::{Contraction, NodeId};
 use einfuse_plan::{Axis, Dim, Form, Func, Kernel, Matmul, Op, Operand, Program, Reduction, Scan};
 
+use super::Lowering;
 use super::emit::Refusal;
 use super::group::Kind;
-use super::{Lowering, math_of};
 
 impl Lowering<'_> {
     pub(super) fn place_product(&mut self, id: NodeId, product: &Contraction) -> Result<usize, Refusal> {
-        let (node, math) = (&self.graph[id], math_of(self.graph, id, &self.options));
+        let (node, math) = (&self.graph[id], self.options.math_of(self.graph, id));
         let mut group = self.new_group(&product.extents);
         let depth = group.rows.split_off(product.kept);
         let mut emitter = self.emitter(&mut group, self.groups.len());

@@ -1,7 +1,7 @@
 //! Places pointwise and row work: inside an existing step where it can, else in a generated kernel of its own.
 
 use einfuse_ir::{Addressing, Fold, NodeId, Op, Space};
-use einfuse_plan::{Affine, Axis, Dim, Form, Kernel, Reduction, Store};
+use einfuse_plan::{Affine, Axis, Dim, Form, Hardware, Kernel, Math, Reduction, Store, Work};
 
 use super::Lowering;
 use super::emit::{Emitter, Refusal};
@@ -10,16 +10,14 @@ use super::storage::Storage;
 
 /// A step takes no more work once its program is this long.
 const PROGRAM_LIMIT: usize = 192;
-/// Pointwise work is not tied to a reduction of all of it past this size, as that has little parallelism.
-const SINGLE_ROW_LIMIT: i64 = 1 << 14;
 
 /// Work over a grid of rows and columns. Only reductions and the pieces of a concatenation need the columns.
 struct Task {
     extents: [Dim; 2],
-    work: Work,
+    job: Job,
 }
 
-enum Work {
+enum Job {
     Pointwise(NodeId),
     /// A reduction or a softmax along the columns.
     Rows(NodeId),
@@ -36,13 +34,11 @@ impl<'g> Lowering<'g> {
     pub(super) fn place_generated(&mut self, id: NodeId) -> usize {
         let node = &self.graph[id];
         let task = match &node.op {
-            Op::Reduce(_, length) => {
-                Task { extents: [node.len.clone(), length.clone()], work: Work::Rows(id) }
-            }
+            Op::Reduce(_, length) => Task { extents: [node.len.clone(), length.clone()], job: Job::Rows(id) },
             Op::Softmax(length) => {
-                Task { extents: [node.len.div_rem(length).0, length.clone()], work: Work::Rows(id) }
+                Task { extents: [node.len.div_rem(length).0, length.clone()], job: Job::Rows(id) }
             }
-            _ => Task { extents: [node.len.clone(), Dim::ONE], work: Work::Pointwise(id) },
+            _ => Task { extents: [node.len.clone(), Dim::ONE], job: Job::Pointwise(id) },
         };
         self.retrying(|lowering| {
             let outcome = lowering.place_task(&task);
@@ -57,9 +53,9 @@ impl<'g> Lowering<'g> {
         let (mut offset, pitch, mut home) = (Dim::ZERO, self.graph[id].len.div_rem(rows).0, 0);
         for &piece in &self.graph[id].args {
             let width = self.graph[piece].len.div_rem(rows).0;
-            let work = Work::Piece { piece, whole: id, offset: offset.clone(), pitch: pitch.clone() };
+            let job = Job::Piece { piece, whole: id, offset: offset.clone(), pitch: pitch.clone() };
             offset = offset + &width;
-            let task = Task { extents: [rows.clone(), width], work };
+            let task = Task { extents: [rows.clone(), width], job };
             home = home.max(self.retrying(|lowering| lowering.place_task(&task)));
         }
         home
@@ -72,8 +68,8 @@ impl<'g> Lowering<'g> {
         combine: Option<Reduction>,
     ) -> usize {
         let node = &self.graph[id];
-        let work = Work::Piece { piece: node.args[0], whole: id, offset: Dim::ZERO, pitch: Dim::ZERO };
-        let copy = Task { extents: [Dim::ONE, node.len.clone()], work };
+        let job = Job::Piece { piece: node.args[0], whole: id, offset: Dim::ZERO, pitch: Dim::ZERO };
+        let copy = Task { extents: [Dim::ONE, node.len.clone()], job };
         self.retrying(|lowering| lowering.place_task(&copy));
         self.retrying(|lowering| {
             let mut group = lowering.new_group(&addressing.base.extents);
@@ -107,7 +103,7 @@ impl<'g> Lowering<'g> {
 
     fn place_task(&mut self, task: &Task) -> Result<usize, Refusal> {
         let mut alone = self.new_group(&task.extents);
-        if matches!(task.work, Work::Rows(_)) {
+        if matches!(task.job, Job::Rows(_)) {
             alone.columns = alone.rows.split_off(1);
         }
         self.perform(task, &mut alone, self.groups.len(), &[0, 1].map(Affine::axis))?;
@@ -162,7 +158,7 @@ impl<'g> Lowering<'g> {
                 coordinates[digits.iter().position(|&other| other == digit).unwrap_or(0)].clone()
             };
             let at = [0, 1].map(|axis| alone.space.normal(&Affine::axis(axis)).substitute(in_host));
-            fit(task, &mut group, &at)?;
+            self.fit(task, &mut group, &at)?;
             self.perform(task, &mut group, home, &at).ok()?;
             let is_conv =
                 matches!(&host.kind, Kind::Kernel(Kernel::Matmul(product)) if matches!(product.form, Form::Conv(_)));
@@ -180,12 +176,12 @@ impl<'g> Lowering<'g> {
     ) -> Result<(), Refusal> {
         let index = row * &task.extents[1] + column;
         let mut emitter = self.emitter(group, position);
-        match task.work {
-            Work::Pointwise(id) => {
+        match task.job {
+            Job::Pointwise(id) => {
                 let reg = emitter.compute(id, &index)?;
                 group.hold(id, index, reg);
             }
-            Work::Rows(id) => {
+            Job::Rows(id) => {
                 let x = emitter.read(self.graph[id].args[0], &index)?;
                 emitter.credit(id);
                 let (index, reg) = match self.graph[id].op {
@@ -195,7 +191,7 @@ impl<'g> Lowering<'g> {
                 };
                 group.hold(id, index, reg);
             }
-            Work::Piece { piece, whole, ref offset, ref pitch } => {
+            Job::Piece { piece, whole, ref offset, ref pitch } => {
                 let reg = emitter.read(piece, &index)?;
                 emitter.credit(whole);
                 group.stores.push(Store::new(reg, whole, row * pitch + column + &Affine::constant(offset)));
@@ -203,24 +199,34 @@ impl<'g> Lowering<'g> {
         }
         Ok(())
     }
-}
 
-/// Checks that the task's grid is the group's points, or its rows. Pointwise work can gain columns here.
-fn fit(task: &Task, group: &mut Group, [row, column]: &[Affine; 2]) -> Option<()> {
-    let space = &group.space;
-    let (rows, columns) =
-        (space.as_permutation(row, &task.extents[0])?, space.as_permutation(column, &task.extents[1])?);
-    let same = |a: &[Axis], b: &[Axis]| a.len() == b.len() && a.iter().all(|digit| b.contains(digit));
-    let (all, covered) = (group.leaves(), [&rows[..], &columns].concat());
-    if !matches!(task.work, Work::Rows(_)) {
-        return (same(&covered, &all) || same(&covered, &space.leaves(&group.rows))).then_some(());
+    /// Checks that the task's grid is the group's points, or its rows. Pointwise work can gain columns here.
+    fn fit(&self, task: &Task, group: &mut Group, [row, column]: &[Affine; 2]) -> Option<()> {
+        let space = &group.space;
+        let (rows, columns) =
+            (space.as_permutation(row, &task.extents[0])?, space.as_permutation(column, &task.extents[1])?);
+        let same = |a: &[Axis], b: &[Axis]| a.len() == b.len() && a.iter().all(|digit| b.contains(digit));
+        let (all, covered) = (group.leaves(), [&rows[..], &columns].concat());
+        if !matches!(task.job, Job::Rows(_)) {
+            return (same(&covered, &all) || same(&covered, &space.leaves(&group.rows))).then_some(());
+        }
+        (matches!(group.kind, Kind::Generated) && same(&covered, &all) && same(&columns, &all[rows.len()..]))
+            .then_some(())?;
+        if !space.leaves(&group.columns).is_empty() {
+            return same(&columns, &space.leaves(&group.columns)).then_some(());
+        }
+        (!rows.is_empty() || self.suits_one_processor(group, &task.extents[1])).then(|| {
+            (group.rows, group.columns) = (all[..rows.len()].to_vec(), all[rows.len()..].to_vec());
+        })
     }
-    (matches!(group.kind, Kind::Generated) && same(&covered, &all) && same(&columns, &all[rows.len()..]))
-        .then_some(())?;
-    if !space.leaves(&group.columns).is_empty() {
-        return same(&columns, &space.leaves(&group.columns)).then_some(());
+
+    /// Whether pointwise work on `len` elements is sooner done by the one processor that reduces all of them, than
+    /// by all processors in a launch of its own. The elements pass through the reduction either way.
+    fn suits_one_processor(&self, group: &Group, len: &Dim) -> bool {
+        let flops = len.eval(self.sizes).unsigned_abs().saturating_mul(group.code.work() as u64);
+        let work = Work { flops, math: Math::F32, bytes: 0 };
+        let hardware = Hardware::typical(self.options.target);
+        let launch = hardware.floor_us(Work { flops: 0, ..work }, None);
+        hardware.floor_us(work, Some(1)) <= hardware.floor_us(work, None) + launch
     }
-    (!rows.is_empty() || task.extents[1].generous() <= SINGLE_ROW_LIMIT).then(|| {
-        (group.rows, group.columns) = (all[..rows.len()].to_vec(), all[rows.len()..].to_vec());
-    })
 }

@@ -17,20 +17,22 @@ mod masks;
 mod storage;
 
 use einfuse_ir::{Graph, NodeId, Op, rounding};
-use einfuse_plan::{DType, Form, Math, Plan};
+use einfuse_plan::{Plan, Sizes};
 use rustc_hash::FxHashSet;
 
 use self::emit::Refusal;
 use self::group::Group;
-pub use self::key_ranges::add_key_ranges;
 pub use self::masks::summarise;
 use self::storage::Storage;
-use crate::Options;
-use crate::prepare::Uses;
+use crate::options::{Options, enlarged};
+use crate::uses::Uses;
+use crate::verify;
 
 struct Lowering<'g> {
     graph: &'g Graph,
     options: Options,
+    /// The sizes that costs are weighed at.
+    sizes: &'g Sizes,
     uses: Uses,
     /// False inside a weight's recipe, where constants are what is being computed.
     folds_constants: bool,
@@ -42,27 +44,18 @@ struct Lowering<'g> {
     last_reader: Vec<Option<usize>>,
 }
 
-pub fn lower(graph: &Graph, options: &Options) -> Plan {
-    Lowering::run(graph, options, true)
-}
-
-/// The arithmetic for a contraction or an attention. Operands of two 16-bit types meet in `f32`.
-pub fn math_of(graph: &Graph, id: NodeId, options: &Options) -> Math {
-    let node = &graph[id];
-    let is_mixed = !matches!(node.op, Op::Contract(_))
-        && node.args[..3].iter().any(|&arg| graph[arg].dtype != node.dtype);
-    let is_conv = matches!(&node.op, Op::Contract(product) if matches!(product.form, Form::Conv(_)));
-    let allows_tf32 = if is_conv { options.tf32.convolutions } else { options.tf32.products };
-    match options.math(if is_mixed { DType::F32 } else { node.dtype }) {
-        Math::F32 if allows_tf32 => Math::Tf32,
-        math => math,
-    }
+pub fn lower(graph: &Graph, options: &Options, sizes: &Sizes) -> Plan {
+    let mut plan = Lowering::run(graph, options, &enlarged(sizes), true);
+    verify::plan_after("fusion", &plan, sizes);
+    key_ranges::add_key_ranges(&mut plan, sizes);
+    verify::plan_after("adding key ranges", &plan, sizes);
+    plan
 }
 
 impl<'g> Lowering<'g> {
-    fn run(graph: &'g Graph, options: &Options, folds_constants: bool) -> Plan {
+    fn run(graph: &'g Graph, options: &Options, sizes: &'g Sizes, folds_constants: bool) -> Plan {
         // A value that is stored must look the same to the readers in its own step, and only placing tells which are.
-        let mut lowering = Self::placed(graph, options, folds_constants, FxHashSet::default());
+        let mut lowering = Self::placed(graph, options, sizes, folds_constants, FxHashSet::default());
         loop {
             let loaded = lowering.groups.iter().flat_map(|group| group.inputs.iter().copied());
             let stored = loaded.chain(graph.outputs.iter().map(|output| output.node));
@@ -70,13 +63,14 @@ impl<'g> Lowering<'g> {
             if observed.is_subset(&lowering.rounded) {
                 return lowering.finish();
             }
-            lowering = Self::placed(graph, options, folds_constants, &observed | &lowering.rounded);
+            lowering = Self::placed(graph, options, sizes, folds_constants, &observed | &lowering.rounded);
         }
     }
 
     fn placed(
         graph: &'g Graph,
         options: &Options,
+        sizes: &'g Sizes,
         folds_constants: bool,
         rounded: FxHashSet<NodeId>,
     ) -> Self {
@@ -86,6 +80,7 @@ impl<'g> Lowering<'g> {
         let mut lowering = Self {
             graph,
             options: *options,
+            sizes,
             uses,
             folds_constants,
             storage,

@@ -3,7 +3,7 @@
 use einfuse_ir::{Graph, NodeId, Op, SEED_INPUT};
 use einfuse_plan::{DType, Func, Symbol};
 
-use crate::prepare::Uses;
+use crate::uses::Uses;
 
 /// The most nodes that one root recomputes. It bounds both a kernel's size and the depth of recursion.
 const INLINE_LIMIT: usize = 64;

@@ -7,7 +7,8 @@ use einfuse_plan::{Affine, Axis, DType, Form, Func};
 use rustc_hash::FxHashMap;
 
 use super::siblings::per_column;
-use super::{Rebuild, Uses};
+use crate::rebuild::Rebuild;
+use crate::uses::Uses;
 
 /// `conv(x, w) + bias`, in the new graph. The bias has one element for each channel.
 #[derive(Clone)]

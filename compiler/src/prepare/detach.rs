@@ -5,7 +5,8 @@ use std::borrow::Cow;
 use einfuse_ir::{Graph, NodeId, Op};
 use einfuse_plan::Func;
 
-use super::{Rebuild, Uses};
+use crate::rebuild::Rebuild;
+use crate::uses::Uses;
 
 pub fn remove(graph: &Graph) -> Cow<'_, Graph> {
     let is_mark = |id: NodeId| graph[id].op == Op::Map(Func::Detach);

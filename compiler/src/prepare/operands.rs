@@ -5,8 +5,9 @@
 use einfuse_ir::{Graph, NodeId, Op, Part, Space};
 use einfuse_plan::{DType, Func, Math};
 
-use super::{Rebuild, Uses};
-use crate::Options;
+use crate::options::Options;
+use crate::rebuild::Rebuild;
+use crate::uses::Uses;
 
 pub fn convert(graph: &Graph, options: &Options) -> Graph {
     let uses = Uses::new(graph);
@@ -20,7 +21,7 @@ pub fn convert(graph: &Graph, options: &Options) -> Graph {
         };
         // A product of constants is done once, so it keeps its precision.
         let own = Options::new(options.target);
-        let math = crate::lower::math_of(graph, id, if uses.is_constant[id] { &own } else { options });
+        let math = if uses.is_constant[id] { &own } else { options }.math_of(graph, id);
         let mut args: Vec<NodeId> = node.args.iter().map(|&arg| rebuild.of(arg)).collect();
         for position in operands {
             let (arg, old) = (&mut args[position], node.args[position]);

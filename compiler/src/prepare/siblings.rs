@@ -7,7 +7,8 @@ use einfuse_plan::{Affine, Axis, Dim, Form, Func, Scalar};
 use indexmap::IndexMap;
 use rustc_hash::FxHashMap;
 
-use super::{Rebuild, Uses};
+use crate::rebuild::Rebuild;
+use crate::uses::Uses;
 
 /// `x·w`, or `x·w + bias`, whose last kept digit runs over the columns of a constant `w`.
 struct Linear<'g> {

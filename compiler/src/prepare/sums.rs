@@ -8,7 +8,8 @@ use std::borrow::Cow;
 use einfuse_ir::{Graph, NodeId, Op};
 use einfuse_plan::{DType, Func, Reduction};
 
-use super::{Rebuild, Uses};
+use crate::rebuild::Rebuild;
+use crate::uses::Uses;
 
 /// A sum of no more terms than this, such as a bias and a residual, gains too little to pay for the traffic.
 const FEW_TERMS: usize = 8;

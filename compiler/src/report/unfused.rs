@@ -5,11 +5,11 @@ use einfuse_ir::{Graph, NodeId, Op, Origin};
 use einfuse_plan::{Form, Func};
 use rustc_hash::FxHashMap;
 
-use crate::prepare::Uses;
 use crate::rewrite::Extraction;
 use crate::rewrite::egraph::EGraph;
 use crate::rewrite::matcher::Matcher;
 use crate::rewrite::rules::{Miss, RULES};
+use crate::uses::Uses;
 
 #[derive(Clone, Debug)]
 pub struct Unfused {

@@ -1,73 +1,199 @@
-//! What an e-node costs to run: roughly bytes moved plus multiply-adds, at a generous size.
+//! What an e-node costs to run, by the target's [`Hardware`].
 //!
-//! Costs are integers, so that extraction is exact and repeatable. They need only rank the forms of one value.
+//! A plan serves sizes other than those it was made for, so everything is priced twice: at the request's sizes, and
+//! at large ones. Costs are integers, so that extraction is exact and repeatable.
+
+use std::ops::Add;
 
 use egg::Id;
-use einfuse_ir::{Contraction, Op};
-use einfuse_plan::{Affine, Dim, Form};
+use einfuse_ir::{Attention, Contraction, Op};
+use einfuse_plan::{Affine, Dim, Form, Hardware, Math, Sizes, Work};
 
 use super::egraph::{EGraph, Member};
+use crate::options::{Options, enlarged};
 
-pub type Cost = i128;
+/// A softmax's arithmetic for each element. An exponential takes as long as eight multiply-adds, and the scale, the
+/// maximum, the shift, the sum and the division as long as one each.
+const SOFTMAX_FLOPS: u64 = 2 * (8 + 5);
 
-const LAUNCH: Cost = 4096;
-/// To read or write one element.
-const ELEMENT: Cost = 4;
-
-fn count(dim: &Dim) -> Cost {
-    // A length such as `256 − n` is negative at a generous size.
-    dim.generous().unsigned_abs().max(1).into()
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cost {
+    /// The time at the request's sizes, and at large ones.
+    now: i128,
+    large: i128,
+    /// The scores that stay inside attention kernels, at large sizes.
+    fused_scores: i128,
+    plain_products: i128,
+    rewrites: i128,
 }
 
-/// The cost of reading an operand once.
-fn read(extents: &[Dim], index: &Affine) -> Cost {
-    ELEMENT * count(&index.axes().map(|digit| &extents[digit]).product())
+impl Cost {
+    /// Compares at large sizes. On a tie, a product with a recognised form wins, since a back end knows more about
+    /// it, and after that the model's own spelling stays.
+    pub fn is_lower(&self, other: &Self) -> bool {
+        let key = |cost: &Self| (cost.large, cost.plain_products, cost.rewrites);
+        key(self) < key(other)
+    }
+
+    /// Compares at the request's sizes. The gain there must be safe at all others: at large sizes it may lose an
+    /// eighth of the time at most, and must store no more scores, whose number is quadratic in a sequence.
+    pub fn is_lower_now(&self, other: &Self) -> bool {
+        self.now < other.now
+            && self.large <= other.large + other.large / 8
+            && self.fused_scores >= other.fused_scores
+    }
 }
 
-pub fn cost(egraph: &EGraph, member: &Member) -> Cost {
-    let written = ELEMENT * count(&member.operation.len);
-    let work = match &member.operation.op {
-        _ if egraph.class(member.id).is_fixed => 0,
-        Op::Input(_) | Op::Const(_) | Op::Scalar(_) | Op::Index(_) | Op::View(_) | Op::Get(_) => 0,
-        Op::AttentionGrad(_) => unreachable!("gradients are taken after extraction"),
-        // As an epilogue it moves no memory.
-        Op::Map(_) if member.args.iter().any(|&arg| is_product(egraph, arg)) => 0,
-        Op::Map(_) => written,
-        Op::Concat(_) | Op::Gather(_) => 2 * written,
-        Op::Reduce(_, length) => LAUNCH + written * count(length),
-        Op::Softmax(_) | Op::Scan(..) | Op::Scatter(..) => LAUNCH + 2 * written,
-        Op::Contract(product) => written + contraction(product),
-        Op::Attention(attention) => {
-            let scores = attention.size(&attention.batch)
-                * attention.size(&attention.queries)
-                * attention.size(&attention.keys);
-            let operands: Cost =
-                attention.reads[..3].iter().map(|index| read(&attention.extents, index)).sum();
-            LAUNCH
-                + written
-                + operands
-                + count(&(scores * (attention.size(&attention.depth) + attention.size(&attention.width))))
+impl Add for Cost {
+    type Output = Self;
+    fn add(self, other: Self) -> Self {
+        Self {
+            now: self.now + other.now,
+            large: self.large + other.large,
+            fused_scores: self.fused_scores + other.fused_scores,
+            plain_products: self.plain_products + other.plain_products,
+            rewrites: self.rewrites + other.rewrites,
+        }
+    }
+}
+
+/// The cost of each e-node.
+pub fn costs(egraph: &EGraph, members: &[Member], options: &Options, sizes: &Sizes) -> Vec<Cost> {
+    let (hardware, large_sizes) = (Hardware::typical(options.target), enlarged(sizes));
+    let [now, large] = [sizes, &large_sizes].map(|sizes| Pricer { egraph, options, hardware, sizes });
+    let cost = |member: &Member| {
+        let rewrites = egraph.history(member.id).parent.is_some().into();
+        // Work on weights alone is done once.
+        if egraph.class(member.id).is_fixed {
+            return Cost { rewrites, ..Cost::default() };
+        }
+        let op = &member.operation.op;
+        Cost {
+            now: now.time(member),
+            large: large.time(member),
+            fused_scores: if let Op::Attention(attention) = op { large.scores(attention).into() } else { 0 },
+            plain_products: matches!(op, Op::Contract(product) if product.form == Form::Plain).into(),
+            rewrites,
         }
     };
-    // On a tie the model's own spelling stays.
-    work + Cost::from(egraph.history(member.id).parent.is_some())
+    members.iter().map(cost).collect()
+}
+
+struct Pricer<'a> {
+    egraph: &'a EGraph,
+    options: &'a Options,
+    hardware: Hardware,
+    sizes: &'a Sizes,
+}
+
+impl Pricer<'_> {
+    fn time(&self, member: &Member) -> i128 {
+        let Self { egraph, .. } = self;
+        let (dtype, len) = (member.operation.dtype, self.count([&member.operation.len]));
+        // Generated work: `flops` for each of `points` elements, which cross memory `passes` times.
+        let generated = |points: u64, flops: u64, passes: u64, launches: usize| {
+            let math = if dtype.size() == 8 { Math::F64 } else { Math::F32 };
+            let bytes = points.saturating_mul(passes * dtype.size() as u64);
+            self.hardware.cost(Work { flops: points.saturating_mul(flops), math, bytes }, launches as i128)
+        };
+        let args = || member.args.iter().copied();
+        match &member.operation.op {
+            Op::Input(_) | Op::Const(_) | Op::Scalar(_) | Op::Index(_) | Op::View(_) | Op::Get(_) => 0,
+            Op::AttentionGrad(_) => unreachable!("gradients are taken after extraction"),
+            // As an epilogue it moves no memory.
+            Op::Map(_) if args().any(|arg| is_product(egraph, arg)) => 0,
+            Op::Map(_) => generated(len, 1, 1, args().any(|arg| is_shifted(egraph, arg)).into()),
+            Op::Gather(_) => generated(len, 0, 2, 0),
+            Op::Concat(_) => generated(len, 0, 2, args().filter(|&arg| needs_copy(egraph, arg)).count()),
+            Op::Reduce(_, length) => generated(self.count([&member.operation.len, length]), 1, 1, 1),
+            Op::Softmax(_) => generated(len, SOFTMAX_FLOPS, 2, 1),
+            Op::Scan(..) | Op::Scatter(..) => generated(len, 1, 2, 1),
+            Op::Contract(product) => self.contraction(member, product),
+            Op::Attention(attention) => {
+                let scores = self.scores(attention);
+                let [depth, width] =
+                    [&attention.depth, &attention.width].map(|role| self.points(&attention.extents, role));
+                let loads = self.loads(member, &attention.extents, &attention.reads[..3]);
+                self.product(member, scores.saturating_mul(depth.saturating_add(width)), loads)
+                    + generated(scores, SOFTMAX_FLOPS, 0, 0)
+            }
+        }
+    }
+
+    fn contraction(&self, member: &Member, product: &Contraction) -> i128 {
+        let points = self.count(&product.extents);
+        let loads = self.loads(member, &product.extents, product.reads.iter().map(|read| &read.index));
+        let is_reused = |read: &einfuse_ir::Read| (0..product.kept).any(|digit| !read.varies_along(digit));
+        // A matrix times a vector loads both factors of each term, as a row kernel does, which fuses better.
+        let is_matrix_vector = product.form == Form::Plain && !product.reads.iter().all(is_reused);
+        self.product(
+            member,
+            points,
+            loads.saturating_add(if is_matrix_vector { points.saturating_mul(2) } else { 0 }),
+        )
+    }
+
+    /// One launch that loads this many elements, does this many multiply-adds, and stores its result.
+    fn product(&self, member: &Member, terms: u64, loads: u64) -> i128 {
+        let operands = member.args.iter().map(|&arg| self.egraph.operation(arg).dtype);
+        let math = self.options.math(&member.operation.op, member.operation.dtype, operands);
+        let elements = loads.saturating_add(self.count([&member.operation.len]));
+        let bytes = elements.saturating_mul(math.storage().size() as u64);
+        self.hardware.cost(Work { flops: terms.saturating_mul(2), math, bytes }, 1)
+    }
+
+    /// The elements that the first operands give, read at these indices. Windows that overlap come from the cache.
+    fn loads<'i>(
+        &self,
+        member: &Member,
+        extents: &[Dim],
+        reads: impl IntoIterator<Item = &'i Affine>,
+    ) -> u64 {
+        let loads = reads.into_iter().zip(&member.args).map(|(index, &arg)| {
+            let touched = self.count(index.axes().map(|digit| &extents[digit]));
+            touched.min(self.count([&self.egraph.operation(arg).len]))
+        });
+        loads.fold(0, u64::saturating_add)
+    }
+
+    fn scores(&self, attention: &Attention) -> u64 {
+        self.points(&attention.extents, &[&attention.batch[..], &attention.queries, &attention.keys].concat())
+    }
+
+    fn points(&self, extents: &[Dim], digits: &[usize]) -> u64 {
+        self.count(digits.iter().map(|&digit| &extents[digit]))
+    }
+
+    /// The product of some lengths.
+    fn count<'d>(&self, lengths: impl IntoIterator<Item = &'d Dim>) -> u64 {
+        // A length such as `256 − n` is negative at large sizes.
+        lengths
+            .into_iter()
+            .map(|length| length.eval(self.sizes).unsigned_abs().max(1))
+            .fold(1, u64::saturating_mul)
+    }
 }
 
 fn is_product(egraph: &EGraph, class: Id) -> bool {
     egraph.class(class).members.iter().any(|&member| matches!(egraph.operation(member).op, Op::Contract(_)))
 }
 
-fn contraction(product: &Contraction) -> Cost {
-    let points = count(&product.extents.iter().product());
-    let operands: Cost = product.reads.iter().map(|own| read(&product.extents, &own.index)).sum();
-    let [a, b] = &product.reads;
-    let is_reused = |read: &einfuse_ir::Read| (0..product.kept).any(|digit| !read.varies_along(digit));
-    match product.form {
-        // Windows are read in place, from cache.
-        Form::Conv(_) => points,
-        Form::PerHead => LAUNCH / 2 + points + operands,
-        Form::Plain if is_reused(a) && is_reused(b) => LAUNCH + points + operands,
-        // A matrix times a vector is no faster as a GEMM than as a row kernel, which fuses better.
-        Form::Plain => LAUNCH + 2 * ELEMENT * points + operands,
+/// Whether a value is another one moved along an axis. Its reader cannot join the step that makes that one.
+fn is_shifted(egraph: &EGraph, class: Id) -> bool {
+    let class = egraph.class(class);
+    !class.is_fixed
+        && matches!(&egraph.operation(class.members[0]).op, Op::View(view) if !view.index.offset.is_zero())
+}
+
+/// Whether a piece of a concatenation takes a launch, because no step could write it in place as it makes it.
+fn needs_copy(egraph: &EGraph, class: Id) -> bool {
+    let oldest = egraph.member(egraph.class(class).members[0]);
+    match oldest.operation.op {
+        Op::View(_) => {
+            let source = egraph.operation(egraph.class(oldest.args[0]).members[0]);
+            source.len != oldest.operation.len || matches!(source.op, Op::Input(_))
+        }
+        Op::Input(_) => true,
+        _ => false,
     }
 }

@@ -2,16 +2,19 @@
 //!
 //! Tree costs double at every residual addition, so egg's extractors do not serve. This one counts references
 //! from the outputs, and so knows the exact change in total cost that a swap makes. It starts from the most
-//! rewritten forms, which switches all the results of a kernel at once, and swaps back what does not pay.
+//! rewritten forms, which switches all the results of a kernel at once, and swaps back what does not pay at
+//! large sizes. Then it makes the swaps that pay at the request's sizes and are safe at all others.
 
 use egg::Id;
 use einfuse_ir::{Binding, Graph, NodeId, Op};
+use einfuse_plan::Sizes;
 use petgraph::algo::kosaraju_scc;
 use petgraph::graph::DiGraph;
 use rustc_hash::FxHashSet;
 
-use super::cost::{Cost, cost};
+use super::cost::{Cost, costs};
 use super::egraph::{EGraph, Member};
+use crate::options::Options;
 
 const SWAP_ROUNDS: usize = 8;
 
@@ -34,8 +37,8 @@ struct Chooser<'a> {
 }
 
 impl Extraction {
-    pub fn new(egraph: &EGraph, source: &Graph) -> Self {
-        let mut chooser = Chooser::new(egraph);
+    pub fn new(egraph: &EGraph, source: &Graph, options: &Options, sizes: &Sizes) -> Self {
+        let mut chooser = Chooser::new(egraph, options, sizes);
         let classes: Vec<Id> =
             (0..egraph.size()).map(Id::from).filter(|&id| egraph.class(id).members[0] == id).collect();
         let open: Vec<Id> = classes
@@ -45,10 +48,9 @@ impl Extraction {
             .collect();
         open.iter().for_each(|&class| chooser.take_most_rewritten(class));
         chooser.count(&egraph.outputs, 1);
-        for _ in 0..SWAP_ROUNDS {
-            if open.iter().rev().filter(|&&class| chooser.improve(class)).count() == 0 {
-                break;
-            }
+        chooser.search(&open, Cost::is_lower);
+        if !source.dims.is_empty() {
+            chooser.search(&open, Cost::is_lower_now);
         }
         chooser.build(source)
     }
@@ -59,7 +61,7 @@ impl Extraction {
 }
 
 impl<'a> Chooser<'a> {
-    fn new(egraph: &'a EGraph) -> Self {
+    fn new(egraph: &'a EGraph, options: &Options, sizes: &Sizes) -> Self {
         let size = egraph.size();
         let members: Vec<Member> = (0..size).map(|id| egraph.member(id.into())).collect();
         let slot = |id: Id| usize::from(egraph.find(id));
@@ -74,7 +76,7 @@ impl<'a> Chooser<'a> {
         for (number, classes) in kosaraju_scc(&DiGraph::<(), ()>::from_edges(edges)).into_iter().enumerate() {
             classes.into_iter().for_each(|class| component[class.index()] = number);
         }
-        let costs = members.iter().map(|member| cost(egraph, member)).collect();
+        let costs = costs(egraph, &members, options, sizes);
         Self { egraph, members, costs, choice, references: vec![0; size], component }
     }
 
@@ -117,7 +119,7 @@ impl<'a> Chooser<'a> {
 
     /// Adds or removes one reference to each class, and gives the cost of what thereby came alive or died.
     fn count(&mut self, classes: &[Id], change: i32) -> Cost {
-        let (mut pending, mut total) = (classes.to_vec(), 0);
+        let (mut pending, mut total) = (classes.to_vec(), Cost::default());
         while let Some(class) = pending.pop() {
             let slot = self.slot(class);
             let before = self.references[slot];
@@ -125,26 +127,38 @@ impl<'a> Chooser<'a> {
             if before == 0 || self.references[slot] == 0 {
                 let member = self.chosen(class);
                 pending.extend(&member.args);
-                total += self.costs[usize::from(member.id)];
+                total = total + self.costs[usize::from(member.id)];
             }
         }
         total
     }
 
-    /// Chooses `member` for a live class, and gives the change in total cost.
-    fn swap(&mut self, class: Id, member: Id) -> Cost {
+    /// Chooses `member` for a live class, and gives the costs of what thereby came alive and of what died.
+    fn swap(&mut self, class: Id, member: Id) -> (Cost, Cost) {
         let (old, new) = (self.chosen(class).clone(), self.members[usize::from(member)].clone());
         let gained = self.costs[usize::from(new.id)] + self.count(&new.args, 1);
         self.choice[usize::from(class)] = Some(member);
-        gained - self.costs[usize::from(old.id)] - self.count(&old.args, -1)
+        (gained, self.costs[usize::from(old.id)] + self.count(&old.args, -1))
     }
 
-    fn improve(&mut self, class: Id) -> bool {
+    /// Swaps the members of these classes for as long as that pays.
+    fn search(&mut self, classes: &[Id], pays: fn(&Cost, &Cost) -> bool) {
+        for _ in 0..SWAP_ROUNDS {
+            if classes.iter().rev().filter(|&&class| self.improve(class, pays)).count() == 0 {
+                break;
+            }
+        }
+    }
+
+    fn improve(&mut self, class: Id, pays: fn(&Cost, &Cost) -> bool) -> bool {
         let before = self.chosen(class).id;
         if self.references[usize::from(class)] > 0 {
             for candidate in self.candidates(class) {
                 let current = self.chosen(class).id;
-                if candidate != current && self.swap(class, candidate) >= 0 {
+                if candidate != current
+                    && let (new, old) = self.swap(class, candidate)
+                    && !pays(&new, &old)
+                {
                     self.swap(class, current);
                 }
             }

@@ -1,5 +1,6 @@
 //! The compiler against the float64 reference, with plans run on the CPU.
 
+mod costs;
 mod gradients;
 mod harness;
 mod limits;
@@ -7,3 +8,4 @@ mod numerics;
 mod properties;
 mod snapshots;
 mod sums;
+mod verifier;

@@ -1,0 +1,63 @@
+//! What a compile is asked for, and what follows from that for each pass.
+
+use einfuse_ir::{Graph, NodeId, Op};
+use einfuse_plan::{DType, Form, Math, Sizes, Target};
+
+/// At this size, the work in a dimension outweighs the launches that do it.
+const LARGE_SIZE: i64 = 512;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Options {
+    pub target: Target,
+    /// The operand type of float products, other than those in `f64`. `None` keeps the model's own.
+    pub precision: Option<Math>,
+    pub tf32: Tf32,
+    /// Whether every run must give the same bits.
+    pub deterministic: bool,
+    /// Whether to leave out a gradient that no output gives rise to. Otherwise asking for one is an error.
+    pub allow_unused: bool,
+}
+
+/// Which products in `f32` are done in `tf32` instead, as PyTorch's two settings say.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tf32 {
+    /// All but convolutions.
+    pub products: bool,
+    pub convolutions: bool,
+}
+
+impl Options {
+    pub fn new(target: Target) -> Self {
+        Self { target, precision: None, tf32: Tf32::default(), deterministic: false, allow_unused: false }
+    }
+
+    /// The arithmetic for a contraction or an attention.
+    pub(crate) fn math_of(&self, graph: &Graph, id: NodeId) -> Math {
+        let node = &graph[id];
+        self.math(&node.op, node.dtype, node.args.iter().map(|&arg| graph[arg].dtype))
+    }
+
+    /// The same, from the operation and its types. An attention's operands of two 16-bit types meet in `f32`.
+    pub(crate) fn math(&self, op: &Op, dtype: DType, operands: impl Iterator<Item = DType>) -> Math {
+        let is_mixed = !matches!(op, Op::Contract(_)) && operands.take(3).any(|operand| operand != dtype);
+        let is_conv = matches!(op, Op::Contract(product) if matches!(product.form, Form::Conv(_)));
+        let allows_tf32 = if is_conv { self.tf32.convolutions } else { self.tf32.products };
+        let own = match if is_mixed { DType::F32 } else { dtype } {
+            DType::F16 => Math::F16,
+            DType::Bf16 => Math::Bf16,
+            DType::F32 => Math::F32,
+            DType::F64 => return Math::F64,
+            _ => return Math::I64,
+        };
+        match self.precision.unwrap_or(own) {
+            Math::F32 if allows_tf32 => Math::Tf32,
+            math => math,
+        }
+    }
+}
+
+/// The request's sizes, with each made large. A plan that is made for a batch or a length of 1 also serves all later
+/// ones, and a poor choice costs most where they are large.
+pub(crate) fn enlarged(sizes: &Sizes) -> Sizes {
+    sizes.iter().map(|(name, size)| (name, size.max(LARGE_SIZE))).collect()
+}

@@ -1,0 +1,54 @@
+//! The readers of each node, which the graph itself does not record.
+
+use einfuse_ir::{Graph, NodeId, Op};
+use smallvec::SmallVec;
+
+/// Who reads each live node, and which nodes are the same in every run.
+pub struct Uses {
+    pub live: Vec<NodeId>,
+    readers: Vec<SmallVec<[NodeId; 2]>>,
+    is_output: Vec<bool>,
+    /// Whether a node depends on no input and no dimension.
+    pub is_constant: Vec<bool>,
+}
+
+impl Uses {
+    pub fn new(graph: &Graph) -> Self {
+        let (live, count) = (graph.live(), graph.node_count());
+        let mut uses = Self {
+            live,
+            readers: vec![SmallVec::new(); count],
+            is_output: vec![false; count],
+            is_constant: vec![false; count],
+        };
+        for &id in &uses.live {
+            let node = &graph[id];
+            uses.is_constant[id] = !matches!(node.op, Op::Input(_))
+                && node.args.iter().all(|&arg| uses.is_constant[arg])
+                && node.op.dims().iter().all(|dim| dim.as_const().is_some());
+            for &arg in &node.args {
+                if uses.readers[arg].last() != Some(&id) {
+                    uses.readers[arg].push(id);
+                }
+            }
+        }
+        graph.outputs.iter().for_each(|output| uses.is_output[output.node] = true);
+        uses
+    }
+
+    pub fn readers(&self, id: NodeId) -> &[NodeId] {
+        &self.readers[id]
+    }
+
+    pub fn is_output(&self, id: NodeId) -> bool {
+        self.is_output[id]
+    }
+
+    /// The one node that needs this one, if no output does.
+    pub fn sole_reader(&self, id: NodeId) -> Option<NodeId> {
+        match self.readers[id][..] {
+            [reader] if !self.is_output[id] => Some(reader),
+            _ => None,
+        }
+    }
+}
