@@ -12,7 +12,7 @@ use einfuse_runtime::{
 use crate::engine::Engine;
 use crate::error::Error;
 use crate::executable::Executable;
-use crate::listing::listing;
+use crate::listing::listing_of;
 use crate::memory::{DeviceBuffer, Input, Output};
 
 impl Backend for Engine {
@@ -47,8 +47,7 @@ impl Backend for Engine {
 
 impl runtime::Executable for Executable {
     fn listing(&self, sizes: &Sizes) -> Result<Listing> {
-        let usual = listing(self.plan(), sizes, &crate::libraries())?;
-        Ok(Listing { launches: self.summary(sizes)?, ..usual })
+        Ok(listing_of(&self.schedule(sizes)?))
     }
 
     fn prepare(&self, sizes: &Sizes) -> Result<()> {
@@ -153,7 +152,7 @@ impl From<Error> for runtime::Error {
             }
             Error::IndexOutOfRange { position, extent, .. } => Self::Lookup { position, extent, message },
             Error::OutOfMemory { .. } => Self::OutOfMemory(message),
-            Error::TooLarge { .. } => Self::Unsupported(message),
+            Error::Schedule(_) => Self::Unsupported(message),
             _ => Self::Failed(message),
         }
     }

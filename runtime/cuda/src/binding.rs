@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use einfuse_plan::{ARENA_ALIGNMENT, Arena, Plan, Sizes};
 
-use crate::call::{Addresses, Bind, Call};
 use crate::driver::{Address, Stream};
-use crate::error::{Error, Result};
+use crate::error::Result;
+use crate::step::{Addresses, BoundStep};
 
 pub(crate) struct Binding {
     pub plan: Arc<Plan>,
-    pub calls: Vec<Box<dyn Call>>,
+    pub steps: Vec<BoundStep>,
     arena: Arena,
     workspace: Range<usize>,
     /// The size of each input, then of each output.
@@ -22,22 +22,17 @@ pub(crate) struct Binding {
 pub(crate) type Residence = Vec<Option<Address>>;
 
 impl Binding {
-    pub fn new(plan: &Arc<Plan>, steps: &[Box<dyn Bind>], sizes: &Sizes) -> Result<Self> {
-        if !plan.admits(sizes) {
-            let listed: Vec<_> = sizes.iter().map(|(name, size)| format!("{name}={size}")).collect();
-            return Err(Error::Sizes(format!("[{}]", listed.join(", "))));
-        }
-        let calls = steps.iter().map(|step| step.bind(sizes)).collect::<Result<Vec<_>>>()?;
+    pub fn new(plan: &Arc<Plan>, steps: Vec<BoundStep>, sizes: &Sizes) -> Self {
         let arena = Arena::new(plan, sizes);
-        let workspace_bytes = calls.iter().map(|call| call.workspace_bytes()).max().unwrap_or(0);
+        let workspace_bytes = steps.iter().map(BoundStep::workspace_bytes).max().unwrap_or(0);
         let ports = plan.inputs.iter().chain(&plan.outputs);
-        Ok(Self {
+        Self {
             plan: plan.clone(),
-            calls,
+            steps,
             workspace: arena.bytes..after(arena.bytes, workspace_bytes),
             arena,
             port_bytes: ports.map(|port| plan.buffers[port.buffer].bytes(sizes)).collect(),
-        })
+        }
     }
 
     pub fn workspace_bytes(&self) -> usize {
@@ -75,11 +70,11 @@ impl Binding {
         addresses: &Addresses,
         mut after_step: impl FnMut() -> Result<()>,
     ) -> Result<()> {
-        for (call, dead) in self.calls.iter().zip(&self.arena.dead_after) {
+        for (step, dead) in self.steps.iter().zip(&self.arena.dead_after) {
             // SAFETY: the caller's promise.
-            unsafe { call.enqueue(stream, addresses)? };
+            unsafe { step.enqueue(stream, addresses)? };
             after_step()?;
-            stream.discard(addresses.workspace, call.workspace_bytes())?;
+            stream.discard(addresses.workspace, step.workspace_bytes())?;
             for &buffer in dead {
                 stream.discard(addresses.buffers[buffer], self.arena.ranges[buffer].len())?;
             }

@@ -5,6 +5,7 @@ use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use wincode::config::{Config, Configuration, deserialize, serialize};
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::libraries::path_variable;
@@ -33,7 +34,12 @@ pub(crate) fn write_checked(folder: &Path, name: &str, body: &[u8]) -> io::Resul
     Ok(())
 }
 
-/// One kernel's file: the key, and then the CUBIN, PTX and log, each after its length.
+/// It has no limit on lengths, since a kernel may be large, and the checksum vouches for them.
+fn framing() -> impl Config {
+    Configuration::default().disable_preallocation_size_limit()
+}
+
+/// One kernel's file: the key, and then the CUBIN, PTX and log.
 pub(crate) struct Entry {
     folder: PathBuf,
     key: u128,
@@ -55,22 +61,13 @@ impl Entry {
 
     /// `None` if the file is absent or damaged.
     pub fn read(&self) -> Option<Image> {
-        let body = read_checked(&self.path())?;
-        let mut rest = body.strip_prefix(&self.key.to_le_bytes())?;
-        let mut part = || {
-            let (length, after) = rest.split_first_chunk()?;
-            rest = after;
-            rest.split_off(..usize::try_from(u64::from_le_bytes(*length)).ok()?).map(<[u8]>::to_vec)
-        };
-        Some(Image { cubin: part()?, ptx: part()?, log: String::from_utf8(part()?).ok()? })
+        let (key, cubin, ptx, log): (u128, _, _, _) =
+            deserialize(&read_checked(&self.path())?, framing()).ok()?;
+        (key == self.key).then_some(Image { cubin, ptx, log })
     }
 
-    pub fn write(&self, image: &Image) -> io::Result<()> {
-        let mut body = self.key.to_le_bytes().to_vec();
-        for part in [&image.cubin[..], &image.ptx, image.log.as_bytes()] {
-            body.extend((part.len() as u64).to_le_bytes());
-            body.extend(part);
-        }
+    pub fn write(&self, Image { cubin, ptx, log }: &Image) -> io::Result<()> {
+        let body = serialize(&(self.key, cubin, ptx, log), framing()).map_err(io::Error::other)?;
         write_checked(&self.folder, &self.name(), &body)
     }
 }

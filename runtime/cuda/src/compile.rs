@@ -2,17 +2,16 @@
 
 use std::num::NonZero;
 use std::path::PathBuf;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::thread;
 
-use einfuse_plan::Plan;
-use indexmap::IndexMap;
+use einfuse_cuda_kernels::KernelSource;
+use einfuse_cuda_kernels::headers::included;
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::cache::{self, Entry};
-use crate::error::{Error, Result};
-use crate::generate::{self, HEADERS, Hardware, Source};
+use crate::error::{Error, LibraryError, Result};
 use crate::nvrtc::{Image, Nvrtc};
 
 /// NVRTC recurses as deeply as a kernel's expressions nest.
@@ -32,13 +31,13 @@ impl Compiler {
         Self { nvrtc, options, cache, compiled: 0.into(), read_from_cache: 0.into() }
     }
 
-    pub fn compile_all(&self, sources: &[&Source]) -> Result<Vec<Image>> {
+    pub fn compile_all(&self, sources: &[Arc<KernelSource>]) -> Result<Vec<Image>> {
         let images: Vec<_> = sources.iter().map(|_| OnceLock::new()).collect();
         let next = AtomicUsize::new(0);
         let work = || {
             let positions = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
             for position in positions.take_while(|&position| position < sources.len()) {
-                images[position].get_or_init(|| self.compile(sources[position]));
+                images[position].get_or_init(|| self.compile(&sources[position]));
             }
         };
         thread::scope(|scope| {
@@ -51,7 +50,7 @@ impl Compiler {
         images.into_iter().filter_map(OnceLock::into_inner).collect()
     }
 
-    fn compile(&self, source: &Source) -> Result<Image> {
+    fn compile(&self, source: &KernelSource) -> Result<Image> {
         let headers = included(&source.text);
         let mut key = Xxh3::new();
         key.update(format!("{:?} {:?}", self.nvrtc.version, self.options).as_bytes());
@@ -66,7 +65,7 @@ impl Compiler {
             return Ok(image);
         }
         let compiled = self.nvrtc.compile(&source.text, &headers, &self.options);
-        let image = compiled.map_err(|log| Error::Compile { kernel: source.name, log })?;
+        let image = compiled.map_err(|cause| Error::Compile { kernel: source.name, source: cause })?;
         self.compiled.fetch_add(1, Ordering::Relaxed);
         // A full or read-only disk only costs the next process some time.
         let _ = entry.map(|entry| entry.write(&image));
@@ -74,26 +73,10 @@ impl Compiler {
     }
 }
 
-/// The headers that a source includes, directly or not.
-fn included(source: &str) -> Vec<(&'static str, &'static str)> {
-    let (mut found, mut unread) = (Vec::new(), vec![source]);
-    while let Some(text) = unread.pop() {
-        for &(name, content) in HEADERS {
-            if !found.contains(&(name, content)) && text.contains(&format!("#include \"{name}\"")) {
-                found.push((name, content));
-                unread.push(content);
-            }
-        }
-    }
-    found
-}
-
 /// A kernel that the assembler accepted.
 #[derive(Clone, Debug)]
 pub struct Assembled {
     pub name: &'static str,
-    /// The positions of the plan's steps that may launch it.
-    pub steps: Vec<usize>,
     /// The generated CUDA C++.
     pub source: String,
     pub ptx: String,
@@ -108,33 +91,19 @@ pub struct Assembled {
     pub shared_bytes: usize,
 }
 
-/// Generates and assembles every kernel that a plan may launch on `sm_<capability>`. It needs NVRTC, but no
-/// driver, and computes no weight.
-pub fn assemble_plan(plan: &Plan, capability: u32) -> Result<Vec<Assembled>> {
-    if capability < Hardware::OLDEST {
-        return Err(Error::OldDevice { name: "the target".into(), capability });
-    }
-    let hardware = Hardware::typical(capability);
-    let steps: Vec<_> = plan.steps.iter().map(|step| generate::kernels(plan, step, &hardware)).collect();
-    let mut distinct = IndexMap::new();
-    for (position, kernels) in steps.iter().enumerate() {
-        for source in &kernels.sources {
-            distinct.entry(&source.text).or_insert((source, Vec::new())).1.push(position);
-        }
-    }
-    let sources: Vec<_> = distinct.values().map(|(source, _)| *source).collect();
+/// Assembles kernels for `sm_<capability>`, giving a result for each. It needs NVRTC, but no driver.
+pub fn assemble(kernels: &[Arc<KernelSource>], capability: u32) -> Result<Vec<Assembled>> {
     let images =
-        Compiler::new(Nvrtc::get(None)?, capability, cache::default_folder()).compile_all(&sources)?;
-    let describe = |((source, steps), image): ((&Source, _), Image)| {
+        Compiler::new(Nvrtc::get(None)?, capability, cache::default_folder()).compile_all(kernels)?;
+    let describe = |(source, image): (&Arc<KernelSource>, Image)| {
         if image.cubin.is_empty() {
             return Err(Error::Compile {
                 kernel: source.name,
-                log: format!("it does not know sm_{capability}"),
+                source: LibraryError::UnknownArchitecture(capability),
             });
         }
         Ok(Assembled {
             name: source.name,
-            steps,
             source: source.text.clone(),
             ptx: String::from_utf8_lossy(&image.ptx).trim_end_matches('\0').into(),
             registers: reported(&image.log, " registers"),
@@ -144,15 +113,7 @@ pub fn assemble_plan(plan: &Plan, capability: u32) -> Result<Vec<Assembled>> {
             cubin: image.cubin,
         })
     };
-    distinct.into_values().zip(images).map(describe).collect()
-}
-
-/// Assembles kernels for `sm_<capability>`, giving a result for each. It needs NVRTC, but no driver.
-pub fn assemble(
-    _kernels: &[std::sync::Arc<einfuse_cuda_kernels::KernelSource>],
-    _capability: u32,
-) -> Result<Vec<Assembled>> {
-    Ok(Vec::new())
+    kernels.iter().zip(images).map(describe).collect()
 }
 
 /// The greatest number that the assembler's log puts before `unit`.

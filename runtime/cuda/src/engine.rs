@@ -1,25 +1,26 @@
 //! One device, with the kernels, weights and arena that all plans on it share.
 
-use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
-use einfuse_plan::{Plan, Step, Target, Tensor, Weight};
-use indexmap::IndexMap;
+use einfuse_cuda_kernels::tuning::cudnn_engines;
+use einfuse_cuda_kernels::{
+    Alternative, Availability, Call, Candidates, Libraries, OLDEST_CAPABILITY, Tuning, candidates,
+};
+use einfuse_plan::{Hardware, Plan, Step, Target, Tensor, Weight};
 
-use crate::call::Resources;
 use crate::compile::Compiler;
 use crate::cublaslt::Cublaslt;
 use crate::cudnn::Cudnn;
-use crate::driver::{Allocation, Context, Device, Driver, Function, Stream};
-use crate::error::{Error, Result};
+use crate::driver::{Context, Device, Driver};
+use crate::error::{Error, LibraryError, Result};
 use crate::executable::Executable;
-use crate::faults::Faults;
-use crate::generate::{self, Configuration, Hardware};
-use crate::generated::{Generated, Span, spans};
 use crate::graphs::Queue;
+use crate::lock;
 use crate::nvrtc::Nvrtc;
+use crate::step::{LibraryCall, first_accepted};
+use crate::store::Store;
 use crate::tuning::Records;
 
 #[derive(Clone, Debug)]
@@ -59,6 +60,21 @@ impl Default for Options {
     }
 }
 
+impl Options {
+    /// What selection may use, of the libraries that are `installed`.
+    pub fn libraries(&self, installed: Libraries) -> Libraries {
+        let unless_off = |is_on, name: &str, availability| match is_on {
+            true => availability,
+            false => Availability::Unavailable(format!("{name} is turned off")),
+        };
+        Libraries {
+            cublaslt: unless_off(self.cublaslt, "cuBLASLt", installed.cublaslt),
+            cudnn: unless_off(self.cudnn, "cuDNN", installed.cudnn),
+            cudnn_attention: self.cudnn_attention,
+        }
+    }
+}
+
 /// What an engine has done so far, and what it holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -82,88 +98,52 @@ pub(crate) struct Shared {
     pub context: Arc<Context>,
     device: Device,
     pub hardware: Hardware,
-    compiler: Compiler,
-    evaluate: Box<Evaluate>,
-    /// Started by the first step that is offered to it. The error says why there is none.
-    cudnn: OnceLock<Result<Arc<Cudnn>, String>>,
-    pub offers_attention: bool,
-    pub cublaslt: Option<Arc<Cublaslt>>,
+    /// As the options allow. Whether one is installed is found out only when a step wants it, since they are large.
+    pub libraries: Libraries,
+    cudnn: OnceLock<Result<Arc<Cudnn>>>,
+    pub cublaslt: Arc<Cublaslt>,
     pub records: Records,
     /// Locked apart from the queue, so that loading one plan does not stall runs of another.
-    store: Mutex<Store>,
+    pub store: Mutex<Store>,
     queue: Mutex<Queue>,
     plans_loaded: AtomicUsize,
-    weights_uploaded: AtomicUsize,
-}
-
-type Evaluate = dyn Fn(&Weight) -> Result<Tensor> + Send + Sync;
-
-struct Store {
-    stream: Stream,
-    /// By source text.
-    functions: HashMap<String, Arc<Function>>,
-    most_idle_kernels: usize,
-    /// A weight stays on the device while a plan uses it.
-    weights: HashMap<Weight, Weak<Allocation>>,
-}
-
-impl Store {
-    fn unload_idle_kernels(&mut self) {
-        let is_idle = |function: &Arc<Function>| Arc::strong_count(function) == 1;
-        if self.functions.values().filter(|function| is_idle(function)).count() > self.most_idle_kernels {
-            self.functions.retain(|_, function| !is_idle(function));
-        }
-    }
-}
-
-/// No lock guards a state that a panic could leave half changed.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Engine {
     /// Opens a GPU. `evaluate` gives a weight's contents, which for a derived one means running a plan on the CPU.
     pub fn new<E: ToString>(
         options: Options,
-        evaluate: impl Fn(&Weight) -> Result<Tensor, E> + Send + Sync + 'static,
+        evaluate: impl Fn(&Weight) -> Result<Tensor, E> + Send + 'static,
     ) -> Result<Self> {
         let driver = Driver::get()?;
         let device = driver.device(options.ordinal)?;
-        if device.capability < Hardware::OLDEST {
+        if device.capability < OLDEST_CAPABILITY {
             return Err(Error::OldDevice { name: device.name, capability: device.capability });
         }
         let nvrtc = Nvrtc::get(Some(driver))?;
         let context = Context::retain(driver, options.ordinal)?;
         let _current = context.enter()?;
-        let multiprocessors = options.multiprocessors.unwrap_or(device.multiprocessors).max(1).into();
-        let store = Store {
-            stream: Stream::new(&context)?,
-            functions: HashMap::new(),
-            most_idle_kernels: options.most_idle_kernels,
-            weights: HashMap::new(),
-        };
-        let typical = Hardware::typical(device.capability);
-        let hardware = Hardware { multiprocessors, shared_bytes: device.shared_bytes, ..typical };
-        let versions = [driver.version, nvrtc.version];
+        let mut hardware = Hardware::typical(Target::Cuda(device.capability));
+        hardware.processors = options.multiprocessors.unwrap_or(device.multiprocessors).max(1).into();
+        hardware.shared_bytes = device.shared_bytes;
+        let compiler = Compiler::new(nvrtc, device.capability, options.cache.clone());
+        let evaluate =
+            move |weight: &Weight| evaluate(weight).map_err(|error| Error::Weight(error.to_string()));
         Ok(Self(Arc::new(Shared {
-            records: Records::new(options.cache.as_deref(), &device, &hardware, versions),
-            compiler: Compiler::new(nvrtc, device.capability, options.cache),
-            evaluate: Box::new(move |weight| {
-                evaluate(weight).map_err(|error| Error::Weight(error.to_string()))
-            }),
+            records: Records::new(
+                options.cache.as_deref(),
+                &device,
+                &hardware,
+                [driver.version, nvrtc.version],
+            ),
             hardware,
             device,
-            cublaslt: options.cublaslt.then(|| Cublaslt::new(&context)),
-            offers_attention: options.cudnn_attention,
-            cudnn: if options.cudnn {
-                OnceLock::new()
-            } else {
-                Err("cuDNN is turned off".to_string()).into()
-            },
-            store: Mutex::new(store),
+            libraries: options.libraries(Libraries::default()),
+            cudnn: OnceLock::new(),
+            cublaslt: Cublaslt::new(&context),
+            store: Mutex::new(Store::new(&context, compiler, Box::new(evaluate), options.most_idle_kernels)?),
             queue: Mutex::new(Queue::new(&context, options.most_graphs)?),
             plans_loaded: 0.into(),
-            weights_uploaded: 0.into(),
             context: context.clone(),
         })))
     }
@@ -174,70 +154,45 @@ impl Engine {
 
     /// What to compile plans for.
     pub fn target(&self) -> Target {
-        Target::Cuda(self.0.device.capability)
+        self.0.hardware.target
+    }
+
+    /// The GPU, as selection sees it.
+    pub fn hardware(&self) -> &Hardware {
+        &self.0.hardware
     }
 
     /// Compiles every kernel that the plan may need at any size, and uploads the weights that are not there yet.
     pub fn load(&self, plan: Arc<Plan>) -> Result<Executable> {
-        self.load_configured(plan, &[])
+        let _current = self.0.context.enter()?;
+        let tuning = self.0.records.tuning(&self.0, &plan);
+        self.load_with(plan, &tuning)
     }
 
-    /// Every way that our own kernels can run one of a plan's steps, for a tuner to time.
-    pub fn configurations(&self, plan: &Plan, step: &Step) -> Vec<Configuration> {
-        generate::configurations(plan, step, &self.0.hardware)
-    }
-
-    /// Loads a plan with a choice for each of its first steps, which then holds at every size. A step runs as
-    /// usual if it has no choice, or one that is not among its [`configurations`](Self::configurations).
-    pub fn load_configured(&self, plan: Arc<Plan>, choices: &[Option<Configuration>]) -> Result<Executable> {
-        let shared = &*self.0;
-        let _current = shared.context.enter()?;
-        let chosen = |position: usize| {
-            let choice = choices.get(position).copied().flatten()?;
-            generate::configured(&plan, &plan.steps[position], &shared.hardware, choice)
-        };
-        let generate = |span: Span| {
-            let chosen: Vec<_> = span.clone().map(chosen).collect();
-            if chosen.iter().all(Option::is_none) {
-                return shared.generate(&plan, span);
-            }
-            let usual = |step| generate::kernels(&plan, step, &shared.hardware);
-            let steps = chosen.into_iter().zip(&plan.steps[span]);
-            steps.map(|(chosen, step)| Generated::Own(chosen.unwrap_or_else(|| usual(step)))).collect()
-        };
-        let generated = spans(&plan).flat_map(generate).collect();
-        self.load_generated(plan, generated)
+    /// Loads a plan with these choices, in place of those that tuning has recorded.
+    pub fn load_with(&self, plan: Arc<Plan>, tuning: &Tuning) -> Result<Executable> {
+        let _current = self.0.context.enter()?;
+        let steps = self.0.candidates(&plan, tuning)?;
+        self.load_candidates(plan, steps)
     }
 
     /// The context must be current.
-    pub(crate) fn load_generated(&self, plan: Arc<Plan>, generated: Vec<Generated>) -> Result<Executable> {
-        let shared = &*self.0;
-        let mut store = lock(&shared.store);
-        store.weights.retain(|_, memory| memory.strong_count() > 0);
-        shared.load_functions(&mut store, &Vec::from_iter(&generated))?;
-        let faults = Faults::new(&shared.context, &store.stream, plan.steps.len())?;
-        let mut loader = Loader { shared, store: &mut store, faults };
-        let steps = generated.into_iter().enumerate();
-        let steps = steps.map(|(position, step)| step.load(position, &mut loader));
-        let steps = steps.collect::<Result<_>>()?;
-        loader.store.unload_idle_kernels();
-        let id = shared.plans_loaded.fetch_add(1, Ordering::Relaxed);
-        Ok(Executable::new(self.clone(), id, plan, steps, loader.faults))
+    pub(crate) fn load_candidates(&self, plan: Arc<Plan>, steps: Vec<Candidates>) -> Result<Executable> {
+        Executable::new(self.clone(), self.0.plans_loaded.fetch_add(1, Ordering::Relaxed), plan, steps)
     }
 
     pub fn counters(&self) -> Counters {
-        let shared = &*self.0;
-        let weight_bytes =
-            lock(&shared.store).weights.values().filter_map(Weak::upgrade).map(|w| w.bytes).sum();
+        let store = lock(&self.0.store);
         let queue = self.queue();
+        let [kernels_compiled, kernels_read_from_cache] = store.kernels_loaded();
         Counters {
-            kernels_compiled: shared.compiler.compiled.load(Ordering::Relaxed),
-            kernels_read_from_cache: shared.compiler.read_from_cache.load(Ordering::Relaxed),
-            weights_uploaded: shared.weights_uploaded.load(Ordering::Relaxed),
+            kernels_compiled,
+            kernels_read_from_cache,
+            weights_uploaded: store.weights_uploaded,
             graphs_captured: queue.captures,
             graphs_replayed: queue.replays,
             graphs_kept: queue.graphs_kept(),
-            weight_bytes,
+            weight_bytes: store.weight_bytes(),
             arena_bytes: queue.arena_bytes(),
         }
     }
@@ -247,54 +202,41 @@ impl Engine {
     }
 }
 
+/// The context must be current for all of these.
 impl Shared {
-    /// The context must be current. The error says why there is none.
-    pub fn cudnn(&self) -> Result<Arc<Cudnn>, String> {
+    pub fn cudnn(&self) -> Result<Arc<Cudnn>> {
         self.cudnn.get_or_init(|| Cudnn::start(&self.context, self.device.capability)).clone()
     }
 
-    /// Gets kernels ready before their steps are loaded. The context must be current.
-    pub fn compile(&self, steps: &[&Generated]) -> Result<()> {
-        self.load_functions(&mut lock(&self.store), steps)
-    }
-
-    fn load_functions(&self, store: &mut Store, steps: &[&Generated]) -> Result<()> {
-        let sources = steps.iter().flat_map(|step| step.kernels()).flat_map(|kernels| &kernels.sources);
-        let new = sources.filter(|source| !store.functions.contains_key(&source.text));
-        let distinct: IndexMap<_, _> = new.map(|source| (&source.text, source)).collect();
-        let sources: Vec<_> = distinct.into_values().collect();
-        for (source, image) in sources.iter().zip(self.compiler.compile_all(&sources)?) {
-            let function = Function::load(&self.context, &image, source.name, source.shared_bytes)?;
-            store.functions.insert(source.text.clone(), Arc::new(function));
+    pub fn candidates(&self, plan: &Plan, tuning: &Tuning) -> Result<Vec<Candidates>> {
+        let mut libraries = self.libraries.clone();
+        // Selection is told if cuDNN cannot start, so that nothing is compiled or packed for it.
+        let is_offered = |step: &Step| {
+            cudnn_engines(step) > 0 && (libraries.cudnn_attention || step.kernel.attention().is_none())
+        };
+        if libraries.cudnn == Availability::Available
+            && plan.steps.iter().any(is_offered)
+            && let Err(error) = self.cudnn()
+        {
+            libraries.cudnn = Availability::Unavailable(error.to_string());
         }
-        Ok(())
-    }
-}
-
-struct Loader<'a> {
-    shared: &'a Shared,
-    store: &'a mut Store,
-    faults: Faults,
-}
-
-impl Resources for Loader<'_> {
-    fn function(&self, source: &str) -> Arc<Function> {
-        self.store.functions[source].clone()
+        Ok(candidates(plan, &self.hardware, &libraries, tuning)?)
     }
 
-    fn weight(&mut self, weight: &Weight) -> Result<Arc<Allocation>> {
-        if let Some(memory) = self.store.weights.get(weight).and_then(Weak::upgrade) {
-            return Ok(memory);
-        }
-        let tensor = (self.shared.evaluate)(weight)?;
-        let memory = Arc::new(Allocation::new(&self.shared.context, tensor.bytes().len())?);
-        self.store.stream.write(&memory, tensor.bytes())?;
-        self.store.weights.insert(weight.clone(), Arc::downgrade(&memory));
-        self.shared.weights_uploaded.fetch_add(1, Ordering::Relaxed);
-        Ok(memory)
-    }
-
-    fn fault(&mut self, step: usize) -> (Arc<Allocation>, usize) {
-        self.faults.record(step)
+    /// Asks the libraries about a step's alternatives, in order. No capture may be under way.
+    pub fn first_accepted(&self, alternatives: Vec<Alternative>) -> (Alternative, Option<LibraryCall>) {
+        first_accepted(alternatives, |call| match call {
+            Call::Kernel { .. } => None,
+            Call::Cublaslt(call) => {
+                Some(self.cublaslt.accept(call).map(|(call, words)| (LibraryCall::Cublaslt(call), words)))
+            }
+            Call::Cudnn(call) => {
+                let accepted = self
+                    .cudnn()
+                    .map_err(|error| LibraryError::Start(error.into()))
+                    .and_then(|cudnn| cudnn.accept(call));
+                Some(accepted.map(|(call, words)| (LibraryCall::Cudnn(call), words)))
+            }
+        })
     }
 }

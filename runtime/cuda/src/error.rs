@@ -21,14 +21,14 @@ pub enum Error {
     #[error("the GPU has no room for {bytes} more bytes; try smaller inputs or a 16-bit precision")]
     OutOfMemory { bytes: usize },
 
-    #[error("NVRTC could not compile the kernel {kernel}:\n{log}")]
-    Compile { kernel: &'static str, log: String },
+    #[error("NVRTC could not compile the kernel {kernel}: {source}")]
+    Compile { kernel: &'static str, source: LibraryError },
 
     #[error("cuDNN failed: {0}")]
-    Cudnn(String),
+    Cudnn(LibraryError),
 
     #[error("cuBLASLt failed: {0}")]
-    Cublaslt(String),
+    Cublaslt(LibraryError),
 
     /// Why a candidate is dropped, or a step stays untuned.
     #[error("{0}")]
@@ -49,27 +49,49 @@ pub enum Error {
     #[error("the buffer for {name} is on another device")]
     WrongDevice { name: Symbol },
 
-    #[error("step {step} has {count} {what}, past the CUDA kernels' limit of {limit}")]
-    TooLarge { step: usize, what: &'static str, count: i64, limit: i64 },
+    #[error(transparent)]
+    Schedule(#[from] einfuse_cuda_kernels::Error),
 
     /// A gather or scatter met a position outside its table. The outputs mean nothing.
     #[error("{}, in {place}", einfuse_plan::Fault::of_lookup(*position, *extent))]
     IndexOutOfRange { position: i64, extent: i64, place: String },
 }
 
-pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+/// Why NVRTC, cuDNN or cuBLASLt did not do as it was asked. In the messages, "it" is the library.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum LibraryError {
+    /// `log` is what the library had to say, if anything.
+    #[error("{call} gave status {status}{}", log.as_ref().map(|log| format!(": {log}")).unwrap_or_default())]
+    Call { call: &'static str, status: u32, log: Option<String> },
 
-impl From<einfuse_cuda_kernels::Error> for Error {
-    fn from(error: einfuse_cuda_kernels::Error) -> Self {
-        match error {
-            einfuse_cuda_kernels::Error::Target(target) => {
-                let capability =
-                    if let einfuse_plan::Target::Cuda(capability) = target { capability } else { 0 };
-                Self::OldDevice { name: "the target".into(), capability }
-            }
-            einfuse_cuda_kernels::Error::TooLarge { step, what, count, limit } => {
-                Self::TooLarge { step, what, count, limit }
-            }
-        }
-    }
+    #[error("it is not installed")]
+    NotInstalled,
+
+    #[error("it does not know sm_{0}")]
+    UnknownArchitecture(u32),
+
+    #[error("attention needs version {}.{}", oldest.0, oldest.1)]
+    TooOld { oldest: (u32, u32) },
+
+    #[error("it has no {0}")]
+    Lacks(String),
+
+    #[error("it has no engine for the graph{}", log.as_ref().map(|log| format!(" ({log})")).unwrap_or_default())]
+    NoEngine { log: Option<String> },
+
+    #[error("no engine that it offers is precise, repeatable and small enough")]
+    NoSuitableEngine,
+
+    #[error("it has no algorithm for the product")]
+    NoAlgorithm,
+
+    #[error("its ReLU could not be tried on a NaN: {0}")]
+    Probe(Box<Error>),
+
+    #[error("it did not start: {0}")]
+    Start(Box<Error>),
 }
+
+pub(crate) type LibraryResult<T = ()> = Result<T, LibraryError>;
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;

@@ -1,43 +1,60 @@
 //! A loaded plan, and running it.
 
+use std::num::NonZero;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use einfuse_plan::{Plan, Sizes};
+use einfuse_cuda_kernels::{Candidates, Memory, Schedule};
+use einfuse_plan::{LaunchSummary, Plan, Sizes};
 use einfuse_runtime::Profile;
+use lru::LruCache;
 
 use crate::binding::{Binding, Residence};
-use crate::call::{Addresses, Bind, Implementation};
 use crate::driver::{Event, Stream};
-use crate::engine::{Engine, lock};
+use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::faults::Faults;
 use crate::graphs::{Key, Queue};
+use crate::lock;
 use crate::memory::{Input, Output};
-use crate::recent::Recent;
+use crate::step::{Addresses, BoundStep, Implementation};
+use crate::store::{Needs, Resources};
 
 /// How many sets of sizes keep their binding.
-const KEPT_BINDINGS: usize = 64;
+const KEPT_BINDINGS: NonZero<usize> = NonZero::new(64).unwrap();
 
 /// A plan with its kernels and weights on the device. New sizes compile and upload nothing.
 pub struct Executable {
     engine: Engine,
     id: usize,
     plan: Arc<Plan>,
-    steps: Vec<Box<dyn Bind>>,
+    steps: Vec<Candidates>,
     faults: Faults,
-    bindings: Mutex<Recent<Sizes, Arc<Binding>>>,
+    resources: Mutex<Resources>,
+    bindings: Mutex<LruCache<Sizes, Arc<Binding>>>,
 }
 
 impl Executable {
-    pub(crate) fn new(
-        engine: Engine,
-        id: usize,
-        plan: Arc<Plan>,
-        steps: Vec<Box<dyn Bind>>,
-        faults: Faults,
-    ) -> Self {
-        Self { engine, id, plan, steps, faults, bindings: Mutex::new(Recent::new(KEPT_BINDINGS)) }
+    /// The context must be current.
+    pub(crate) fn new(engine: Engine, id: usize, plan: Arc<Plan>, steps: Vec<Candidates>) -> Result<Self> {
+        let (shared, mut resources, mut needs) = (&*engine.0, Resources::default(), Needs::default());
+        for step in &steps {
+            if step.asks_cudnn_once() {
+                // The other alternatives would cost kernels that never run, and more layouts of the filter.
+                let (accepted, _) = shared.first_accepted(step.alternatives(&Sizes::default())?);
+                needs.add(&resources, accepted.kernels(), accepted.weights());
+            } else {
+                needs.add(&resources, step.kernels(), step.memory().filter_map(Memory::weight));
+            }
+        }
+        let may_fault =
+            (0..steps.len()).filter(|&step| steps[step].memory().any(|memory| *memory == Memory::Fault));
+        let mut store = lock(&shared.store);
+        store.supply(&mut resources, needs)?;
+        let faults = Faults::new(&shared.context, &store.stream, may_fault.collect())?;
+        drop(store);
+        let (resources, bindings) = (Mutex::new(resources), Mutex::new(LruCache::new(KEPT_BINDINGS)));
+        Ok(Self { engine, id, plan, steps, faults, resources, bindings })
     }
 
     pub fn plan(&self) -> &Arc<Plan> {
@@ -138,15 +155,19 @@ impl Executable {
     /// What runs each step at these sizes, and why.
     pub fn implementations(&self, sizes: &Sizes) -> Result<Vec<Implementation>> {
         let _current = self.engine.0.context.enter()?;
-        Ok(self.bind(sizes)?.calls.iter().map(|call| call.implementation()).collect())
+        Ok(self.bind(sizes)?.steps.iter().map(BoundStep::implementation).collect())
     }
 
-    /// Each step's launches at these sizes, now that the libraries have answered.
-    pub fn summary(&self, sizes: &Sizes) -> Result<Vec<Vec<einfuse_plan::LaunchSummary>>> {
-        let summary = |Implementation { name, reason }| {
-            vec![einfuse_plan::LaunchSummary { name, reason, floor_us: 0.0, blocks: None }]
-        };
-        Ok(self.implementations(sizes)?.into_iter().map(summary).collect())
+    /// What runs at these sizes, now that the libraries have answered. Each step has one alternative.
+    pub fn schedule(&self, sizes: &Sizes) -> Result<Schedule> {
+        let _current = self.engine.0.context.enter()?;
+        let accepted = self.bind(sizes)?.steps.iter().map(|step| vec![step.alternative.clone()]).collect();
+        Ok(Schedule::new(&self.plan, self.engine.hardware(), sizes, accepted))
+    }
+
+    /// Each step's launches in that [`schedule`](Self::schedule).
+    pub fn summary(&self, sizes: &Sizes) -> Result<Vec<Vec<LaunchSummary>>> {
+        Ok(self.schedule(sizes)?.summary())
     }
 
     /// The context must be current.
@@ -155,8 +176,25 @@ impl Executable {
         if let Some(binding) = bindings.get(sizes) {
             return Ok(binding.clone());
         }
-        let binding = Arc::new(Binding::new(&self.plan, &self.steps, sizes)?);
-        bindings.insert(sizes.clone(), binding.clone());
+        if !self.plan.admits(sizes) {
+            let listed: Vec<_> = sizes.iter().map(|(name, size)| format!("{name}={size}")).collect();
+            return Err(Error::Sizes(format!("[{}]", listed.join(", "))));
+        }
+        let (shared, mut resources) = (&*self.engine.0, lock(&self.resources));
+        let bind = |(position, step): (usize, &Candidates)| {
+            let (accepted, mut needs) = (shared.first_accepted(step.alternatives(sizes)?), Needs::default());
+            // Something is lacking only if cuDNN's answer has changed since the plan was loaded, as after a failure.
+            if step.asks_cudnn_once() {
+                needs.add(&resources, accepted.0.kernels(), accepted.0.weights());
+            }
+            if !needs.is_empty() {
+                lock(&shared.store).supply(&mut resources, needs)?;
+            }
+            Ok(BoundStep::new(accepted, &resources, self.faults.record(position)))
+        };
+        let steps = self.steps.iter().enumerate().map(bind).collect::<Result<_>>()?;
+        let binding = Arc::new(Binding::new(&self.plan, steps, sizes));
+        bindings.put(sizes.clone(), binding.clone());
         Ok(binding)
     }
 

@@ -7,28 +7,25 @@ use einfuse_plan::Plan;
 use crate::driver::{Allocation, Context, Stream};
 use crate::error::{Error, Result};
 
-/// The size of `Fault` in `kernels/index.cuh`: the position, then 1 + the extent, or 0 if all is well.
+/// The size of `Fault` in `index.cuh`: the position, then 1 + the extent, or 0 if all is well.
 const RECORD_BYTES: usize = 16;
 
 pub(crate) struct Faults {
     memory: Arc<Allocation>,
-    /// The step that each record in use belongs to.
+    /// The steps that have a record, in order.
     steps: Vec<usize>,
 }
 
 impl Faults {
-    pub fn new(context: &Arc<Context>, stream: &Stream, steps: usize) -> Result<Self> {
-        let memory = Allocation::new(context, steps * RECORD_BYTES)?;
+    pub fn new(context: &Arc<Context>, stream: &Stream, steps: Vec<usize>) -> Result<Self> {
+        let memory = Allocation::new(context, steps.len() * RECORD_BYTES)?;
         stream.zero(&memory)?;
-        Ok(Self { memory: Arc::new(memory), steps: Vec::new() })
+        Ok(Self { memory: Arc::new(memory), steps })
     }
 
-    /// The record of a step, which is this one or a later one than was last asked for.
-    pub fn record(&mut self, step: usize) -> (Arc<Allocation>, usize) {
-        if self.steps.last() != Some(&step) {
-            self.steps.push(step);
-        }
-        (self.memory.clone(), (self.steps.len() - 1) * RECORD_BYTES)
+    /// The record of a step that has one, as memory and an offset in it.
+    pub fn record(&self, step: usize) -> (&Arc<Allocation>, u64) {
+        (&self.memory, (self.steps.partition_point(|&other| other < step) * RECORD_BYTES) as u64)
     }
 
     /// Waits for the stream, then reports the first fault and clears them all.

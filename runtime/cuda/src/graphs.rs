@@ -1,20 +1,21 @@
 //! The arena, and the CUDA graphs that have its address baked in.
 
+use std::num::NonZero;
 use std::sync::Arc;
 
 use einfuse_plan::Sizes;
+use lru::LruCache;
 
 use crate::binding::{Binding, Residence};
-use crate::call::{Addresses, Call};
 use crate::driver::{Allocation, Context, Graph, Stream};
 use crate::error::{Error, Result};
-use crate::recent::Recent;
+use crate::step::Addresses;
 
 /// How many runs are remembered, so as to notice one that repeats.
-const REMEMBERED_RUNS: usize = 256;
+const REMEMBERED_RUNS: NonZero<usize> = NonZero::new(256).unwrap();
 
 /// All that a graph depends on, apart from the arena.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Key {
     pub executable: usize,
     pub sizes: Sizes,
@@ -40,10 +41,10 @@ struct Captured {
 pub(crate) struct Queue {
     context: Arc<Context>,
     pub stream: Stream,
-    graphs: Recent<Key, Captured>,
+    graphs: LruCache<Key, Captured>,
     arena: Option<Allocation>,
     /// Kept apart from the graphs, so that a stream of new shapes evicts none.
-    seen: Recent<Key, Seen>,
+    seen: LruCache<Key, Seen>,
     keeps_graphs: bool,
     pub captures: usize,
     pub replays: usize,
@@ -54,9 +55,9 @@ impl Queue {
         Ok(Self {
             context: context.clone(),
             stream: Stream::new(context)?,
-            graphs: Recent::new(most_graphs),
+            graphs: LruCache::sparse(NonZero::new(most_graphs).unwrap_or(NonZero::<usize>::MIN)),
             arena: None,
-            seen: Recent::new(REMEMBERED_RUNS),
+            seen: LruCache::new(REMEMBERED_RUNS),
             keeps_graphs: most_graphs > 0,
             captures: 0,
             replays: 0,
@@ -86,7 +87,7 @@ impl Queue {
     fn grow(&mut self, needed: usize) -> Result<u64> {
         // Room to spare, so that a length that creeps up does not move the arena at every run.
         let generous = needed.max(self.arena_bytes() + self.arena_bytes() / 2);
-        let voided = self.graphs.take().filter(|(_, captured)| captured.prepared);
+        let voided = std::iter::from_fn(|| self.graphs.pop_lru()).filter(|(_, captured)| captured.prepared);
         let prepared: Vec<_> = voided.map(|(key, captured)| (key, captured.binding)).collect();
         self.arena = None;
         let arena = match Allocation::new(&self.context, generous) {
@@ -108,11 +109,11 @@ impl Queue {
         addresses: &Addresses,
         prepared: bool,
     ) -> Result<()> {
-        if self.keeps_graphs && !binding.calls.is_empty() {
+        if self.keeps_graphs && !binding.steps.is_empty() {
             // SAFETY: nothing runs until the graph is replayed.
             let graph =
                 self.stream.capture(|| unsafe { binding.enqueue(&self.stream, addresses, || Ok(())) })?;
-            self.graphs.insert(key, Captured { graph, binding: binding.clone(), prepared });
+            self.graphs.put(key, Captured { graph, binding: binding.clone(), prepared });
             self.captures += 1;
         }
         Ok(())
@@ -120,12 +121,14 @@ impl Queue {
 
     pub fn prepare(&mut self, key: Key, binding: &Arc<Binding>) -> Result<()> {
         let addresses = self.reserve(binding, &key.residence)?;
-        match self.graphs.get(&key) {
+        match self.graphs.get_mut(&key) {
             Some(captured) => captured.prepared = true,
             None => {
                 // SAFETY: every buffer is in the arena, which holds nothing between runs.
-                let warm_up = |call: &dyn Call| unsafe { call.warm_up(&self.stream, &addresses) };
-                let warmed = binding.calls.iter().try_for_each(|call| warm_up(&**call));
+                let warmed = binding
+                    .steps
+                    .iter()
+                    .try_for_each(|step| unsafe { step.warm_up(&self.stream, &addresses) });
                 warmed.and(self.stream.synchronize())?;
                 self.capture(key, binding, &addresses, true)?;
             }
@@ -142,13 +145,13 @@ impl Queue {
         let seen = self.seen.get(&key).copied();
         if seen == Some(Seen::Launched) && self.graphs.get(&key).is_none() {
             let captured = self.capture(key.clone(), binding, addresses, false);
-            captured.inspect_err(|_| self.seen.insert(key.clone(), Seen::FailedInCapture))?;
+            captured.inspect_err(|_| _ = self.seen.put(key.clone(), Seen::FailedInCapture))?;
         }
         let Some(captured) = self.graphs.get(&key) else {
             // SAFETY: the caller's promise.
             unsafe { binding.enqueue(&self.stream, addresses, || Ok(()))? };
             // A run that failed does not count: a library's first call must not be captured.
-            self.seen.insert(key, seen.unwrap_or(Seen::Launched));
+            self.seen.put(key, seen.unwrap_or(Seen::Launched));
             return Ok(());
         };
         self.replays += 1;
@@ -158,13 +161,16 @@ impl Queue {
 
     /// The sizes that an executable has been prepared for, and still has a graph at.
     pub fn prepared(&self, executable: usize) -> Vec<Sizes> {
-        let own =
-            self.graphs.iter().filter(|(key, captured)| key.executable == executable && captured.prepared);
+        let own = self
+            .graphs
+            .iter()
+            .rev()
+            .filter(|(key, captured)| key.executable == executable && captured.prepared);
         own.map(|(key, _)| key.sizes.clone()).collect()
     }
 
     pub fn forget(&mut self, executable: usize) {
-        self.graphs.retain(|key| key.executable != executable);
-        self.seen.retain(|key| key.executable != executable);
+        self.graphs.retain(|key, _| key.executable != executable);
+        self.seen.retain(|key, _| key.executable != executable);
     }
 }

@@ -2,15 +2,14 @@
 //!
 //! **Internal to einfuse.** Nothing here is stable; use the `einfuse` crate.
 //!
-//! An [`Engine`] owns a device, the weights and one arena. [`Engine::load`] specialises the kernels in
-//! `kernels/` to each step, compiles them with NVRTC and uploads the weights. The [`Executable`] then runs at
+//! It only executes what [`einfuse_cuda_kernels`] has chosen. An [`Engine`] owns a device, the weights and one arena.
+//! [`Engine::load`] compiles a plan's kernels with NVRTC and uploads its weights. The [`Executable`] then runs at
 //! any sizes, and replays a CUDA graph for those that repeat. Every library is opened at run time, so the
 //! crate builds and starts with no toolkit; [`survey`] says what was found.
 
 mod backend;
 mod binding;
 mod cache;
-mod call;
 mod compile;
 mod cublaslt;
 mod cudnn;
@@ -19,28 +18,30 @@ mod engine;
 mod error;
 mod executable;
 mod faults;
-#[path = "../../../kernels/cuda/src/generate/mod.rs"]
-mod generate;
-mod generated;
 mod graphs;
 mod libraries;
 mod listing;
 mod memory;
 mod nvrtc;
-mod recent;
+mod step;
+mod store;
 mod survey;
 mod tuning;
 
-pub use call::Implementation;
-pub use compile::{Assembled, assemble, assemble_plan};
+pub use compile::{Assembled, assemble};
 pub use cudnn::{Verdict, consult_cudnn};
 pub use driver::Device;
 pub use einfuse_runtime::{Profile, Progress};
 pub use engine::{Counters, Engine, Options};
-pub use error::Error;
+pub use error::{Error, LibraryError};
 pub use executable::Executable;
-pub use generate::{Configuration, Tiling};
 pub use libraries::search_python_sites;
 pub use listing::listing;
 pub use memory::{DeviceBuffer, Input, Output};
+pub use step::Implementation;
 pub use survey::{Found, Survey, devices, libraries, survey};
+
+/// No lock guards a state that a panic could leave half changed.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -46,14 +46,24 @@ pub(crate) fn path_variable(name: &str) -> Option<PathBuf> {
 /// A library opens its companions by bare name, which fails outside the loader's path. So files beside it whose
 /// names start with one of `companions` are opened first.
 pub(crate) fn find(names: &[String], companions: &[&str]) -> Result<Library, String> {
+    search(names, |file| open_with(file, companions))
+}
+
+/// Whether [`find`] would find one. It opens the file only if it has to ask the system's loader.
+pub(crate) fn locate(names: &[String]) -> Result<(), String> {
+    search(names, |file| if is_bare(file) { Library::open(file).map(drop) } else { Ok(()) })
+}
+
+/// `open` is given a file, or a bare name for the system's loader.
+fn search<T>(names: &[String], open: impl Fn(&Path) -> Result<T, String>) -> Result<T, String> {
     let in_folders = |folders: Vec<PathBuf>| {
         let mut files = folders.iter().flat_map(|folder| names.iter().map(|name| folder.join(name)));
-        files.find(|file| file.is_file()).map(|file| open_with(&file, companions))
+        files.find(|file| file.is_file()).map(|file| open(&file))
     };
     let chosen = path_variable("EINFUSE_CUDA_LIBS");
     in_folders(chosen.iter().cloned().collect())
         .or_else(|| in_folders(wheel_folders(sites())))
-        .or_else(|| names.iter().find_map(|name| Library::open(Path::new(name)).ok()).map(Ok))
+        .or_else(|| names.iter().find_map(|name| open(Path::new(name)).ok()).map(Ok))
         .or_else(|| in_folders(toolkit_folders()))
         .unwrap_or_else(|| {
             let shown =
@@ -67,8 +77,12 @@ pub(crate) fn find(names: &[String], companions: &[&str]) -> Result<Library, Str
         })
 }
 
+fn is_bare(file: &Path) -> bool {
+    file.parent() == Some(Path::new(""))
+}
+
 fn open_with(file: &Path, companions: &[&str]) -> Result<Library, String> {
-    for prefix in companions {
+    for prefix in companions.iter().filter(|_| !is_bare(file)) {
         for companion in children(file.parent().unwrap_or(file), prefix) {
             // If the library needs one that fails here, it says so itself.
             let _ = Library::open(&companion);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use einfuse_cuda_kernels::{KernelSource, Libraries, Tuning, select};
+use einfuse_cuda_kernels::{KernelSource, Libraries, Schedule, Tuning, select};
 use einfuse_plan::{Hardware, Plan, Sizes, Target};
 use einfuse_runtime::{GeneratedCode, Language, Listing, Result};
 
@@ -12,9 +12,12 @@ use crate::error::Error;
 /// What an untuned plan launches on the typical GPU of its target. It needs no driver, and reads no weights.
 pub fn listing(plan: &Plan, sizes: &Sizes, libraries: &Libraries) -> Result<Listing> {
     let hardware = Hardware::typical(plan.target);
-    let schedule = select(plan, &hardware, libraries, sizes, &Tuning::default()).map_err(Error::from)?;
-    let code = Kernels { target: plan.target, sources: schedule.kernels() };
-    Ok(Listing { launches: schedule.summary(), code: Some(Box::new(code)) })
+    Ok(listing_of(&select(plan, &hardware, libraries, sizes, &Tuning::default()).map_err(Error::from)?))
+}
+
+pub(crate) fn listing_of(schedule: &Schedule) -> Listing {
+    let code = Kernels { target: schedule.hardware.target, sources: schedule.kernels() };
+    Listing { launches: schedule.summary(), code: Some(Box::new(code)) }
 }
 
 struct Kernels {

@@ -8,10 +8,11 @@ use std::ptr::null_mut;
 use std::sync::OnceLock;
 
 use cudarc::nvrtc::sys::{nvrtcProgram as Program, nvrtcResult as Status};
+use einfuse_cuda_kernels::HOPPER;
+use einfuse_plan::Target;
 
 use crate::driver::Driver;
-use crate::error::{Error, Result};
-use crate::generate::Hardware;
+use crate::error::{Error, LibraryError, LibraryResult, Result};
 use crate::libraries::{self, Library};
 
 /// The major versions that the kernels compile with, newest first.
@@ -104,7 +105,7 @@ impl Nvrtc {
             self.architectures.iter().copied().filter(|&known| known <= capability).max().unwrap_or(80);
         let kind = if known == capability { "sm" } else { "compute" };
         // `wgmma` needs the target whose code runs on that one architecture.
-        let suffix = if capability == Hardware::HOPPER && known == capability { "a" } else { "" };
+        let suffix = if Target::Cuda(capability) == HOPPER && known == capability { "a" } else { "" };
         let fixed = ["--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v"];
         // Leaves out the runtime's declarations, which take longer to parse than most kernels.
         let minimal = (self.version >= (12, 4)).then_some("--minimal");
@@ -114,13 +115,13 @@ impl Nvrtc {
         options.chain([format!("--gpu-architecture={kind}_{known}{suffix}")]).collect()
     }
 
-    /// `headers` are names with their contents. The error is the compiler's log.
+    /// `headers` are names with their contents.
     pub fn compile(
         &self,
         source: &str,
         headers: &[(&str, &str)],
         options: &[String],
-    ) -> Result<Image, String> {
+    ) -> LibraryResult<Image> {
         let terminated = |text: &str| CString::new(text).unwrap_or_default();
         let pointers = |texts: &[CString]| texts.iter().map(|text| text.as_ptr()).collect::<Vec<_>>();
         let source = terminated(source);
@@ -139,7 +140,11 @@ impl Nvrtc {
                 pointers(&names).as_ptr(),
             );
             if created != Status::NVRTC_SUCCESS {
-                return Err(format!("{created:?}"));
+                return Err(LibraryError::Call {
+                    call: "nvrtcCreateProgram",
+                    status: created as u32,
+                    log: None,
+                });
             }
             let status = (self.compile)(program, options.len() as c_int, pointers(&options).as_ptr());
             let fetch = |(size, fetch): (Size, Fetch)| {
@@ -154,7 +159,11 @@ impl Nvrtc {
             let log = String::from_utf8_lossy(&fetch(self.log)).trim_end_matches('\0').to_owned();
             let result = match status {
                 Status::NVRTC_SUCCESS => Ok(Image { cubin: fetch(self.cubin), ptx: fetch(self.ptx), log }),
-                _ => Err(format!("{status:?}\n{log}")),
+                _ => Err(LibraryError::Call {
+                    call: "nvrtcCompileProgram",
+                    status: status as u32,
+                    log: Some(log),
+                }),
             };
             (self.destroy)(&mut program);
             result

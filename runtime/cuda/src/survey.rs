@@ -2,9 +2,11 @@
 
 use std::path::PathBuf;
 
+use einfuse_cuda_kernels::{Availability, Libraries};
+
 use crate::driver::{Device, Driver};
 use crate::error::Result;
-use crate::libraries::Library;
+use crate::libraries::{Library, locate, path_variable};
 use crate::nvrtc::Nvrtc;
 use crate::{cublaslt, cudnn};
 
@@ -55,6 +57,18 @@ pub fn survey() -> Survey {
 }
 
 /// The libraries that an engine with the default options would find here. It starts no driver.
-pub fn libraries() -> einfuse_cuda_kernels::Libraries {
-    einfuse_cuda_kernels::Libraries::default()
+pub fn libraries() -> Libraries {
+    let chosen_driver = path_variable("EINFUSE_LIBCUDA").and_then(|path| Library::open(&path).ok());
+    let availability = |name: &str, function, files: Vec<String>| {
+        let is_supplied = chosen_driver.as_ref().is_some_and(|driver| driver.address(function).is_ok());
+        match is_supplied || locate(&files).is_ok() {
+            true => Availability::Available,
+            false => Availability::Unavailable(format!("{name} is not installed")),
+        }
+    };
+    Libraries {
+        cublaslt: availability("cuBLASLt", cublaslt::MAIN_FUNCTION, cublaslt::file_names(None)),
+        cudnn: availability("cuDNN", cudnn::MAIN_FUNCTION, vec![cudnn::FILE_NAME.into()]),
+        ..Libraries::default()
+    }
 }

@@ -26,7 +26,9 @@ template <class S> struct HopperFlash {
 
     const S& step;
 
-    DEVICE Tour<S::LONGEST> tour() const { return {step.batches(), tiles_in(step.queries(), S::QUERIES)}; }
+    DEVICE TileScheduler<S::LONGEST> scheduler() const {
+        return {step.batches(), tiles_in(step.queries(), S::QUERIES)};
+    }
 
     DEVICE void initialise() const {
         Queries::initialise(GROUPS);
@@ -37,7 +39,7 @@ template <class S> struct HopperFlash {
     // In the order of use, except that Q comes second: its slot is the last to be vacated.
     DEVICE void produce() const {
         u32 used = 0;
-        tour().each([&](int deal, int batch, int query_tile) {
+        scheduler().each([&](int wave, int batch, int query_tile) {
             const Sweep<S::KEYS> sweep(block_reach(step, batch, query_tile * S::QUERIES));
             const auto fetch_keys = [&](int tile) {
                 Keys::fill(used + tile, [&](int slot, Barrier barrier) {
@@ -45,7 +47,7 @@ template <class S> struct HopperFlash {
                 });
             };
             fetch_keys(0);
-            Queries::fill(deal, [&](int slot, Barrier barrier) {
+            Queries::fill(wave, [&](int slot, Barrier barrier) {
                 QTile{slot}.fill(step, typename S::Q{}, barrier, batch, query_tile * S::QUERIES, 0);
             });
             ROLLED for (int tile = 0; tile < sweep.count; ++tile) {
@@ -86,7 +88,7 @@ template <class S> struct HopperFlash {
         const Turns<GROUPS> turns{group};
         turns.begin();
         u32 used = 0;
-        tour().each([&](int deal, int batch, int query_tile) {
+        scheduler().each([&](int wave, int batch, int query_tile) {
             const Sweep<S::KEYS> sweep(block_reach(step, batch, query_tile * S::QUERIES));
             const int first_query = query_tile * S::QUERIES + 64 * group;
             Row<f32> rows[2];
@@ -110,7 +112,7 @@ template <class S> struct HopperFlash {
             const auto weigh = [&](Scores& scores, int tile) {
                 scores.pin();
                 Keys::release(used + tile);
-                Queries::release(deal, tile == sweep.count - 1);
+                Queries::release(wave, tile == sweep.count - 1);
                 if (sweep.is_masked(tile)) modify<true>(scores, batch, first_query, sweep.start(tile));
                 else modify<false>(scores, batch, first_query, sweep.start(tile));
                 const auto shrink = absorb(rows, scores.value, step.scale());
@@ -126,7 +128,7 @@ template <class S> struct HopperFlash {
             };
 
             Scores first;
-            Queries::await(deal);
+            Queries::await(wave);
             start_scores(first, 0);
             turns.pass();
             await_products<0>();

@@ -31,7 +31,7 @@ template <class S> struct KeyGradient {
 
     static DEVICE Notes& notes_of(u32 use) { return shared_pointer<Notes>(Stream::BARRIERS_END)[use % S::STAGES]; }
 
-    DEVICE Tour<S::LONGEST> tour() const {
+    DEVICE TileScheduler<S::LONGEST> scheduler() const {
         return {quotient(step.batches(), step.sharers()), tiles_in(step.keys(), S::KEYS)};
     }
 
@@ -83,7 +83,7 @@ template <class S> struct KeyGradient {
 
     DEVICE void produce() const {
         u32 use = 0;
-        tour().each([&](int deal, int shared_batch, int key_tile) {
+        scheduler().each([&](int wave, int shared_batch, int key_tile) {
             const int first_batch = shared_batch * step.sharers();
             const Span keys = {key_tile * S::KEYS, (key_tile + 1) * S::KEYS};
             const Sweep<S::QUERIES> sweep({visitors(first_batch, keys), {}});
@@ -92,7 +92,7 @@ template <class S> struct KeyGradient {
                     const bool is_last = sharer == step.sharers() - 1 && tile == sweep.count - 1;
                     fetch_queries(use++, first_batch + sharer, sweep.start(tile), keys, is_last);
                     if (sharer > 0 || tile > 0) continue;
-                    Own::fill(deal, [&](int slot, Barrier barrier) {
+                    Own::fill(wave, [&](int slot, Barrier barrier) {
                         KTile{slot}.fill(step, typename S::K{}, barrier, first_batch, keys.begin, 0);
                         VTile{slot + KTile::BYTES}.fill(step, typename S::V{}, barrier, first_batch, keys.begin, 0);
                     });
@@ -123,13 +123,13 @@ template <class S> struct KeyGradient {
 
     DEVICE void consume(int group) const {
         u32 use = 0;
-        tour().each([&](int deal, int shared_batch, int key_tile) {
+        scheduler().each([&](int wave, int shared_batch, int key_tile) {
             const int first_key = key_tile * S::KEYS + 64 * group;
             auto dk = GroupSums<S, QTile::COUNT * QTile::WIDE>::zeros();
             auto dv = GroupSums<S, OTile::COUNT * OTile::WIDE>::zeros();
             dk.pin();
             dv.pin();
-            Own::await(deal);
+            Own::await(wave);
             ROLLED for (bool begun = false, ended = false; !ended; begun = true, ++use) {
                 const QTile queries{Stream::slot(use)};
                 const OTile outputs{queries.start + QTile::BYTES};
@@ -156,7 +156,7 @@ template <class S> struct KeyGradient {
 
                 await_products<0>();
                 gradients.pin();
-                Own::release(deal, ended);
+                Own::release(wave, ended);
                 if constexpr (S::WANTS_V) {
                     begin_products();
                     dv.multiply(kept, outputs.transposed(), begun);

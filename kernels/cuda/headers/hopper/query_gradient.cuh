@@ -20,7 +20,9 @@ template <class S> struct QueryGradient {
 
     const S& step;
 
-    DEVICE Tour<S::LONGEST> tour() const { return {step.batches(), tiles_in(step.queries(), S::QUERIES)}; }
+    DEVICE TileScheduler<S::LONGEST> scheduler() const {
+        return {step.batches(), tiles_in(step.queries(), S::QUERIES)};
+    }
 
     DEVICE void initialise() const {
         Own::initialise(GROUPS);
@@ -30,7 +32,7 @@ template <class S> struct QueryGradient {
 
     DEVICE void produce() const {
         u32 use = 0;
-        tour().each([&](int deal, int batch, int query_tile) {
+        scheduler().each([&](int wave, int batch, int query_tile) {
             const int first_query = query_tile * S::QUERIES;
             const Sweep<S::KEYS> sweep(block_reach(step, batch, first_query));
             ROLLED for (int tile = 0; tile < sweep.count; ++tile, ++use) {
@@ -41,7 +43,7 @@ template <class S> struct QueryGradient {
                     VTile{slot}.fill(step, typename S::V{}, barrier, batch, sweep.start(tile), 0);
                 });
                 if (tile > 0) continue;
-                Own::fill(deal, [&](int slot, Barrier barrier) {
+                Own::fill(wave, [&](int slot, Barrier barrier) {
                     QTile{slot}.fill(step, typename S::Q{}, barrier, batch, first_query, 0);
                     OTile{slot + QTile::BYTES}.fill(step, typename S::O{}, barrier, batch, first_query, 0);
                 });
@@ -51,7 +53,7 @@ template <class S> struct QueryGradient {
 
     DEVICE void consume(int group) const {
         u32 use = 0;
-        tour().each([&](int deal, int batch, int query_tile) {
+        scheduler().each([&](int wave, int batch, int query_tile) {
             const int first_query = query_tile * S::QUERIES + 64 * group;
             const Sweep<S::KEYS> sweep(block_reach(step, batch, query_tile * S::QUERIES));
             const int queries[2] = {first_query + Scores::row(0), first_query + Scores::row(1)};
@@ -60,7 +62,7 @@ template <class S> struct QueryGradient {
             const bool moderate = __all_sync(WHOLE_WARP, facts[0].is_moderate() && facts[1].is_moderate());
             Results results = Results::zeros();
             results.pin();
-            Own::await(deal);
+            Own::await(wave);
             ROLLED for (int tile = 0; tile < sweep.count; ++tile, ++use) {
                 const KTile keys{Keys::slot(use)};
                 Scores scores, gradients;
@@ -93,7 +95,7 @@ template <class S> struct QueryGradient {
                 await_products<0>();
                 gradients.pin();
                 Values::release(use);
-                Own::release(deal, tile == sweep.count - 1);
+                Own::release(wave, tile == sweep.count - 1);
                 scores.each([&](f32& score, int i, int j) {
                     score *= dropout_or_one(step, batch, queries[i], key(j)) * gradients.value[i][j] - facts[i].dot;
                 });

@@ -3,38 +3,38 @@
 // Under a causal mask tiles differ in cost. They are then listed from the longest to the shortest, and dealt to the
 // blocks forwards and backwards in turn, which evens out their shares with no counter in memory. The list covers only
 // a section of the batches at a time, so that what is streamed stays in L2. Sections fall and rise in turn, so that
-// cost never jumps within a deal, and the last one falls, so that the shortest tiles end the launch.
+// cost never jumps within a wave, and the last one falls, so that the shortest tiles end the launch.
 #pragma once
 #include "hopper/pipeline.cuh"
 #include "mask.cuh"
 
 enum class Longest { NONE, FIRST, LAST };
 
-template <Longest LONGEST> struct Tour {
-    // A section is this many deals. In self-attention with heads of 128, it streams about 32 MiB.
-    static constexpr int DEALS_IN_A_SECTION = 4;
+template <Longest LONGEST> struct TileScheduler {
+    // A section is this many waves. In self-attention with heads of 128, it streams about 32 MiB.
+    static constexpr int WAVES_IN_A_SECTION = 4;
 
     int batches, tiles;
 
-    // The block's position in the list at a deal.
-    static DEVICE int position(int deal) {
-        return deal * gridDim.x + (deal % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    // The block's position in the list at a wave.
+    static DEVICE int position(int wave) {
+        return wave * gridDim.x + (wave % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
     }
 
-    // Calls `visit(deal, batch, tile)`.
+    // Calls `visit(wave, batch, tile)`.
     template <class Visit> DEVICE void each(Visit visit) const {
-        ROLLED for (int deal = 0; position(deal) < batches * tiles; ++deal) {
-            int batch = position(deal), tile;
+        ROLLED for (int wave = 0; position(wave) < batches * tiles; ++wave) {
+            int batch = position(wave), tile;
             if constexpr (LONGEST == Longest::NONE) {
                 tile = take_digit(batch, tiles);
             } else {
-                const int size = greatest(quotient(int(DEALS_IN_A_SECTION * gridDim.x), tiles), 1);
+                const int size = greatest(quotient(int(WAVES_IN_A_SECTION * gridDim.x), tiles), 1);
                 tile = take_digit(batch, size * tiles);
                 const bool falls = (tiles_in(batches, size) - batch) % 2;
                 batch = batch * size + take_digit(tile, least(size, batches - batch * size));
                 if (falls == (LONGEST == Longest::LAST)) tile = tiles - 1 - tile;
             }
-            visit(deal, batch, tile);
+            visit(wave, batch, tile);
         }
     }
 };

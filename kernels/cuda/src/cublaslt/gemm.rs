@@ -1,12 +1,13 @@
 //! A step as cuBLASLt would see it: column-major matrices, and an epilogue that it has.
 
 use einfuse_plan::{
-    Activation, Axis, BufferId, DType, Dim, Form, Func, Kernel, LinearEpilogue, Math, Op, Operand, Place,
-    Plan, Sizes, Step, Weight,
+    Activation, Axis, DType, Dim, Form, Func, Kernel, LinearEpilogue, Math, Op, Operand, Plan, Sizes, Step,
 };
 
-use super::Outcome;
-use super::api::{ALIGNMENT, Layout, Problem};
+use super::call::{ALIGNMENT, Algorithm, CublasltCall, MatrixLayout, Problem};
+use crate::error::Refusal;
+use crate::schedule::{Call, Launch, Pointer, Value, describe_epilogue};
+use crate::source::Memory;
 
 /// Untuned, cuBLASLt gets a product with this many multiply-adds for each multiprocessor, and no side shorter than
 /// the next. A smaller one takes a few microseconds whoever runs it.
@@ -14,10 +15,8 @@ const LARGE: i64 = 1 << 23;
 const SHORTEST_SIDE: i64 = 128;
 
 /// Column-major, in a buffer.
-#[derive(Clone)]
-pub(super) struct Matrix {
-    pub buffer: BufferId,
-    pub weight: Option<Weight>,
+struct Matrix {
+    memory: Memory,
     dtype: DType,
     offset: Dim,
     rows: Dim,
@@ -30,8 +29,7 @@ impl Matrix {
     fn new(plan: &Plan, step: &Step, operand: &Operand, rows: Axis, columns: Option<Axis>) -> Option<Self> {
         let (buffer, index) = (&plan.buffers[operand.buffer], &operand.index);
         let matrix = Self {
-            buffer: operand.buffer,
-            weight: if let Place::Weight(weight) = &buffer.place { Some(weight.clone()) } else { None },
+            memory: Memory::of(operand.buffer, buffer),
             dtype: buffer.dtype,
             offset: index.offset.clone(),
             rows: step.extents[rows].clone(),
@@ -48,21 +46,21 @@ impl Matrix {
             .all(|dim| size(dim) % (ALIGNMENT / self.dtype.size() as i64) == 0)
     }
 
-    fn layout(&self, sizes: &Sizes) -> Layout {
+    fn layout(&self, sizes: &Sizes) -> MatrixLayout {
         let [rows, columns, pitch] = [&self.rows, &self.columns, &self.pitch].map(|dim| dim.eval(sizes));
-        Layout { dtype: self.dtype, rows, columns, pitch }
+        MatrixLayout { dtype: self.dtype, rows, columns, pitch }
     }
 
-    /// The bytes from the start of its buffer to its first element, and from there to the end of its last.
-    pub fn span(&self, sizes: &Sizes) -> (u64, usize) {
-        let (Layout { rows, columns, pitch, .. }, size) = (self.layout(sizes), self.dtype.size());
-        (self.offset.eval(sizes) as u64 * size as u64, ((columns - 1) * pitch + rows) as usize * size)
+    fn pointer(&self, sizes: &Sizes) -> Pointer {
+        Pointer {
+            memory: self.memory.clone(),
+            offset: self.offset.eval(sizes) as u64 * self.dtype.size() as u64,
+        }
     }
 }
 
 /// `D = activation(α·op(A)·op(B) + β·C + bias)`.
-#[derive(Clone)]
-pub(crate) struct Gemm {
+pub struct Gemm {
     math: Math,
     factors: [Matrix; 2],
     transposed: [bool; 2],
@@ -71,7 +69,7 @@ pub(crate) struct Gemm {
     bias: Option<Matrix>,
     has_gelu: bool,
     /// α and β.
-    pub(super) scales: [f32; 2],
+    scales: [f32; 2],
     sides: [Dim; 3],
 }
 
@@ -108,12 +106,10 @@ impl Gemm {
 
         let epilogue = LinearEpilogue::of(program, store.value, result.dtype)?;
         // Nothing promises that its tanh is good to more than 16 bits, nor that its ReLU keeps a NaN.
-        let has_gelu = match epilogue.activation {
-            None => false,
-            Some(Activation::Function(Func::GeluTanh)) if math.storage() != DType::F32 => true,
-            Some(_) => return None,
-        };
-        let pattern = epilogue.bias_and_residual(&[n])?;
+        let has_gelu =
+            epilogue.activation == Some(Activation::Function(Func::GeluTanh)) && math.storage() != DType::F32;
+        let pattern =
+            epilogue.bias_and_residual(&[n]).filter(|_| has_gelu || epilogue.activation.is_none())?;
         let like_result = |operand, n| matrix(operand, m, n).filter(|matrix| matrix.dtype == result.dtype);
         let bias = match pattern.bias[..] {
             [Op::Load { from, .. }] => Some(like_result(from, None)?),
@@ -138,25 +134,29 @@ impl Gemm {
     }
 
     /// A, B, C, D and the bias. C and the bias are D where they are not read.
-    pub(super) fn matrices(&self) -> [&Matrix; 5] {
+    fn matrices(&self) -> [&Matrix; 5] {
         let [c, bias] = [&self.residual, &self.bias].map(|matrix| matrix.as_ref().unwrap_or(&self.result));
         [&self.factors[0], &self.factors[1], c, &self.result, bias]
     }
 
-    pub(super) fn is_large(&self, sizes: &Sizes, multiprocessors: i64) -> bool {
+    pub(crate) fn memory(&self) -> impl Iterator<Item = &Memory> {
+        self.matrices().into_iter().map(|matrix| &matrix.memory)
+    }
+
+    pub(crate) fn is_large(&self, sizes: &Sizes, multiprocessors: i64) -> bool {
         let sides = self.sides.each_ref().map(|side| side.eval(sizes));
         sides.iter().all(|&side| side >= SHORTEST_SIDE)
             && sides.into_iter().fold(1, i64::saturating_mul) >= LARGE * multiprocessors
     }
 
-    pub(super) fn problem(&self, sizes: &Sizes) -> Outcome<Problem> {
+    pub fn problem(&self, sizes: &Sizes) -> Result<Problem, Refusal> {
         let all @ [a, b, c, d, _] = self.matrices();
         if !all.iter().all(|matrix| matrix.is_aligned(|dim| dim.eval(sizes))) {
             return Err(format!("a matrix is not aligned to {ALIGNMENT} bytes"));
         }
         let layouts = [a, b, c, d].map(|matrix| matrix.layout(sizes));
         let fits =
-            |layout: &Layout| layout.rows <= layout.pitch && layout.pitch.max(layout.columns) < 1 << 31;
+            |layout: &MatrixLayout| layout.rows <= layout.pitch && layout.pitch.max(layout.columns) < 1 << 31;
         if !layouts.iter().all(fits) {
             return Err("a matrix overlaps itself, runs backwards or is too long".into());
         }
@@ -164,14 +164,21 @@ impl Gemm {
         Ok(Problem { math, layouts, transposed, has_bias: self.bias.is_some(), has_gelu })
     }
 
-    pub(super) fn describe(&self) -> String {
+    pub(crate) fn launch(
+        &self,
+        sizes: &Sizes,
+        algorithm: Option<Algorithm>,
+        is_large: bool,
+    ) -> Result<Launch, Refusal> {
+        let call = CublasltCall { problem: self.problem(sizes)?, scales: self.scales, algorithm };
         let parts =
             [(self.residual.is_some(), "residual"), (self.bias.is_some(), "bias"), (self.has_gelu, "GELU")];
-        let parts: Vec<_> =
-            parts.into_iter().filter_map(|(is_there, part)| is_there.then_some(part)).collect();
-        match parts.is_empty() {
-            true => format!("{}; no epilogue", self.math.name()),
-            false => format!("{}; {} in the same call", self.math.name(), parts.join(", ")),
-        }
+        let product = if is_large { "a large plain product" } else { "a plain product" };
+        Ok(Launch {
+            call: Call::Cublaslt(call.into()),
+            arguments: self.matrices().map(|matrix| Value::Pointer(matrix.pointer(sizes))).into(),
+            reason: format!("{product} in {}; {}", self.math.name(), describe_epilogue(parts)),
+            helper_bytes: None,
+        })
     }
 }

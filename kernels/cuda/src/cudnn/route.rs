@@ -1,35 +1,31 @@
 //! One way to run a step through cuDNN: a graph, where its tensors lie, and our kernels around the call.
 
-use std::sync::Arc;
+use einfuse_plan::{Buffer, BufferId, DType, Dim, Place, Plan, Sizes, Step};
 
-use einfuse_plan::{
-    Axis, Buffer, BufferId, DType, Dim, Kernel, Loop, Op, Operand, Place, Plan, Program, Scalar, Sizes, Step,
-    Target,
-};
+use super::graph::{OperationGraph, TensorId};
+use crate::error::Refusal;
+use crate::steps::without_steps;
 
-use super::api::Outcome;
-use super::graph::{Graph, TensorId};
-use super::planner::{ExecutionPlan, Planner};
-
-pub(super) trait Route: Send + Sync {
+pub(super) trait Route {
     fn frame(&self) -> &Frame;
 
     /// Whether the graph is the same at every size.
     fn is_static(&self) -> bool;
 
-    fn graph(&self, sizes: &Sizes) -> Outcome<Graph>;
+    fn graph(&self, sizes: &Sizes) -> Result<OperationGraph, Refusal>;
 
     /// How the step runs, in words.
-    fn describe(&self, plan: &ExecutionPlan) -> String;
+    fn describe(&self) -> String;
 }
 
 /// What surrounds a call.
-#[derive(Clone)]
-pub(super) struct Frame {
+pub(crate) struct Frame {
     /// Each tensor on the device, with its buffer and the element at which it starts.
     pub places: Vec<(TensorId, BufferId, Dim)>,
     /// Has no steps. Its buffers are the real plan's, and then the route's own: packed weights and temporaries.
     pub scope: Plan,
+    /// The first of the route's own buffers.
+    first_own: BufferId,
     /// Copies into temporaries, of what cuDNN cannot read in place.
     pub before: Vec<Step>,
     /// What is left to do from the temporaries that cuDNN writes.
@@ -39,7 +35,13 @@ pub(super) struct Frame {
 impl Frame {
     pub fn new(plan: &Plan) -> Self {
         let scope = Plan { dims: plan.dims.clone(), ..without_steps(plan.target, plan.buffers.clone()) };
-        Self { places: Vec::new(), scope, before: Vec::new(), after: Vec::new() }
+        Self {
+            places: Vec::new(),
+            scope,
+            first_own: plan.buffers.len(),
+            before: Vec::new(),
+            after: Vec::new(),
+        }
     }
 
     pub fn dtype(&self, buffer: BufferId) -> DType {
@@ -50,56 +52,10 @@ impl Frame {
         self.scope.buffers.push(Buffer { name: "packed".into(), dtype, len, place: Place::Arena });
         self.scope.buffers.len() - 1
     }
-}
 
-/// The step that runs a program at each point of some axes, and at the start of the others.
-pub(super) fn pointwise(mut program: Program, extents: &[Dim], axes: &[Axis]) -> Step {
-    for affine in program.affines_mut() {
-        *affine = affine.renumber(|axis| axes.iter().position(|&other| other == axis));
+    /// Each temporary, with its bytes.
+    pub fn temporaries(&self, sizes: &Sizes) -> impl Iterator<Item = (BufferId, usize)> {
+        let own = self.scope.buffers.iter().enumerate().skip(self.first_own);
+        own.filter(|(_, buffer)| buffer.place == Place::Arena).map(|(id, buffer)| (id, buffer.bytes(sizes)))
     }
-    Step {
-        extents: axes.iter().map(|&axis| extents[axis].clone()).collect(),
-        kernel: Kernel::Loop(Loop { rows: (0..axes.len()).collect(), columns: Vec::new(), program }),
-        sources: Vec::new(),
-    }
-}
-
-pub(super) fn load(from: Operand) -> Op {
-    Op::Load { from, lookups: Vec::new(), fill: Scalar::of(DType::F32, 0.0) }
-}
-
-pub(super) fn without_steps(target: Target, buffers: Vec<Buffer>) -> Plan {
-    let (dims, guards, inputs, outputs, steps) = Default::default();
-    Plan { target, is_deterministic: false, dims, guards, inputs, outputs, buffers, steps }
-}
-
-/// A route that cuDNN has accepted at some sizes.
-pub(super) struct Accepted {
-    /// Its position among those offered.
-    pub position: usize,
-    pub graph: Graph,
-    pub plan: Arc<ExecutionPlan>,
-    pub reason: String,
-}
-
-/// The error is the last refusal, which is of the plainest graph.
-pub(super) fn first_accepted<'a, R: Route + ?Sized + 'a>(
-    routes: impl IntoIterator<Item = &'a R>,
-    planner: &mut Planner,
-    sizes: &Sizes,
-    rank: usize,
-) -> Outcome<Accepted> {
-    let mut refusal = None;
-    for (position, route) in routes.into_iter().enumerate() {
-        let graph = route.graph(sizes)?;
-        match planner.plan(&graph, rank) {
-            Ok(plan) => {
-                let declined = refusal.map(|reason| format!("; it declined to do more: {reason}"));
-                let reason = route.describe(&plan) + &declined.unwrap_or_default();
-                return Ok(Accepted { position, graph, plan, reason });
-            }
-            Err(reason) => refusal = Some(reason),
-        }
-    }
-    Err(refusal.unwrap_or_default())
 }

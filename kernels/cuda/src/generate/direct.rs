@@ -1,12 +1,14 @@
 //! Products that would leave a tile almost empty, run as row kernels: a sum over the depth, then the epilogue.
 
-use einfuse_plan::{Form, Func, Inst, Loop, Matmul, Op, Operand, Program, Reduction, Scalar};
+use einfuse_plan::{Form, Func, Hardware, Loop, Matmul, Op, Program, Reduction};
 
 use super::index::ordered_by;
+use super::launch::Kernels;
 use super::operand::uses_tensor_cores;
 use super::repack::repack;
+use super::row;
 use super::writer::Scope;
-use super::{Hardware, Kernels, row};
+use crate::steps::{append_epilogue, load};
 
 /// A depthwise convolution reads no pixel for two channels, so it is bound by memory, and contiguous only across
 /// its groups. A product with one column and no tensor cores is a set of dot products.
@@ -21,7 +23,7 @@ fn is_depthwise(kernel: &Matmul) -> bool {
     !kernel.batch.is_empty() && !kernel.depth.is_empty() && kernel.depth.iter().all(is_tap)
 }
 
-pub(super) fn kernels(mut scope: Scope, kernel: &Matmul, hardware: &Hardware) -> Kernels {
+pub(super) fn kernels(mut scope: Scope, kernel: &Matmul, hardware: &Hardware) -> Kernels<row::Geometry> {
     let rows = [&kernel.batch[..], &kernel.rows, &kernel.columns].concat();
     let mut filter = kernel.b.clone();
     if is_depthwise(kernel) {
@@ -32,20 +34,10 @@ pub(super) fn kernels(mut scope: Scope, kernel: &Matmul, hardware: &Hardware) ->
     }
 
     let (mut program, dtype) = (Program::default(), kernel.math.accumulator());
-    let mut load = |from: Operand| {
-        program.push(dtype, Op::Load { from, lookups: Vec::new(), fill: Scalar::of(dtype, 0.0) })
-    };
-    let factors = [load(kernel.a.clone()), load(filter)];
+    let factors = [kernel.a.clone(), filter].map(|from| program.push(dtype, load(dtype, from)));
     let term = program.push(dtype, Op::Apply(Func::Mul, factors.into_iter().collect()));
     let sum = program.push(dtype, Op::Reduce(Reduction::Sum, term));
-    let mut moved = Vec::new();
-    for Inst { op, dtype } in &kernel.epilogue.insts {
-        let mut op = op.clone();
-        op.args_mut().into_iter().for_each(|arg| *arg = moved[*arg]);
-        moved.push(if op == Op::Product { sum } else { program.push(*dtype, op) });
-    }
-    program.stores.clone_from(&kernel.epilogue.stores);
-    program.stores.iter_mut().for_each(|store| store.value = moved[store.value]);
+    append_epilogue(&mut program, &kernel.epilogue, sum);
 
     let name = if is_depthwise(kernel) { "depthwise_conv" } else { "dot_products" };
     row::kernels(&scope, &Loop { rows, columns: kernel.depth.clone(), program }, hardware, name)

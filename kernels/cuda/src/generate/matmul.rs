@@ -1,11 +1,12 @@
 //! Specialises `gemm.cuh`, and chooses its tile.
 
-use einfuse_plan::{Dim, Form, Math, Matmul};
+use einfuse_plan::{Dim, Form, Hardware, Math, Matmul, Sizes};
 
-use super::operand::{Finish, Tiled, order_role, uses_tensor_cores, write_math};
+use super::launch::{EXTREMES, Grid, Kernels, Launches, Limit, power_of_two, tiles};
+use super::operand::{Finish, Tiled, describe_math, order_role, uses_tensor_cores, write_math};
 use super::repack::repack;
 use super::writer::{Entry, Scope, Writer, emit};
-use super::{EXTREMES, Hardware, Kernels, Launch, Limit, Schedule, Source, power_of_two, tiles};
+use crate::source::KernelSource;
 
 /// A block's share of the product.
 #[derive(Clone, Copy, Debug)]
@@ -38,7 +39,7 @@ fn tiles_for(math: Math, columns: &Dim, depth: &Dim, hardware: &Hardware) -> [Ti
     };
     // Narrow, so that many blocks stream `b`, and deep, with the warps sharing the depth.
     let few_columns =
-        if tiles(columns.generous(), 32) < hardware.multiprocessors { 16 } else { fitted(columns, 16, 32) };
+        if tiles(columns.generous(), 32) < hardware.processors { 16 } else { fitted(columns, 16, 32) };
     let few = Tile {
         rows: if tensor_cores { 16 } else { 8 },
         columns: few_columns,
@@ -65,8 +66,8 @@ fn choose(extents: Extents, is_deep: bool, [_, medium, large]: &[Tile; 3], hardw
     match extents[1] {
         ..=FEW_ROWS => 0,
         // A handful of blocks would each crawl through the whole depth.
-        _ if is_deep && blocks(extents, medium) <= hardware.multiprocessors / 8 => 0,
-        rows if rows <= medium.rows as i64 || blocks(extents, large) < hardware.multiprocessors => 1,
+        _ if is_deep && blocks(extents, medium) <= hardware.processors / 8 => 0,
+        rows if rows <= medium.rows as i64 || blocks(extents, large) < hardware.processors => 1,
         _ => 2,
     }
 }
@@ -79,25 +80,30 @@ pub(super) fn name(form: &Form) -> &'static str {
     }
 }
 
-pub(super) fn kernels(scope: Scope, kernel: &Matmul, hardware: &Hardware) -> Kernels {
+pub(super) fn kernels(scope: Scope, kernel: &Matmul, hardware: &Hardware) -> Kernels<Geometry> {
     with_tiles_up_to(2, scope, kernel, hardware)
 }
 
 /// Only the tile for few rows, where another kernel takes the rest.
-pub(super) fn for_few_rows(scope: Scope, kernel: &Matmul, hardware: &Hardware) -> Kernels {
+pub(super) fn for_few_rows(scope: Scope, kernel: &Matmul, hardware: &Hardware) -> Kernels<Geometry> {
     with_tiles_up_to(0, scope, kernel, hardware)
 }
 
-fn with_tiles_up_to(largest: usize, mut scope: Scope, kernel: &Matmul, hardware: &Hardware) -> Kernels {
+fn with_tiles_up_to(
+    largest: usize,
+    mut scope: Scope,
+    kernel: &Matmul,
+    hardware: &Hardware,
+) -> Kernels<Geometry> {
     let kernel = &arranged(&mut scope, kernel);
     let name = name(&kernel.form);
     let extents = [&kernel.batch, &kernel.rows, &kernel.columns].map(|role| scope.extent(role));
     let depth = scope.extent(&kernel.depth);
-    let (all, hardware) = (tiles_for(kernel.math, &extents[2], &depth, hardware), *hardware);
+    let all = tiles_for(kernel.math, &extents[2], &depth, hardware);
     let is_deep = depth.generous() >= DEEP;
     // Only the tiles that some size would choose are compiled.
     let [small, large] = EXTREMES
-        .map(|size| choose(extents.each_ref().map(|e| e.eval_with(|_| size)), is_deep, &all, &hardware));
+        .map(|size| choose(extents.each_ref().map(|e| e.eval_with(|_| size)), is_deep, &all, hardware));
     let (first, last) = (small.min(large).min(largest), small.max(large).min(largest));
     let sources = all[first..=last].iter().map(|tile| source(&scope, kernel, tile, name)).collect();
 
@@ -105,19 +111,33 @@ fn with_tiles_up_to(largest: usize, mut scope: Scope, kernel: &Matmul, hardware:
     let limits = ["batches", "rows", "columns", "terms in a sum"].into_iter().zip(counts);
     let limits = limits.map(|(what, count)| Limit { what, count }).collect();
     let [a, b] = operands(&scope, kernel).map(|operand| operand.describe());
-    let units = if uses_tensor_cores(kernel.math) { "tensor cores" } else { "scalar units" };
-    let how = format!("{} on {units}; {a} of A, {b} of B", kernel.math.name());
-    let schedule = move |sizes: &_| {
-        let extents = extents.each_ref().map(|extent| extent.eval(sizes));
-        let chosen = choose(extents, is_deep, &all, &hardware).clamp(first, last);
-        let tile = &all[chosen];
+    let how = format!("{}; {a} of A, {b} of B", describe_math(kernel.math));
+    Kernels { sources, limits, geometry: Geometry { extents, is_deep, all, compiled: [first, last], how } }
+}
+
+pub(super) struct Geometry {
+    /// The batch, rows and columns.
+    extents: [Dim; 3],
+    is_deep: bool,
+    all: [Tile; 3],
+    /// The first and last of the tiles that have a kernel.
+    compiled: [usize; 2],
+    /// The part of the reason that is the same at every size.
+    how: String,
+}
+
+impl Geometry {
+    pub fn launches(&self, sizes: &Sizes, hardware: &Hardware) -> Launches {
+        let (extents, [first, last]) =
+            (self.extents.each_ref().map(|extent| extent.eval(sizes)), self.compiled);
+        let chosen = choose(extents, self.is_deep, &self.all, hardware).clamp(first, last);
+        let tile @ Tile { rows, columns, depth, .. } = self.all[chosen];
         let why = ["few rows", "too little work for larger ones", "enough work to fill the GPU"][chosen];
-        let reason = format!("{}x{}x{} tiles, for {why}; {how}", tile.rows, tile.columns, tile.depth);
-        let launch =
-            Launch { source: chosen - first, blocks: blocks(extents, tile), threads: [THREADS as u32, 1] };
-        Schedule::single(name, reason, launch)
-    };
-    Kernels { sources, limits, schedule: Box::new(schedule) }
+        let reason = format!("{rows}x{columns}x{depth} tiles, for {why}; {}", self.how);
+        Launches::of([
+            Grid::new(chosen - first, blocks(extents, &tile), [THREADS, 1], reason).tiled(rows, columns)
+        ])
+    }
 }
 
 /// The same product, with a contiguous axis innermost in each role, and a weight laid out to suit.
@@ -155,7 +175,7 @@ fn operands<'a>(scope: &Scope, kernel: &'a Matmul) -> [Tiled<'a>; 2] {
     })
 }
 
-fn source(scope: &Scope, kernel: &Matmul, tile: &Tile, name: &'static str) -> Source {
+fn source(scope: &Scope, kernel: &Matmul, tile: &Tile, name: &'static str) -> KernelSource {
     let Tile { rows, columns, depth, stages, warps: [row_warps, column_warps, depth_warps] } = *tile;
     let finish = Finish::new(scope, &kernel.epilogue, [&kernel.batch, &kernel.rows, &kernel.columns]);
     let (sum, size) = (kernel.math.accumulator(), kernel.math.storage().size());

@@ -1,4 +1,4 @@
-//! Specialises the kernels in `kernels/` to a step, and says how to launch them at given sizes.
+//! Specialises the kernels in `headers/` to a step, and says how to launch them at given sizes.
 //!
 //! A source mentions no name from the model and no position in the plan. Static lengths are baked in and the
 //! others are arguments, so identical layers give identical source, and new sizes need no new kernel.
@@ -7,9 +7,11 @@ mod attention;
 mod direct;
 mod hopper;
 mod index;
+mod launch;
 mod matmul;
 mod operand;
 mod pointwise;
+mod portable;
 mod program;
 mod repack;
 mod row;
@@ -19,177 +21,84 @@ mod scatter;
 mod transpose;
 mod writer;
 
-use einfuse_plan::{BufferId, Dim, Kernel, Plan, Sizes, Step, Symbol, Weight};
+use std::sync::Arc;
 
-use crate::call::Implementation;
-pub use hopper::{Configuration, Tiling};
-pub(crate) use hopper::{TensorMap, configurations, configured};
-use writer::Scope;
+use einfuse_plan::{Hardware, Plan, Sizes, Step};
 
-macro_rules! headers {
-    ($($name:literal),*) => { &[$(($name, include_str!(concat!("../../headers/", $name)))),*] };
+pub use hopper::{HOPPER, Tiling, tilings};
+use launch::{Grid, Kernels, Limit};
+
+use crate::error::Error;
+use crate::schedule::{Alternative, Call, Launch, Value, Workspace};
+use crate::source::{KernelSource, Parameter};
+
+/// Our own kernels for a step: all that any sizes may need.
+pub(crate) struct OwnKernels {
+    pub sources: Vec<Arc<KernelSource>>,
+    limits: Vec<Limit>,
+    geometry: Geometry,
+    hardware: Hardware,
 }
 
-/// Each header's name and content.
-pub(crate) const HEADERS: &[(&str, &str)] = headers![
-    "attention.cuh",
-    "epilogue.cuh",
-    "fold.cuh",
-    "func.cuh",
-    "gemm.cuh",
-    "gradient.cuh",
-    "hopper/attention.cuh",
-    "hopper/drain.cuh",
-    "hopper/matmul.cuh",
-    "hopper/gradient.cuh",
-    "hopper/key_gradient.cuh",
-    "hopper/pipeline.cuh",
-    "hopper/wgmma.cuh",
-    "hopper/query_gradient.cuh",
-    "hopper/online_softmax.cuh",
-    "hopper/tile_scheduler.cuh",
-    "index.cuh",
-    "mask.cuh",
-    "probability.cuh",
-    "product.cuh",
-    "scan.cuh",
-    "scatter.cuh",
-    "softmax.cuh",
-    "split.cuh",
-    "tile.cuh",
-    "types.cuh",
-    "weights.cuh"
-];
-
-/// What the choice of tiles depends on.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Hardware {
-    pub multiprocessors: i64,
-    /// The most that a block can have.
-    pub shared_bytes: usize,
-    /// Whether it has `wgmma`.
-    pub is_hopper: bool,
+enum Geometry {
+    Portable(Box<portable::Geometry>),
+    Hopper(Box<hopper::Geometry>),
 }
 
-impl Hardware {
-    /// The first compute capability with `cp.async`, and with `mma` on bf16 and tf32.
-    pub const OLDEST: u32 = 80;
-    /// The only one with `wgmma`.
-    pub const HOPPER: u32 = 90;
+impl OwnKernels {
+    /// Hopper's kernels where they suit the step, and else the portable ones.
+    pub fn untuned(plan: &Plan, step: &Step, hardware: &Hardware) -> Self {
+        match hopper::untuned(plan, step, hardware) {
+            Some(kernels) => Self::new(kernels.map(Box::new).map(Geometry::Hopper), hardware),
+            None => Self::portable(plan, step, hardware),
+        }
+    }
 
-    /// The best-known GPU of an architecture.
-    pub fn typical(capability: u32) -> Self {
-        let (multiprocessors, shared_kib) = match capability {
-            80 | 87 => (108, 163),
-            90..=110 => (132, 227),
-            _ => (84, 99),
+    pub fn portable(plan: &Plan, step: &Step, hardware: &Hardware) -> Self {
+        Self::new(portable::kernels(plan, step, hardware).map(Box::new).map(Geometry::Portable), hardware)
+    }
+
+    /// `None` unless the tiling is one of the step's [`tilings`].
+    pub fn hopper(plan: &Plan, step: &Step, hardware: &Hardware, tiling: Tiling) -> Option<Self> {
+        let kernels = hopper::with_tiling(plan, step, hardware, tiling)?;
+        Some(Self::new(kernels.map(Box::new).map(Geometry::Hopper), hardware))
+    }
+
+    fn new(Kernels { sources, limits, geometry }: Kernels<Geometry>, hardware: &Hardware) -> Self {
+        Self { sources: sources.into_iter().map(Arc::new).collect(), limits, geometry, hardware: *hardware }
+    }
+
+    /// The launches at given sizes. `step` is a position in the plan, and `taken` is workspace that is in use.
+    pub fn launches(&self, step: usize, sizes: &Sizes, taken: &Workspace) -> Result<Alternative, Error> {
+        let within = |what, count, limit| match count <= limit {
+            true => Ok(count),
+            false => Err(Error::TooLarge { step, what, count, limit }),
         };
-        Self { multiprocessors, shared_bytes: shared_kib << 10, is_hopper: capability == Self::HOPPER }
-    }
-}
-
-/// A kernel's parameter. Each but a map is 8 bytes.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Argument {
-    Buffer(BufferId),
-    Weight(Weight),
-    Dim(Symbol),
-    /// Where to report a position that is out of range.
-    Fault,
-    Workspace,
-    /// A buffer that lies so many bytes into the workspace.
-    Scratch(Dim),
-    Map(Box<TensorMap>),
-    /// [`Schedule::splits`].
-    Splits,
-}
-
-/// A translation unit with one kernel.
-pub(crate) struct Source {
-    pub name: &'static str,
-    pub text: String,
-    pub arguments: Vec<Argument>,
-    /// Dynamic shared memory.
-    pub shared_bytes: usize,
-}
-
-/// Every kernel that a step may need.
-pub(crate) struct Kernels {
-    pub sources: Vec<Source>,
-    pub limits: Vec<Limit>,
-    pub schedule: Scheduler,
-}
-
-/// A count that the kernels hold in 32 bits. Addresses always have 64.
-pub(crate) struct Limit {
-    pub what: &'static str,
-    pub count: Dim,
-}
-
-impl Limit {
-    /// Leaves room to run a few tiles past the end.
-    pub const MOST: i64 = i32::MAX as i64 - (1 << 16);
-}
-
-pub(crate) type Scheduler = Box<dyn Fn(&Sizes) -> Schedule + Send + Sync>;
-
-/// What a step launches at given sizes.
-pub(crate) struct Schedule {
-    pub implementation: Implementation,
-    pub launches: Vec<Launch>,
-    pub workspace_bytes: usize,
-    /// How many blocks share the keys of one query, or the columns of one row.
-    pub splits: i64,
-}
-
-pub(crate) struct Launch {
-    /// A position in [`Kernels::sources`].
-    pub source: usize,
-    pub blocks: i64,
-    pub threads: [u32; 2],
-}
-
-impl Schedule {
-    fn single(name: &'static str, reason: String, launch: Launch) -> Self {
-        Self {
-            implementation: Implementation { name, reason },
-            launches: vec![launch],
-            workspace_bytes: 0,
-            splits: 1,
+        for Limit { what, count } in &self.limits {
+            within(what, count.eval(sizes), Limit::MOST)?;
         }
+        let chosen = match &self.geometry {
+            Geometry::Portable(geometry) => geometry.launches(sizes, &self.hardware),
+            Geometry::Hopper(geometry) => geometry.launches(sizes, &self.hardware),
+        };
+        let workspace = taken.with(chosen.temporaries);
+        let value = |parameter: &Parameter| match parameter {
+            Parameter::Pointer(memory) => Value::Pointer(workspace.pointer(memory, 0)),
+            Parameter::Map(map) => {
+                Value::Map(workspace.pointer(&map.memory, map.offset(sizes)), map.layout(sizes))
+            }
+            Parameter::Dim(name) => Value::Number(sizes.get(*name).unwrap_or(1)),
+            Parameter::Splits => Value::Number(chosen.splits),
+        };
+        let launch = |Grid { source, blocks, threads, tile, reason, helper_bytes }| {
+            let (source, blocks) =
+                (self.sources[source].clone(), within("blocks", blocks, i32::MAX.into())? as u32);
+            let arguments = source.parameters.iter().map(value).collect();
+            let call = Call::Kernel { source, tile, blocks, threads: threads.map(|count| count as u32) };
+            Ok(Launch { call, arguments, reason, helper_bytes })
+        };
+        let launches = chosen.grids.into_iter().filter(|grid| grid.blocks > 0).map(launch);
+        let workspace_bytes = workspace.bytes.saturating_add(chosen.partial_bytes);
+        Ok(Alternative { launches: launches.collect::<Result<_, _>>()?, workspace_bytes })
     }
 }
-
-pub(crate) fn kernels(plan: &Plan, step: &Step, hardware: &Hardware) -> Kernels {
-    hopper::kernels(plan, step, hardware).unwrap_or_else(|| portable(plan, step, hardware))
-}
-
-/// The kernels that every GPU runs.
-fn portable(plan: &Plan, step: &Step, hardware: &Hardware) -> Kernels {
-    let scope = Scope::new(plan, &step.extents);
-    match &step.kernel {
-        Kernel::Loop(kernel) if !kernel.columns.is_empty() => row::kernels(&scope, kernel, hardware, "row"),
-        Kernel::Loop(kernel) if scatter::suits(&scope, kernel, plan.is_deterministic) => {
-            scatter::kernels(&scope, kernel, hardware)
-        }
-        Kernel::Loop(kernel) => pointwise::kernels(&scope, kernel),
-        Kernel::Scan(kernel) => scan::kernels(&scope, kernel),
-        Kernel::Matmul(kernel) if direct::suits(&scope, kernel) => direct::kernels(scope, kernel, hardware),
-        Kernel::Matmul(kernel) => matmul::kernels(scope, kernel, hardware),
-        Kernel::AttentionGrad(kernel) => attention::gradient::kernels(&scope, kernel, hardware),
-        Kernel::Attention(kernel) => attention::kernels(&scope, kernel, hardware),
-    }
-}
-
-/// How many tiles cover an extent.
-fn tiles(extent: i64, tile: usize) -> i64 {
-    (extent.max(0) as u64).div_ceil(tile as u64) as i64
-}
-
-/// The least power of two that covers `count`, within limits that are powers of two.
-fn power_of_two(count: i64, least: usize, most: usize) -> usize {
-    (count.clamp(least as i64, most as i64) as usize).next_power_of_two()
-}
-
-/// The values of a dimension at the smallest sizes and at very large ones.
-const EXTREMES: [i64; 2] = [1, 1 << 20];

@@ -10,6 +10,10 @@ pub(super) fn uses_tensor_cores(math: Math) -> bool {
     matches!(math, Math::F16 | Math::Bf16 | Math::Tf32)
 }
 
+pub(super) fn describe_math(math: Math) -> String {
+    format!("{} on {}", math.name(), if uses_tensor_cores(math) { "tensor cores" } else { "scalar units" })
+}
+
 pub(super) fn write_math(out: &mut Writer, math: Math) {
     emit!(out, "using Math = ::Math<{}, {}>;", math.storage(), uses_tensor_cores(math));
 }

@@ -1,15 +1,16 @@
 //! Loops without columns: pointwise work, copies, gathers and scatters. A thread takes one run.
 
-use einfuse_plan::Loop;
+use einfuse_plan::{Dim, Loop};
 
 use super::index::{Run, ordered_by, role};
+use super::launch::{BlockPerTile, Kernels};
 use super::program::{Printer, best_run, best_run_length};
+use super::transpose;
 use super::writer::{Entry, Scope, Writer, emit};
-use super::{Kernels, Launch, Schedule, tiles, transpose};
 
 const THREADS: usize = 256;
 
-pub(super) fn kernels(scope: &Scope, kernel: &Loop) -> Kernels {
+pub(super) fn kernels(scope: &Scope, kernel: &Loop) -> Kernels<BlockPerTile> {
     let program = &kernel.program;
     let scatters = program.stores.iter().any(|store| !store.lookups.is_empty());
     let name = if scatters { "scatter" } else { "pointwise" };
@@ -50,9 +51,7 @@ pub(super) fn kernels(scope: &Scope, kernel: &Loop) -> Kernels {
     let source =
         out.finish(Entry { name, headers, call: "step.run()", launch_bounds: (THREADS, 1), shared_bytes: 0 });
 
-    let schedule = move |sizes: &_| {
-        let (blocks, threads) = (tiles(points.eval(sizes), THREADS * length), [THREADS as u32, 1]);
-        Schedule::single(name, format!("runs of {length}"), Launch { source: 0, blocks, threads })
-    };
-    Kernels { sources: vec![source], limits: Vec::new(), schedule: Box::new(schedule) }
+    let (extents, tile) = ([Dim::ONE, points], [1, THREADS * length]);
+    let geometry = BlockPerTile { extents, tile, threads: [THREADS, 1], reason: format!("runs of {length}") };
+    Kernels { sources: vec![source], limits: Vec::new(), geometry }
 }

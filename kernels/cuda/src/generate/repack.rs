@@ -2,14 +2,10 @@
 //!
 //! The new layout is itself a weight, whose recipe is a copy. So it is made once, and shared like any other.
 
-use std::sync::Arc;
-
-use einfuse_plan::{
-    Affine, Axis, Buffer, DType, Kernel, Loop, Op, Operand, Place, Plan, Port, Program, Scalar, Step, Store,
-    Target, Weight,
-};
+use einfuse_plan::{Affine, Axis, Buffer, DType, Operand, Place};
 
 use super::writer::Scope;
+use crate::steps::{copy, derived_weight, pointwise};
 
 /// `operand` as a `dtype`, row-major along `order`. `None` unless it is a weight, seen the same at every size.
 pub(super) fn repack(scope: &mut Scope, operand: &Operand, order: &[Axis], dtype: DType) -> Option<Operand> {
@@ -27,26 +23,11 @@ pub(super) fn repack(scope: &mut Scope, operand: &Operand, order: &[Axis], dtype
         return None;
     }
 
-    let mut from = Operand { buffer: 0, ..operand.clone() };
-    for affine in from.affines_mut() {
-        *affine = affine.renumber(|axis| axes.iter().position(|&other| other == axis));
-    }
-    let mut program = Program::default();
-    let fill = Scalar::of(dtype, 0.0);
-    let value = program.push(dtype.computed(), Op::Load { from, lookups: Vec::new(), fill });
-    program.stores.push(Store::new(value, 1, Affine::row_major(extents.iter().enumerate())));
-    let copy = Kernel::Loop(Loop { rows: (0..axes.len()).collect(), columns: Vec::new(), program });
-    let packed = |place| Buffer { name: "packed".into(), dtype, len: len.clone(), place };
-    let recipe = Plan {
-        target: Target::Cpu,
-        is_deterministic: false,
-        dims: Vec::new(),
-        guards: Vec::new(),
-        inputs: Vec::new(),
-        outputs: vec![Port { name: "packed".into(), shape: vec![len.clone()], buffer: 1 }],
-        buffers: vec![Buffer { name: "weight".into(), ..original }, packed(Place::Output(0))],
-        steps: vec![Step { extents: extents.clone(), kernel: copy, sources: Vec::new() }],
-    };
     let index = Affine::row_major(axes.iter().copied().zip(&extents));
-    Some(Operand::new(scope.add(packed(Place::Weight(Weight::Derived(Arc::new(recipe))))), index))
+    let program = copy(dtype, &Operand { buffer: 1, ..operand.clone() }, &Operand::new(0, index.clone()));
+    let weight = derived_weight(dtype, &len, vec![original], pointwise(program, scope.extents, &axes));
+    Some(Operand::new(
+        scope.add(Buffer { name: "packed".into(), dtype, len, place: Place::Weight(weight) }),
+        index,
+    ))
 }

@@ -1,14 +1,14 @@
 //! Running folds.
 
-use einfuse_plan::Scan;
+use einfuse_plan::{Dim, Scan, Sizes};
 
+use super::launch::{Grid, Kernels, Launches, power_of_two};
 use super::scalar::{constant, fold};
 use super::writer::{Entry, Scope, Writer, emit};
-use super::{Kernels, Launch, Schedule, power_of_two};
 
 const MOST_THREADS: usize = 1024;
 
-pub(super) fn kernels(scope: &Scope, kernel: &Scan) -> Kernels {
+pub(super) fn kernels(scope: &Scope, kernel: &Scan) -> Kernels<Geometry> {
     let (rows, columns) = (scope.extents[0].clone(), scope.extents[1].clone());
     let dtype = scope.dtype(kernel.output).computed();
     let identity = constant(kernel.reduction.identity(dtype), dtype);
@@ -25,11 +25,22 @@ pub(super) fn kernels(scope: &Scope, kernel: &Scan) -> Kernels {
         launch_bounds,
         shared_bytes: 0,
     });
+    Kernels { sources: vec![source], limits: Vec::new(), geometry: Geometry { rows, columns } }
+}
 
-    let schedule = move |sizes: &_| {
-        let threads = power_of_two(columns.eval(sizes), 32, MOST_THREADS) as u32;
-        let launch = Launch { source: 0, blocks: rows.eval(sizes), threads: [threads, 1] };
-        Schedule::single("scan", format!("{threads} threads to a row"), launch)
-    };
-    Kernels { sources: vec![source], limits: Vec::new(), schedule: Box::new(schedule) }
+pub(super) struct Geometry {
+    rows: Dim,
+    columns: Dim,
+}
+
+impl Geometry {
+    pub fn launches(&self, sizes: &Sizes) -> Launches {
+        let threads = power_of_two(self.columns.eval(sizes), 32, MOST_THREADS);
+        Launches::of([Grid::new(
+            0,
+            self.rows.eval(sizes),
+            [threads, 1],
+            format!("{threads} threads to a row"),
+        )])
+    }
 }

@@ -1,14 +1,13 @@
-//! Scatters whose colliding updates land in order, as the CPU's do: `kernels/scatter.cuh`.
+//! Scatters whose colliding updates land in order, as the CPU's do: `scatter.cuh`.
 
-use einfuse_plan::{Loop, Sizes, Store};
+use einfuse_plan::{Dim, Hardware, Loop, Sizes, Store};
 
 use super::index::{Run, common_factor, role};
+use super::launch::{Grid, Kernels, Launches, tiles};
 use super::program::{Access, Printer};
 use super::writer::{Entry, Scope, Writer, emit};
-use super::{Hardware, Kernels, Launch, Schedule, Source, tiles};
-use crate::call::Implementation;
+use crate::source::KernelSource;
 
-const NAME: &str = "ordered_scatter";
 const THREADS: usize = 128;
 const LONGEST_PIECE: usize = 256;
 /// Each warp reads every position, so there are only enough of them to hide the latency of their stores.
@@ -24,25 +23,32 @@ pub(super) fn suits(scope: &Scope, kernel: &Loop, is_deterministic: bool) -> boo
 }
 
 /// A launch for each store.
-pub(super) fn kernels(scope: &Scope, kernel: &Loop, hardware: &Hardware) -> Kernels {
+pub(super) fn kernels(scope: &Scope, kernel: &Loop) -> Kernels<Geometry> {
     let (stores, points) = (&kernel.program.stores, scope.extent(&kernel.rows));
     let lengths: Vec<usize> = stores.iter().map(|store| piece_length(scope, kernel, store)).collect();
     let sources = stores.iter().zip(&lengths).map(|(store, &length)| source(scope, kernel, store, length));
-    let (sources, most_blocks) = (sources.collect(), BLOCKS_PER_MULTIPROCESSOR * hardware.multiprocessors);
-    let schedule = move |sizes: &Sizes| {
-        let launch = |(source, length): (usize, &usize)| {
-            let blocks = tiles(points.eval(sizes), length * PIECES_PER_BLOCK).min(most_blocks);
-            Launch { source, blocks, threads: [THREADS as u32, 1] }
-        };
-        let reason = format!("pieces of {}, each stored by the warp that owns its addresses", lengths[0]);
-        Schedule {
-            implementation: Implementation { name: NAME, reason },
-            launches: lengths.iter().enumerate().map(launch).collect(),
-            workspace_bytes: 0,
-            splits: 1,
-        }
-    };
-    Kernels { sources, limits: Vec::new(), schedule: Box::new(schedule) }
+    Kernels { sources: sources.collect(), limits: Vec::new(), geometry: Geometry { points, lengths } }
+}
+
+pub(super) struct Geometry {
+    points: Dim,
+    /// The length of each store's pieces.
+    lengths: Vec<usize>,
+}
+
+impl Geometry {
+    pub fn launches(&self, sizes: &Sizes, hardware: &Hardware) -> Launches {
+        Launches::of(self.lengths.iter().enumerate().map(|(source, length)| {
+            let blocks = tiles(self.points.eval(sizes), length * PIECES_PER_BLOCK);
+            let reason = format!("pieces of {length}, each stored by the warp that owns its addresses");
+            Grid::new(
+                source,
+                blocks.min(BLOCKS_PER_MULTIPROCESSOR * hardware.processors),
+                [THREADS, 1],
+                reason,
+            )
+        }))
+    }
 }
 
 /// How many neighbouring points go to one aligned run of addresses, whatever the sizes and positions.
@@ -55,7 +61,7 @@ fn piece_length(scope: &Scope, kernel: &Loop, store: &Store) -> usize {
     common_factor(Access::of_store(store).width(axis, LONGEST_PIECE), [&scope.extents[axis]])
 }
 
-fn source(scope: &Scope, kernel: &Loop, store: &Store, length: usize) -> Source {
+fn source(scope: &Scope, kernel: &Loop, store: &Store, length: usize) -> KernelSource {
     let (mut out, position) = (Writer::new(scope), scope.position_type(&kernel.rows));
     let points = scope.extent(&kernel.rows);
     emit!(out, "static constexpr int PIECE = {length};");
@@ -72,6 +78,6 @@ fn source(scope: &Scope, kernel: &Loop, store: &Store, length: usize) -> Source 
     printer.store(&mut out, store);
     out.line("}");
 
-    let (headers, call) = (&["scatter.cuh"], "scatter_in_order(step)");
-    out.finish(Entry { name: NAME, headers, call, launch_bounds: (THREADS, 1), shared_bytes: 0 })
+    let (name, headers, call) = ("ordered_scatter", &["scatter.cuh"], "scatter_in_order(step)");
+    out.finish(Entry { name, headers, call, launch_bounds: (THREADS, 1), shared_bytes: 0 })
 }

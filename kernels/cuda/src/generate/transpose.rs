@@ -6,9 +6,9 @@
 use einfuse_plan::{Axis, Program};
 
 use super::index::role;
+use super::launch::{BlockPerTile, Kernels};
 use super::program::{Printer, best_run};
 use super::writer::{Entry, Scope, Writer, emit};
-use super::{Kernels, Launch, Schedule, tiles};
 
 const THREADS: usize = 256;
 /// A shorter axis would leave most of a patch empty.
@@ -27,7 +27,7 @@ pub(super) fn read_axis(scope: &Scope, program: &Program, axes: &[Axis]) -> Opti
     (long(written) && readers(read) >= readers(written).max(1)).then_some(read)
 }
 
-pub(super) fn kernels(scope: &Scope, program: &Program, axes: &[Axis], read: Axis) -> Kernels {
+pub(super) fn kernels(scope: &Scope, program: &Program, axes: &[Axis], read: Axis) -> Kernels<BlockPerTile> {
     let (others, columns) = axes.split_at(axes.len() - 1);
     let rows: Vec<_> = others.iter().copied().filter(|&axis| axis != read).chain([read]).collect();
     let run = best_run(scope, program, columns);
@@ -53,11 +53,8 @@ pub(super) fn kernels(scope: &Scope, program: &Program, axes: &[Axis], read: Axi
     let source =
         out.finish(Entry { name, headers, call: "step.run()", launch_bounds: (THREADS, 1), shared_bytes: 0 });
 
-    let schedule = move |sizes: &_| {
-        let blocks =
-            tiles(row_count.eval(sizes), down).saturating_mul(tiles(column_count.eval(sizes), width));
-        let launch = Launch { source: 0, blocks, threads: [across as u32, down as u32] };
-        Schedule::single(name, format!("runs of {}, transposed in patches", run.length), launch)
-    };
-    Kernels { sources: vec![source], limits: Vec::new(), schedule: Box::new(schedule) }
+    let (extents, reason) =
+        ([row_count, column_count], format!("runs of {}, transposed in patches", run.length));
+    let geometry = BlockPerTile { extents, tile: [down, width], threads: [across, down], reason };
+    Kernels { sources: vec![source], limits: Vec::new(), geometry }
 }

@@ -1,9 +1,9 @@
 //! Writes one kernel's source, and gathers its parameters as they are mentioned.
 
-use einfuse_plan::{Axis, Buffer, BufferId, DType, Dim, Place, Plan};
+use einfuse_plan::{Axis, Buffer, BufferId, DType, Dim, Plan};
 
 use super::scalar::stored_type;
-use super::{Argument, Source, TensorMap};
+use crate::source::{KernelSource, Memory, Parameter, TensorMap};
 
 /// The buffers and axes that a step's kernels are generated for.
 pub(super) struct Scope<'a> {
@@ -27,11 +27,8 @@ impl<'a> Scope<'a> {
     }
 
     /// How a kernel is given a buffer.
-    pub fn argument(&self, id: BufferId) -> Argument {
-        match &self.buffer(id).place {
-            Place::Weight(weight) => Argument::Weight(weight.clone()),
-            _ => Argument::Buffer(id),
-        }
+    pub fn memory(&self, id: BufferId) -> Memory {
+        Memory::of(id, self.buffer(id))
     }
 
     pub fn add(&mut self, buffer: Buffer) -> BufferId {
@@ -45,8 +42,9 @@ impl<'a> Scope<'a> {
     }
 }
 
-struct Parameter {
-    argument: Argument,
+/// A parameter as the source declares it.
+struct Field {
+    parameter: Parameter,
     name: String,
     /// With no `const` or `*` for a pointer.
     base_type: &'static str,
@@ -56,7 +54,7 @@ struct Parameter {
 /// The members of `struct Step`, which holds the kernel's parameters and all that is generated.
 pub(super) struct Writer<'a> {
     pub scope: &'a Scope<'a>,
-    parameters: Vec<Parameter>,
+    fields: Vec<Field>,
     members: String,
     depth: usize,
 }
@@ -83,7 +81,7 @@ pub(super) use emit;
 
 impl<'a> Writer<'a> {
     pub fn new(scope: &'a Scope<'a>) -> Self {
-        Self { scope, parameters: Vec::new(), members: String::new(), depth: 1 }
+        Self { scope, fields: Vec::new(), members: String::new(), depth: 1 }
     }
 
     /// Adds a line, indented by the braces that are open.
@@ -95,25 +93,30 @@ impl<'a> Writer<'a> {
 
     fn parameter(
         &mut self,
-        argument: Argument,
+        parameter: Parameter,
         prefix: &str,
         base_type: &'static str,
         written: bool,
     ) -> String {
-        if let Some(known) = self.parameters.iter_mut().find(|known| known.argument == argument) {
+        if let Some(known) = self.fields.iter_mut().find(|known| known.parameter == parameter) {
             known.written |= written;
             return known.name.clone();
         }
-        let name = match argument {
-            Argument::Fault | Argument::Workspace | Argument::Splits => prefix.into(),
-            _ => format!("{prefix}{}", self.parameters.len()),
+        let name = match parameter {
+            Parameter::Pointer(Memory::Fault | Memory::Workspace) | Parameter::Splits => prefix.into(),
+            _ => format!("{prefix}{}", self.fields.len()),
         };
-        self.parameters.push(Parameter { argument, name: name.clone(), base_type, written });
+        self.fields.push(Field { parameter, name: name.clone(), base_type, written });
         name
     }
 
     fn pointer(&mut self, id: BufferId, written: bool) -> String {
-        self.parameter(self.scope.argument(id), "b", stored_type(self.scope.dtype(id)), written)
+        self.parameter(
+            Parameter::Pointer(self.scope.memory(id)),
+            "b",
+            stored_type(self.scope.dtype(id)),
+            written,
+        )
     }
 
     pub fn source(&mut self, id: BufferId) -> String {
@@ -125,17 +128,17 @@ impl<'a> Writer<'a> {
     }
 
     pub fn tensor_map(&mut self, map: TensorMap) -> String {
-        self.parameter(Argument::Map(Box::new(map)), "m", "TensorMap", false)
+        self.parameter(Parameter::Map(Box::new(map)), "m", "TensorMap", false)
     }
 
     pub fn fault(&mut self) -> String {
-        self.parameter(Argument::Fault, "fault", "Fault", true)
+        self.parameter(Parameter::Pointer(Memory::Fault), "fault", "Fault", true)
     }
 
     /// Gives the step the members `workspace` and `splits`.
     pub fn take_splits(&mut self) {
-        self.parameter(Argument::Workspace, "workspace", "void", true);
-        self.parameter(Argument::Splits, "splits", "i64", false);
+        self.parameter(Parameter::Pointer(Memory::Workspace), "workspace", "void", true);
+        self.parameter(Parameter::Splits, "splits", "i64", false);
     }
 
     /// An expression that needs no further parentheses. It is an `i64` unless it is a small constant.
@@ -146,7 +149,7 @@ impl<'a> Writer<'a> {
         let mut terms = Vec::new();
         for (names, coefficient) in dim.terms() {
             let number = (coefficient != 1 || names.is_empty()).then(|| integer(coefficient));
-            let names = names.iter().map(|&name| self.parameter(Argument::Dim(name), "d", "i64", false));
+            let names = names.iter().map(|&name| self.parameter(Parameter::Dim(name), "d", "i64", false));
             terms.push(number.into_iter().chain(names).collect::<Vec<_>>().join(" * "));
         }
         let sum = terms.join(" + ");
@@ -158,34 +161,34 @@ impl<'a> Writer<'a> {
         emit!(self, "DEVICE int {name}() const {{ return {}; }}", self.dim(&self.scope.extent(role)));
     }
 
-    pub fn finish(self, entry: Entry) -> Source {
-        let declare = |parameter: &Parameter, restrict: &str| {
-            let Parameter { name, base_type, .. } = parameter;
-            match parameter.argument {
-                Argument::Dim(_) | Argument::Splits => format!("{base_type} {name}"),
+    pub fn finish(self, entry: Entry) -> KernelSource {
+        let declare = |field: &Field, restrict: &str| {
+            let Field { parameter, name, base_type, written } = field;
+            match parameter {
+                Parameter::Dim(_) | Parameter::Splits => format!("{base_type} {name}"),
                 // TMA reads a map where the launch left it, so the step holds no copy.
-                Argument::Map(_) if restrict.is_empty() => format!("const {base_type}& {name}"),
-                Argument::Map(_) => format!("const __grid_constant__ {base_type} {name}"),
-                _ if parameter.written => format!("{base_type}*{restrict} {name}"),
+                Parameter::Map(_) if restrict.is_empty() => format!("const {base_type}& {name}"),
+                Parameter::Map(_) => format!("const __grid_constant__ {base_type} {name}"),
+                _ if *written => format!("{base_type}*{restrict} {name}"),
                 _ => format!("const {base_type}*{restrict} {name}"),
             }
         };
-        let list = |item: &dyn Fn(&Parameter) -> String, separator| {
-            self.parameters.iter().map(item).collect::<Vec<_>>().join(separator)
+        let list = |item: &dyn Fn(&Field) -> String, separator| {
+            self.fields.iter().map(item).collect::<Vec<_>>().join(separator)
         };
         let Entry { name, headers, call, launch_bounds: (threads, blocks), shared_bytes } = entry;
         let includes: String = headers.iter().map(|header| format!("#include \"{header}\"\n")).collect();
-        let fields = list(&|parameter| format!("    {};\n", declare(parameter, "")), "");
-        let parameters = list(&|parameter| declare(parameter, " __restrict__"), ",\n    ");
-        let names = list(&|parameter| parameter.name.clone(), ", ");
+        let fields = list(&|field| format!("    {};\n", declare(field, "")), "");
+        let parameters = list(&|field| declare(field, " __restrict__"), ",\n    ");
+        let names = list(&|field| field.name.clone(), ", ");
         let members = &self.members;
         let text = format!(
             "{includes}\nstruct Step {{\n{fields}\n{members}}};\n\n\
              extern \"C\" __global__ void __launch_bounds__({threads}, {blocks}) {name}(\n    {parameters}\n) {{\n    \
              const Step step{{{names}}};\n    {call};\n}}\n"
         );
-        let arguments = self.parameters.into_iter().map(|parameter| parameter.argument).collect();
-        Source { name, text, arguments, shared_bytes }
+        let parameters = self.fields.into_iter().map(|field| field.parameter).collect();
+        KernelSource { name, text, parameters, shared_bytes }
     }
 }
 

@@ -1,67 +1,83 @@
-//! Runs large plain products through cuBLASLt. `docs/tuning.md` says which, and when.
-//!
-//! `gemm` sees a step as cuBLASLt would, if it can. `step` puts it on the
-//! stream through `api`, or else runs our own kernel.
+//! Makes a schedule's calls to cuBLASLt, through `api`.
 
 mod api;
-#[path = "../../../../kernels/cuda/src/cublaslt/gemm.rs"]
-mod gemm;
-mod step;
 
+use std::num::NonZero;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use einfuse_plan::Sizes;
+use einfuse_cuda_kernels::cublaslt::call::{CublasltCall, Problem};
+use lru::LruCache;
 
-pub(crate) use api::{Algorithm, Api};
-use api::{Handle, Offer, Problem};
-pub(crate) use gemm::Gemm;
-pub(crate) use step::Product;
+pub(crate) use api::{Api, MAIN_FUNCTION, file_names};
+use api::{Handle, Offer};
 
-use crate::driver::Context;
-use crate::engine::lock;
-use crate::recent::Recent;
+use crate::driver::{Address, Context, Stream};
+use crate::error::{LibraryError, LibraryResult};
+use crate::lock;
 
-/// The error is the reason, in words.
-type Outcome<T = ()> = Result<T, String>;
-
-const KEPT_ANSWERS: usize = 1024;
+const KEPT_ANSWERS: NonZero<usize> = NonZero::new(1024).unwrap();
 
 /// An engine's cuBLASLt. The library is large, so it is opened only when a product wants it.
 pub(crate) struct Cublaslt {
     context: Arc<Context>,
-    handle: OnceLock<Outcome<Handle>>,
+    handle: OnceLock<LibraryResult<Handle>>,
     /// The heuristic's, refusals too.
-    answers: Mutex<Recent<Problem, Outcome<Vec<Offer>>>>,
+    answers: Mutex<LruCache<Problem, LibraryResult<Vec<Offer>>>>,
 }
 
+/// The context must be current for all but `new`.
 impl Cublaslt {
     pub fn new(context: &Arc<Context>) -> Arc<Self> {
-        let answers = Mutex::new(Recent::new(KEPT_ANSWERS));
+        let answers = Mutex::new(LruCache::sparse(KEPT_ANSWERS));
         Arc::new(Self { context: context.clone(), handle: OnceLock::new(), answers })
     }
 
-    /// The context must be current.
-    fn handle(&self) -> Outcome<&Handle> {
+    fn handle(&self) -> LibraryResult<&Handle> {
         let start = || {
-            let api = Api::get(Some(self.context.driver)).map_err(|_| "it is not installed")?;
+            let api = Api::get(Some(self.context.driver)).map_err(|_| LibraryError::NotInstalled)?;
             Handle::new(api, &self.context)
         };
         self.handle.get_or_init(start).as_ref().map_err(Clone::clone)
     }
 
-    fn offers(&self, problem: &Problem) -> Outcome<Vec<Offer>> {
-        let mut answers = lock(&self.answers);
-        if let Some(known) = answers.get(problem) {
-            return known.clone();
-        }
-        let offers = self.handle()?.offers(problem);
-        answers.insert(problem.clone(), offers.clone());
-        offers
+    /// The heuristic's algorithms, best first.
+    pub fn offers(&self, problem: &Problem) -> LibraryResult<Vec<Offer>> {
+        lock(&self.answers).get_or_insert_ref(problem, || self.handle()?.offers(problem)).clone()
     }
 
-    /// What is worth timing, best first.
-    pub fn algorithms(&self, gemm: &Gemm, sizes: &Sizes) -> Vec<Algorithm> {
-        let offers = gemm.problem(sizes).and_then(|problem| self.offers(&problem));
-        offers.into_iter().flatten().map(|offer| offer.algorithm).collect()
+    /// Finds the call's algorithm, and says which it is.
+    pub fn accept(self: &Arc<Self>, call: &Arc<CublasltCall>) -> LibraryResult<(Multiplication, String)> {
+        let offers = self.offers(&call.problem)?;
+        let rank =
+            offers.iter().position(|offer| call.algorithm.is_none_or(|chosen| chosen == offer.algorithm));
+        let (offer, which) = match (rank, call.algorithm) {
+            (Some(rank), _) => (offers[rank], format!("its heuristic's choice {}", rank + 1)),
+            (None, Some(chosen)) => {
+                (self.handle()?.confirm(&call.problem, chosen)?, "the algorithm for nearby sizes".into())
+            }
+            (None, None) => return Err(LibraryError::NoAlgorithm),
+        };
+        Ok((Multiplication { call: call.clone(), offer, library: self.clone() }, which))
+    }
+}
+
+/// A call that cuBLASLt has accepted.
+pub(crate) struct Multiplication {
+    call: Arc<CublasltCall>,
+    offer: Offer,
+    library: Arc<Cublaslt>,
+}
+
+impl Multiplication {
+    pub fn workspace_bytes(&self) -> usize {
+        self.offer.workspace_bytes
+    }
+
+    /// # Safety
+    /// The memory must fit the call's arguments and [`workspace_bytes`](Self::workspace_bytes), and last until the work
+    /// ends.
+    pub unsafe fn enqueue(&self, stream: &Stream, pointers: &[Address], workspace: Address) -> LibraryResult {
+        // SAFETY: the caller's promise.
+        unsafe { self.library.handle()?.multiply(stream, &self.call, &self.offer, pointers, workspace) }
     }
 }

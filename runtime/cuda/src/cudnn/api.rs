@@ -16,11 +16,12 @@ use cudarc::cudnn::sys::{
 };
 
 use crate::driver::{Address, Context, Driver, Stream};
-use crate::error::Error;
+use crate::error::{Error, LibraryError, LibraryResult};
 use crate::libraries::{Library, find};
 
-/// The error is the reason, in words.
-pub(super) type Outcome<T = ()> = Result<T, String>;
+pub(crate) const FILE_NAME: &str = "libcudnn.so.9";
+/// A driver that exports this supplies the library itself.
+pub(crate) const MAIN_FUNCTION: &str = "cudnnBackendExecute";
 
 type Status = u32;
 type Raw = *mut c_void;
@@ -43,12 +44,12 @@ pub(crate) struct Api {
 impl Api {
     /// The driver's cuDNN if it exports one, and else the installed one.
     pub fn get(driver: Option<&Driver>) -> Result<&'static Self, Error> {
-        static SUPPLIED: OnceLock<Outcome<Api>> = OnceLock::new();
-        static INSTALLED: OnceLock<Outcome<Api>> = OnceLock::new();
-        let api = match driver.filter(|driver| driver.library.address("cudnnBackendExecute").is_ok()) {
+        static SUPPLIED: OnceLock<Result<Api, String>> = OnceLock::new();
+        static INSTALLED: OnceLock<Result<Api, String>> = OnceLock::new();
+        let api = match driver.filter(|driver| driver.library.address(MAIN_FUNCTION).is_ok()) {
             Some(driver) => SUPPLIED.get_or_init(|| Self::bind(Library::open(&driver.library.path)?)),
             None => INSTALLED.get_or_init(|| {
-                let library = find(&["libcudnn.so.9".into()], &["libcudnn_graph.so"])?;
+                let library = find(&[FILE_NAME.into()], &["libcudnn_graph.so"])?;
                 // It forwards every call to this one, and aborts the process if that is missing.
                 Library::open(Path::new("libcudnn_graph.so.9"))?;
                 Self::bind(library)
@@ -63,7 +64,7 @@ impl Api {
         })
     }
 
-    fn bind(library: Library) -> Outcome<Self> {
+    fn bind(library: Library) -> Result<Self, String> {
         // SAFETY: the types are those of `cudnn_graph.h`.
         unsafe {
             let version = library.function::<unsafe extern "C" fn() -> usize>("cudnnGetVersion")?() as u32;
@@ -78,7 +79,7 @@ impl Api {
                 set_attribute: library.function("cudnnBackendSetAttribute")?,
                 get_attribute: library.function("cudnnBackendGetAttribute")?,
                 finalize: library.function("cudnnBackendFinalize")?,
-                execute: library.function("cudnnBackendExecute")?,
+                execute: library.function(MAIN_FUNCTION)?,
                 library,
             })
         }
@@ -103,12 +104,12 @@ impl Api {
         gist(&CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy()).map(String::from)
     }
 
-    fn check(&self, call: &str, status: Status) -> Outcome {
+    fn check(&self, call: &'static str, status: Status) -> LibraryResult {
         if status == 0 {
-            return Ok(());
+            Ok(())
+        } else {
+            Err(LibraryError::Call { call, status, log: self.take_complaint() })
         }
-        let complaint = self.take_complaint().map(|text| format!(": {text}")).unwrap_or_default();
-        Err(format!("{call} gave status {status}{complaint}"))
     }
 }
 
@@ -132,7 +133,7 @@ unsafe impl Send for Handle {}
 
 impl Handle {
     /// The context must be current.
-    pub fn new(api: &'static Api, context: &Arc<Context>) -> Outcome<Self> {
+    pub fn new(api: &'static Api, context: &Arc<Context>) -> LibraryResult<Self> {
         let mut raw = null_mut();
         // SAFETY: the pointer is to a live handle.
         api.check("cudnnCreate", unsafe { (api.create)(&mut raw) })?;
@@ -141,12 +142,12 @@ impl Handle {
 
     /// # Safety
     /// The pack must point to memory that fits the plan's tensors and workspace, and lasts until the work ends.
-    pub unsafe fn execute(&self, stream: &Stream, plan: &Descriptor, pack: &Descriptor) -> Outcome {
+    pub unsafe fn execute(&self, stream: &Stream, plan: &Descriptor, pack: &Descriptor) -> LibraryResult {
         let api = self.api;
         // SAFETY: all four are live, and the caller vouches for memory.
         unsafe {
             api.check("cudnnSetStream", (api.set_stream)(self.raw, stream.handle.cast()))?;
-            api.check("cudnnBackendExecute", (api.execute)(self.raw, plan.raw, pack.raw))
+            api.check(MAIN_FUNCTION, (api.execute)(self.raw, plan.raw, pack.raw))
         }
     }
 }
@@ -218,18 +219,18 @@ unsafe impl Send for Descriptor {}
 unsafe impl Sync for Descriptor {}
 
 impl Descriptor {
-    pub fn new(api: &'static Api, kind: Kind) -> Outcome<Self> {
+    pub fn new(api: &'static Api, kind: Kind) -> LibraryResult<Self> {
         let mut raw = null_mut();
         // SAFETY: the pointer is to a live handle.
         api.check("cudnnBackendCreateDescriptor", unsafe { (api.create_descriptor)(kind, &mut raw) })?;
         Ok(Self { api, raw })
     }
 
-    pub fn set<T: Element>(self, name: Name, value: T) -> Outcome<Self> {
+    pub fn set<T: Element>(self, name: Name, value: T) -> LibraryResult<Self> {
         self.set_all(name, &[value])
     }
 
-    pub fn set_all<T: Element>(self, name: Name, values: &[T]) -> Outcome<Self> {
+    pub fn set_all<T: Element>(self, name: Name, values: &[T]) -> LibraryResult<Self> {
         let raw: Vec<_> = values.iter().map(T::raw).collect();
         // SAFETY: the array has the type and the length that are stated.
         let status = unsafe {
@@ -238,7 +239,7 @@ impl Descriptor {
         self.api.check("cudnnBackendSetAttribute", status).map(|()| self)
     }
 
-    pub fn finalize(self) -> Outcome<Self> {
+    pub fn finalize(self) -> LibraryResult<Self> {
         // SAFETY: the descriptor is live.
         self.api.check("cudnnBackendFinalize", unsafe { (self.api.finalize)(self.raw) }).map(|()| self)
     }
@@ -247,7 +248,7 @@ impl Descriptor {
     ///
     /// # Safety
     /// `T` must be the representation of `element`.
-    unsafe fn get<T>(&self, name: Name, element: Type, into: &mut [T]) -> Outcome<usize> {
+    unsafe fn get<T>(&self, name: Name, element: Type, into: &mut [T]) -> LibraryResult<usize> {
         let (room, mut count) = (into.len() as i64, 0);
         let into = if room == 0 { null_mut() } else { into.as_mut_ptr().cast() };
         // SAFETY: the room is stated, and the caller vouches for the type.
@@ -255,14 +256,14 @@ impl Descriptor {
         self.api.check("cudnnBackendGetAttribute", status).map(|()| count as usize)
     }
 
-    pub fn integer(&self, name: Name) -> Outcome<i64> {
+    pub fn integer(&self, name: Name) -> LibraryResult<i64> {
         let mut value = [0];
         // SAFETY: the type matches.
         unsafe { self.get(name, CUDNN_TYPE_INT64, &mut value) }.map(|_| value[0])
     }
 
     /// An engine's notes of either kind. They are numbers, since a later library may know more than we do.
-    pub fn notes(&self, name: Name) -> Outcome<Vec<u32>> {
+    pub fn notes(&self, name: Name) -> LibraryResult<Vec<u32>> {
         let is_numerical = name == Name::CUDNN_ATTR_ENGINE_NUMERICAL_NOTE;
         let element = if is_numerical { CUDNN_TYPE_NUMERICAL_NOTE } else { CUDNN_TYPE_BEHAVIOR_NOTE };
         let mut notes = [0u32; 32];
@@ -271,11 +272,11 @@ impl Descriptor {
         Ok(notes.into_iter().take(count).collect())
     }
 
-    pub fn child(&self, name: Name, kind: Kind) -> Outcome<Self> {
-        self.fill(name, kind, 1)?.pop().ok_or_else(|| format!("{name:?} is empty"))
+    pub fn child(&self, name: Name, kind: Kind) -> LibraryResult<Self> {
+        self.fill(name, kind, 1)?.pop().ok_or_else(|| LibraryError::Lacks(format!("{name:?}")))
     }
 
-    pub fn children(&self, name: Name, kind: Kind) -> Outcome<Vec<Self>> {
+    pub fn children(&self, name: Name, kind: Kind) -> LibraryResult<Vec<Self>> {
         // SAFETY: nothing is written.
         match unsafe { self.get::<Raw>(name, CUDNN_TYPE_BACKEND_DESCRIPTOR, &mut [])? } {
             0 => Ok(Vec::new()),
@@ -284,8 +285,8 @@ impl Descriptor {
     }
 
     /// cuDNN gives descriptors by filling blank ones.
-    fn fill(&self, name: Name, kind: Kind, most: usize) -> Outcome<Vec<Self>> {
-        let mut children = (0..most).map(|_| Self::new(self.api, kind)).collect::<Outcome<Vec<_>>>()?;
+    fn fill(&self, name: Name, kind: Kind, most: usize) -> LibraryResult<Vec<Self>> {
+        let mut children = (0..most).map(|_| Self::new(self.api, kind)).collect::<LibraryResult<Vec<_>>>()?;
         let mut raw: Vec<_> = children.iter().map(|child| child.raw).collect();
         // SAFETY: the array holds live descriptors.
         children.truncate(unsafe { self.get(name, CUDNN_TYPE_BACKEND_DESCRIPTOR, &mut raw)? });

@@ -2,16 +2,15 @@
 
 use cudarc::cudnn::sys::cudnnBackendAttributeName_t::CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION;
 use cudarc::cudnn::sys::cudnnBackendDescriptorType_t::CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR;
-use einfuse_plan::{Plan, Sizes};
+use einfuse_cuda_kernels::tuning::{cudnn_engines, spans};
+use einfuse_cuda_kernels::{Call, Libraries, Tuning, select};
+use einfuse_plan::{Hardware, Plan, Sizes, Target};
 
 use super::api::{Api, Descriptor};
 use super::planner::{Device, Planner};
-use super::route::first_accepted;
-use super::{as_convolution, attention, conv};
 use crate::error::{Error, Result};
-use crate::generate::Hardware;
-use crate::generated::spans;
 use crate::nvrtc::Nvrtc;
+use crate::step::first_accepted;
 
 /// What cuDNN made of a convolution, an attention, or both steps of its gradient.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,17 +34,18 @@ pub fn consult_cudnn(plan: &Plan, sizes: &Sizes, capability: u32) -> Result<Vec<
         })
         .and_then(Descriptor::finalize);
     let mut planner = Planner::new(api, Device::Described(device.map_err(Error::Cudnn)?), capability);
-    let verdicts = spans(plan).filter_map(|span| {
-        let (position, steps) = (span.start, &plan.steps[span]);
-        let accepted = if let Some((product, conv)) = as_convolution(&steps[0]) {
-            let routes = conv::routes(plan, &steps[0], product, conv);
-            routes.and_then(|routes| first_accepted(&routes, &mut planner, sizes, 0))
-        } else {
-            steps[0].kernel.attention()?;
-            let route = attention::route(plan, steps, api.version);
-            route.and_then(|route| first_accepted([&route], &mut planner, sizes, 0))
-        };
-        Some(Verdict { step: position, outcome: accepted.map(|accepted| accepted.reason) })
+    let (hardware, libraries) = (
+        Hardware::typical(Target::Cuda(capability)),
+        Libraries { cudnn_attention: true, ..Libraries::default() },
+    );
+    let schedule = select(plan, &hardware, &libraries, sizes, &Tuning::default())?;
+    let verdicts = spans(plan).filter(|span| cudnn_engines(&plan.steps[span.start]) > 0).filter_map(|span| {
+        let (alternative, accepted) = first_accepted(schedule.steps[span.end - 1].clone(), |call| {
+            let Call::Cudnn(call) = call else { return None };
+            Some(planner.plan(call).map(|plan| ((), plan.engine.clone())))
+        });
+        let reason = alternative.main()?.reason.clone();
+        Some(Verdict { step: span.start, outcome: if accepted.is_some() { Ok(reason) } else { Err(reason) } })
     });
     Ok(verdicts.collect())
 }
@@ -53,14 +53,14 @@ pub fn consult_cudnn(plan: &Plan, sizes: &Sizes, capability: u32) -> Result<Vec<
 /// A typical GPU of an architecture, in the form that cuDNN serialises one. Clocks and memory are round numbers,
 /// which sway only the order of the engines.
 fn describe(capability: u32) -> String {
-    let Hardware { multiprocessors, shared_bytes, .. } = Hardware::typical(capability);
+    let Hardware { processors, shared_bytes, .. } = Hardware::typical(Target::Cuda(capability));
     let is_for_data_centres = matches!(capability, 80 | 90..=110);
     let (threads, blocks) = if is_for_data_centres { (2048, 32) } else { (1536, 16) };
     format!(
         r#"{{
             "deviceName": "sm_{capability}", "deviceVer": {capability}0, "driverVer": 13000,
             "cudaDeviceId": 0, "pciDeviceId": 0, "isTccDriver": 0, "supportCoopLaunch": 1,
-            "multiProcessorCount": {multiprocessors}, "maxThreadsPerSM": {threads}, "maxCtasPerSM": {blocks},
+            "multiProcessorCount": {processors}, "maxThreadsPerSM": {threads}, "maxCtasPerSM": {blocks},
             "maxRegistersPerSM": 65536, "regsPerBlock": 65536, "warpSize": 32, "maxThreadsPerBlock": 1024,
             "maxBlockSize": [1024, 1024, 64], "maxGridSize": [2147483647, 65535, 65535],
             "maxSharedMemoryPerBlock": 49152, "maxSharedMemoryPerBlockOptin": {shared_bytes},

@@ -3,7 +3,7 @@
 
 use std::ops::{Range, RangeInclusive};
 
-use super::graph::{Graph, Operation};
+use einfuse_cuda_kernels::cudnn::graph::{Operation, OperationGraph};
 
 type Version = (u32, u32);
 
@@ -60,7 +60,7 @@ const ERRATA: [Erratum; 4] = [
     },
 ];
 
-pub(super) fn is_faulty(engine: i64, graph: &Graph, version: Version, capability: u32) -> bool {
+pub(super) fn is_faulty(engine: i64, graph: &OperationGraph, version: Version, capability: u32) -> bool {
     let (kind, windows) = match &graph.operations[..] {
         [Operation::Convolution { windows, .. }, ..] => (Kind::Convolution, windows),
         [Operation::FilterGradient { windows, .. }, ..] => (Kind::FilterGradient, windows),
@@ -77,7 +77,7 @@ pub(super) fn is_faulty(engine: i64, graph: &Graph, version: Version, capability
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cudnn::graph::Windows;
+    use einfuse_cuda_kernels::cudnn::graph::Windows;
 
     #[test]
     fn an_engine_is_banned_only_where_it_is_faulty() {
@@ -86,7 +86,7 @@ mod tests {
             Operation::Convolution { image: 0, filter: 1, sum: 2, windows: windows() },
             Operation::FilterGradient { image: 0, result_grad: 1, sum: 2, windows: windows() },
         ]
-        .map(|operation| Graph {
+        .map(|operation| OperationGraph {
             tensors: Vec::new(),
             operations: vec![operation],
             allows_tensor_cores: true,

@@ -1,37 +1,27 @@
-//! Runs convolutions and attention through cuDNN's backend API. `docs/cudnn.md` says what is offered, and when.
+//! Makes a schedule's calls to cuDNN's backend API.
 //!
-//! `conv` and `attention` list the `route`s that a step could take, each a `graph` with our kernels around it.
-//! `planner` has cuDNN build one through `api`, and `step` runs it, or else our own kernels.
+//! `describe` turns an operation graph into descriptors, and `planner` has cuDNN build an execution plan from them,
+//! passing over the engines that `errata` or `probe` find faulty.
 
 mod api;
-#[path = "../../../../kernels/cuda/src/cudnn/attention/mod.rs"]
-mod attention;
-#[path = "../../../../kernels/cuda/src/cudnn/conv/mod.rs"]
-mod conv;
+mod describe;
 mod deviceless;
 mod errata;
-#[path = "../../../../kernels/cuda/src/cudnn/graph.rs"]
-mod graph;
 mod planner;
 mod probe;
-#[path = "../../../../kernels/cuda/src/cudnn/route.rs"]
-mod route;
-mod step;
 
 use std::sync::{Arc, Mutex};
 
-use einfuse_plan::Sizes;
+use einfuse_cuda_kernels::cudnn::graph::CudnnCall;
 
-pub(crate) use api::Api;
-use api::{Handle, Outcome};
-pub(crate) use conv::as_convolution;
+use api::Handle;
+pub(crate) use api::{Api, FILE_NAME, MAIN_FUNCTION};
 pub use deviceless::{Verdict, consult_cudnn};
-use planner::{Device, Planner};
-use route::{Accepted, Route};
-pub(crate) use step::Offered;
+use planner::{Device, ExecutionPlan, Planner};
 
-use crate::driver::Context;
-use crate::engine::lock;
+use crate::driver::{Address, Context, Stream};
+use crate::error::{Error, LibraryResult, Result};
+use crate::lock;
 
 /// An engine's cuDNN. Planning and running have a handle each, so that one thread can plan while another captures.
 pub(crate) struct Cudnn {
@@ -41,20 +31,44 @@ pub(crate) struct Cudnn {
 }
 
 impl Cudnn {
-    /// The context must be current. The error says why steps must do without.
-    pub fn start(context: &Arc<Context>, capability: u32) -> Outcome<Arc<Self>> {
-        let api = Api::get(Some(context.driver)).map_err(|error| error.to_string())?;
-        let handle = || Handle::new(api, context).map_err(|reason| format!("cuDNN did not start: {reason}"));
+    /// The context must be current.
+    pub fn start(context: &Arc<Context>, capability: u32) -> Result<Arc<Self>> {
+        let api = Api::get(Some(context.driver))?;
+        let handle = || Handle::new(api, context).map_err(Error::Cudnn);
         let planner = Mutex::new(Planner::new(api, Device::Present(handle()?), capability));
         Ok(Arc::new(Self { api, planner, runner: Mutex::new(handle()?) }))
     }
 
-    fn first_accepted<'a, R: Route + ?Sized + 'a>(
-        &self,
-        routes: impl IntoIterator<Item = &'a R>,
-        sizes: &Sizes,
-        rank: usize,
-    ) -> Outcome<Accepted> {
-        route::first_accepted(routes, &mut lock(&self.planner), sizes, rank).map_err(step::declined)
+    /// Finds the call's engine, and says which it is.
+    pub fn accept(self: &Arc<Self>, call: &Arc<CudnnCall>) -> LibraryResult<(Execution, String)> {
+        let plan = lock(&self.planner).plan(call)?;
+        let engine = plan.engine.clone();
+        Ok((Execution { call: call.clone(), plan, library: self.clone() }, engine))
+    }
+}
+
+/// A call that cuDNN has accepted.
+pub(crate) struct Execution {
+    call: Arc<CudnnCall>,
+    plan: Arc<ExecutionPlan>,
+    /// Last, so that it outlives the plan.
+    library: Arc<Cudnn>,
+}
+
+impl Execution {
+    /// With the temporaries that come before cuDNN's own part.
+    pub fn workspace_bytes(&self) -> usize {
+        self.call.workspace_offset + self.plan.workspace_bytes
+    }
+
+    /// # Safety
+    /// The memory must fit the call's tensors and [`workspace_bytes`](Self::workspace_bytes), and last until the work
+    /// ends.
+    pub unsafe fn enqueue(&self, stream: &Stream, pointers: &[Address], workspace: Address) -> LibraryResult {
+        let CudnnCall { graph, tensors, workspace_offset, .. } = &*self.call;
+        let on_device = tensors.iter().copied().zip(pointers.iter().copied());
+        let pack = describe::pack(self.library.api, graph, on_device, workspace + *workspace_offset as u64)?;
+        // SAFETY: the caller's promise.
+        unsafe { lock(&self.library.runner).execute(stream, &self.plan.descriptor, &pack) }
     }
 }

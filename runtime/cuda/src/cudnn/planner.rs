@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::num::NonZero;
 use std::sync::Arc;
 
 use cudarc::cudnn::sys::cudnnBackendAttributeName_t::*;
@@ -9,14 +10,18 @@ use cudarc::cudnn::sys::cudnnBackendBehaviorNote_t::{self as Behaviour, *};
 use cudarc::cudnn::sys::cudnnBackendDescriptorType_t::*;
 use cudarc::cudnn::sys::cudnnBackendHeurMode_t::{CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK};
 use cudarc::cudnn::sys::cudnnBackendNumericalNote_t::{self as Note, *};
+use einfuse_cuda_kernels::cudnn::graph::{CudnnCall, Operation, OperationGraph};
 use einfuse_plan::DType;
+use lru::LruCache;
 
-use super::api::{Api, Descriptor, Handle, Outcome};
-use super::graph::Graph;
-use super::{errata, probe};
-use crate::recent::Recent;
+use super::api::{Api, Descriptor, Handle};
+use super::{describe, errata, probe};
+use crate::error::{LibraryError, LibraryResult};
 
-const KEPT_PLANS: usize = 1024;
+const KEPT_PLANS: NonZero<usize> = NonZero::new(1024).unwrap();
+
+/// Earlier versions misread keys that do not fill a tile, unless they are given a padding mask.
+const OLDEST_FOR_ATTENTION: (u32, u32) = (9, 16);
 
 /// A plan that fails may have taken a second to compile.
 const MOST_TRIES: usize = 4;
@@ -40,7 +45,7 @@ pub(super) enum Device {
 pub(super) struct Planner {
     api: &'static Api,
     /// Refusals too.
-    plans: Recent<(Graph, usize), Outcome<Arc<ExecutionPlan>>>,
+    plans: LruCache<(OperationGraph, usize), LibraryResult<Arc<ExecutionPlan>>>,
     device: Device,
     capability: u32,
     /// Whether an engine's ReLU keeps a NaN, by the engine, its operands' type, and whether it compiles its kernels.
@@ -49,8 +54,8 @@ pub(super) struct Planner {
 
 pub(super) struct ExecutionPlan {
     pub descriptor: Descriptor,
-    pub engine: i64,
-    pub uses_tensor_cores: bool,
+    /// Which engine it is, in words.
+    pub engine: String,
     pub workspace_bytes: usize,
     /// All that it was built from, since cuDNN does not promise to have copied it.
     parts: Vec<Descriptor>,
@@ -58,25 +63,32 @@ pub(super) struct ExecutionPlan {
 
 impl Planner {
     pub fn new(api: &'static Api, device: Device, capability: u32) -> Self {
-        Self { api, plans: Recent::new(KEPT_PLANS), device, capability, keeps_nans: HashMap::new() }
+        Self { api, plans: LruCache::sparse(KEPT_PLANS), device, capability, keeps_nans: HashMap::new() }
     }
 
-    /// `rank` is how many of the offers that suit the graph to pass over.
-    pub fn plan(&mut self, graph: &Graph, rank: usize) -> Outcome<Arc<ExecutionPlan>> {
+    pub fn plan(
+        &mut self,
+        &CudnnCall { ref graph, rank, .. }: &CudnnCall,
+    ) -> LibraryResult<Arc<ExecutionPlan>> {
         let key = (graph.clone(), rank);
         if let Some(known) = self.plans.get(&key) {
             return known.clone();
         }
         let plan = self.build(graph, rank).map(Arc::new);
-        self.plans.insert(key, plan.clone());
+        self.plans.put(key, plan.clone());
         plan
     }
 
-    fn build(&mut self, graph: &Graph, mut to_pass: usize) -> Outcome<ExecutionPlan> {
+    fn build(&mut self, graph: &OperationGraph, mut to_pass: usize) -> LibraryResult<ExecutionPlan> {
         let (api, mut parts) = (self.api, Vec::new());
+        let is_attention =
+            graph.operations.iter().any(|operation| matches!(operation, Operation::Matmul { .. }));
+        if is_attention && api.version < OLDEST_FOR_ATTENTION {
+            return Err(LibraryError::TooOld { oldest: OLDEST_FOR_ATTENTION });
+        }
         // An old complaint must not pass for this graph's.
         api.take_complaint();
-        let operations = graph.describe(api, &mut parts)?;
+        let operations = describe::operations(api, graph, &mut parts)?;
         let mut whole = Descriptor::new(api, CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)?
             .set_all(CUDNN_ATTR_OPERATIONGRAPH_OPS, &operations.iter().collect::<Vec<_>>())?;
         if let Device::Present(handle) = &self.device {
@@ -99,8 +111,7 @@ impl Planner {
             let offers =
                 heuristics.children(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR)?;
             if offers.is_empty() {
-                let complaint = api.take_complaint().map(|text| format!(" ({text})")).unwrap_or_default();
-                return Err(format!("it has no engine for the graph{complaint}"));
+                return Err(LibraryError::NoEngine { log: api.take_complaint() });
             }
             for offer in offers {
                 match self.build_from(offer, graph, &mut to_pass) {
@@ -116,17 +127,16 @@ impl Planner {
                 }
             }
         }
-        let unsuited = || "no engine that it offers is precise, repeatable and small enough".into();
-        Err(failures.into_iter().next().unwrap_or_else(unsuited))
+        Err(failures.into_iter().next().unwrap_or(LibraryError::NoSuitableEngine))
     }
 
     /// `None` if the offer's engine does not suit the graph, or is one of those `to_pass` over.
     fn build_from(
         &mut self,
         offer: Descriptor,
-        graph: &Graph,
+        graph: &OperationGraph,
         to_pass: &mut usize,
-    ) -> Outcome<Option<ExecutionPlan>> {
+    ) -> LibraryResult<Option<ExecutionPlan>> {
         let engine = offer.child(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR)?;
         let numerics = engine.notes(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE)?;
         let behaviour = engine.notes(CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE)?;
@@ -154,9 +164,12 @@ impl Planner {
             Device::Described(device) => descriptor.set(CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP, device)?,
         };
         let descriptor = descriptor.set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, &offer)?.finalize()?;
+        let forgoes_tensor_cores = graph.allows_tensor_cores && !uses_tensor_cores;
         let plan = ExecutionPlan {
-            engine: index,
-            uses_tensor_cores,
+            engine: format!(
+                "engine {index}{}",
+                if forgoes_tensor_cores { " without tensor cores" } else { "" }
+            ),
             workspace_bytes: descriptor.integer(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE)? as usize,
             descriptor,
             parts: vec![offer, engine],
@@ -166,7 +179,13 @@ impl Planner {
         }
         if let (Some(relu), Device::Present(handle)) = (relu, &self.device)
             && let Entry::Vacant(untried) = self.keeps_nans.entry(relu)
-            && !*untried.insert(probe::keeps_nans(self.api, handle, graph, &plan)?)
+            && !*untried.insert(probe::keeps_nans(
+                self.api,
+                handle,
+                graph,
+                &plan.descriptor,
+                plan.workspace_bytes,
+            )?)
         {
             return Ok(None);
         }

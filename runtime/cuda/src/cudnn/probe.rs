@@ -3,33 +3,35 @@
 //! cuDNN does not promise that it does: the attribute that asks for it is deprecated, and none of the engines that
 //! 9.19 offers for ResNet-50 has the note `STRICT_NAN_PROP`.
 
+use einfuse_cuda_kernels::cudnn::graph::{Mode, Operation, OperationGraph, Storage};
 use einfuse_plan::Tensor;
 
-use super::api::{Api, Handle, Outcome};
-use super::graph::{Graph, Mode, Operation, Storage};
-use super::planner::ExecutionPlan;
+use super::api::{Api, Descriptor, Handle};
+use super::describe;
 use crate::driver::{Allocation, Stream};
-use crate::error::{Error, Result};
+use crate::error::{Error, LibraryError, LibraryResult, Result};
 
 /// Bytes of this are a NaN in every float type.
 const NAN_BYTE: u8 = 0xff;
 
-pub(super) fn has_relu(graph: &Graph) -> bool {
-    graph.operations.iter().any(|operation| {
-        matches!(operation, Operation::Pointwise(pointwise) if pointwise.mode == Mode::CUDNN_POINTWISE_RELU_FWD)
-    })
+pub(super) fn has_relu(graph: &OperationGraph) -> bool {
+    graph
+        .operations
+        .iter()
+        .any(|operation| matches!(operation, Operation::Pointwise(pointwise) if pointwise.mode == Mode::Relu))
 }
 
 /// Whether operands that are all NaN give results that are. The context must be current.
 pub(super) fn keeps_nans(
     api: &'static Api,
     handle: &Handle,
-    graph: &Graph,
-    plan: &ExecutionPlan,
-) -> Outcome<bool> {
+    graph: &OperationGraph,
+    plan: &Descriptor,
+    workspace_bytes: usize,
+) -> LibraryResult<bool> {
     let probe = || -> Result<bool> {
         let (stream, workspace) =
-            (Stream::new(&handle.context)?, Allocation::new(&handle.context, plan.workspace_bytes)?);
+            (Stream::new(&handle.context)?, Allocation::new(&handle.context, workspace_bytes)?);
         let mut memory = Vec::new();
         for (id, tensor) in graph.tensors.iter().enumerate().filter(|(_, it)| it.storage == Storage::Device) {
             let allocation = Allocation::new(&handle.context, tensor.bytes())?;
@@ -37,9 +39,9 @@ pub(super) fn keeps_nans(
             memory.push((id, allocation));
         }
         let addresses = memory.iter().map(|(id, allocation)| (*id, allocation.address));
-        let pack = graph.pack(api, addresses, workspace.address).map_err(Error::Cudnn)?;
+        let pack = describe::pack(api, graph, addresses, workspace.address).map_err(Error::Cudnn)?;
         // SAFETY: each tensor has all of its span, and nothing is freed before the wait.
-        let started = unsafe { handle.execute(&stream, &plan.descriptor, &pack) };
+        let started = unsafe { handle.execute(&stream, plan, &pack) };
         stream.synchronize()?;
         started.map_err(Error::Cudnn)?;
 
@@ -54,5 +56,5 @@ pub(super) fn keeps_nans(
         }
         Ok(true)
     };
-    probe().map_err(|error| format!("its ReLU could not be tried on a NaN: {error}"))
+    probe().map_err(|error| LibraryError::Probe(error.into()))
 }

@@ -14,7 +14,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 pub(crate) use context::{Allocation, Context};
 pub(crate) use module::{Function, Parameter};
 pub(crate) use stream::{Event, Graph, Stream};
-pub(crate) use tensor_map::MapLayout;
+pub(crate) use tensor_map::encode_map;
 
 use crate::error::{Error, Result};
 use crate::libraries::{Library, path_variable};

@@ -1,16 +1,17 @@
-//! The device memory that all of a specimen's candidates run on.
+//! The device memory that all of a test case's candidates run on.
 
 use std::sync::Arc;
 
+use einfuse_cuda_kernels::Tuning;
+use einfuse_cuda_kernels::tuning::Choice;
 use einfuse_plan::{BufferId, Place, Plan, Sizes, Step, Tensor};
 
-use super::choice::Choice;
-use super::specimen::Specimen;
+use super::test_case::TestCase;
 use crate::binding::Binding;
-use crate::call::Addresses;
 use crate::driver::{Allocation, Stream};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
+use crate::step::Addresses;
 
 pub(super) struct Bench {
     addresses: Addresses,
@@ -22,10 +23,10 @@ pub(super) struct Bench {
 }
 
 impl Bench {
-    /// `plan` is the specimen's, and only the `candidates` may run here.
+    /// `plan` is the test case's, and only the `candidates` may run here.
     pub fn new<'a>(
         engine: &Engine,
-        specimen: &Specimen,
+        case: &TestCase,
         plan: &Plan,
         sizes: &Sizes,
         candidates: impl Iterator<Item = &'a Binding>,
@@ -39,7 +40,7 @@ impl Bench {
                 continue;
             }
             let memory = Allocation::new(context, buffer.bytes(sizes))?;
-            let contents = specimen.contents(id, sizes);
+            let contents = case.contents(id, sizes);
             match writes.contains(&id) {
                 true => written.push((id, contents)),
                 false => engine.queue().stream.write(&memory, contents.bytes())?,
@@ -47,9 +48,8 @@ impl Bench {
             buffers.push(Some(memory));
         }
 
-        let preparation = Arc::new(Plan { steps: Vec::from_iter(specimen.preparation()), ..plan.clone() });
-        let steps = Choice::BASELINE.generate(&engine.0, &preparation, 0..preparation.steps.len());
-        let preparation = engine.load_generated(preparation, steps.unwrap_or_default())?.bind(sizes)?;
+        let preparation = Arc::new(Plan { steps: Vec::from_iter(case.preparation()), ..plan.clone() });
+        let preparation = engine.load_with(preparation, &Tuning::always(0, Choice::BASELINE))?.bind(sizes)?;
         let most = candidates.map(Binding::workspace_bytes).fold(preparation.workspace_bytes(), usize::max);
         let workspace = Allocation::new(context, most)?;
         let starts = buffers.iter().map(|memory| memory.as_ref().map_or(0, |memory| memory.address));
@@ -60,19 +60,19 @@ impl Bench {
         Ok(bench)
     }
 
-    pub fn enqueue(&self, stream: &Stream, steps: &Binding) -> Result<()> {
+    pub fn enqueue(&self, stream: &Stream, binding: &Binding) -> Result<()> {
         // SAFETY: each buffer has its length at the sizes of every candidate, and freeing one waits for its work.
-        steps.calls.iter().try_for_each(|call| unsafe { call.enqueue(stream, &self.addresses) })
+        binding.steps.iter().try_for_each(|step| unsafe { step.enqueue(stream, &self.addresses) })
     }
 
     /// Runs a candidate once, from the same start as every other, so that none inherits a right answer.
-    pub fn results(&self, stream: &Stream, steps: &Binding) -> Result<Vec<Tensor>> {
+    pub fn results(&self, stream: &Stream, binding: &Binding) -> Result<Vec<Tensor>> {
         let written =
             || self.written.iter().filter_map(|(id, before)| Some((self.buffers[*id].as_ref()?, before)));
         written().try_for_each(|(memory, before)| stream.write(memory, before.bytes()))?;
         stream.zero(&self.workspace)?;
         stream.discard(self.workspace.address, self.workspace.bytes)?;
-        self.enqueue(stream, steps)?;
+        self.enqueue(stream, binding)?;
         let read = |(memory, before): (_, &Tensor)| {
             let mut bytes = vec![0; before.bytes().len()];
             stream.read(&mut bytes, memory)?;

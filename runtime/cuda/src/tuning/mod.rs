@@ -1,31 +1,24 @@
 //! Times the ways to run each step on this GPU, and remembers the fastest that is right. See `docs/tuning.md`.
 //!
-//! `specimen` cuts a step out of its plan, `choice` lists the ways to run it, and `trial` checks (by `agreement`)
-//! and times them on a `bench`. `records` keeps the winners, and `tuned` picks among them when a loaded step meets
-//! its sizes.
+//! `test_case` cuts a step out of its plan, and `trial` checks (by `agreement`) and times each choice for it on a
+//! `bench`. `records` keeps the winners, which are the `tuning` that selection is given when a plan is loaded.
 
 mod agreement;
 mod bench;
-mod choice;
 mod records;
-#[path = "test_case.rs"]
-mod specimen;
+mod test_case;
 mod trial;
-mod tuned;
 
-use indexmap::IndexMap;
-
+use einfuse_cuda_kernels::tuning::{Bucket, spans};
 use einfuse_plan::{Plan, Sizes};
 use einfuse_runtime::Progress;
+use indexmap::IndexMap;
 
-use records::Bucket;
 pub(crate) use records::Records;
-use specimen::Specimen;
-pub(crate) use tuned::Tuned;
+use test_case::TestCase;
 
 use crate::engine::Engine;
 use crate::error::{Error, Result};
-use crate::generated::spans;
 
 impl Engine {
     /// Tunes each distinct step that has no choice yet for the bucket of these sizes, and says how many got one.
@@ -38,21 +31,21 @@ impl Engine {
         let _current = shared.context.enter()?;
         let mut wanted = IndexMap::new();
         for span in spans(plan) {
-            let Some(specimen) = Specimen::new(plan, &plan.steps[span.clone()]) else { continue };
-            let bucket = Bucket::around(&specimen.step().extents, sizes);
-            if !shared.records.of(shared, &specimen).contains_key(&bucket) {
-                wanted.entry(specimen.key).or_insert((span.start, specimen));
+            let Some(case) = TestCase::new(plan, &plan.steps[span.clone()]) else { continue };
+            let bucket = Bucket::around(&case.step().extents, sizes);
+            if !shared.records.of(shared, &case).contains_key(&bucket) {
+                wanted.entry(case.key).or_insert((span.start, case));
             }
         }
         let (total, mut tuned) = (wanted.len(), 0);
-        for (done, (step, specimen)) in wanted.into_values().enumerate() {
-            tell(Progress::Trying { step, kind: specimen.step().kind(), done, total });
+        for (done, (step, case)) in wanted.into_values().enumerate() {
+            tell(Progress::Trying { step, kind: case.step().kind(), done, total });
             let mut dropped = |candidate, cause| tell(Progress::Dropped { step, candidate, cause });
-            match trial::hold(self, &specimen, sizes, &mut dropped) {
+            match trial::run(self, &case, sizes, &mut dropped) {
                 Ok(records) => {
                     records
                         .into_iter()
-                        .for_each(|(bucket, record)| shared.records.add(shared, &specimen, bucket, record));
+                        .for_each(|(bucket, record)| shared.records.add(shared, &case, bucket, record));
                     tuned += 1;
                 }
                 Err(cause) => {

@@ -14,7 +14,7 @@ use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
 /// Data repeats after so many elements. A prime, so that no stride lines up with it.
 const PERIOD: usize = 262_139;
 
-pub(super) struct Specimen {
+pub(super) struct TestCase {
     /// Equal for steps that differ only in their names, and in which buffers they use.
     pub key: u128,
     pub math: Math,
@@ -23,7 +23,7 @@ pub(super) struct Specimen {
     is_weight: Vec<bool>,
 }
 
-impl Specimen {
+impl TestCase {
     /// `None` for steps that have nothing to choose between.
     pub fn new(plan: &Plan, steps: &[Step]) -> Option<Self> {
         let math = steps[0].math().filter(|&math| math != Math::I64)?;
@@ -34,7 +34,7 @@ impl Specimen {
         let originals = || used.iter().map(|&buffer| &plan.buffers[buffer]);
         let is_weight: Vec<_> = originals().map(|buffer| matches!(buffer.place, Place::Weight(_))).collect();
         let blank = |&Buffer { dtype, ref len, .. }| Buffer {
-            name: "specimen".into(),
+            name: "test".into(),
             dtype,
             len: len.clone(),
             place: Place::Arena,

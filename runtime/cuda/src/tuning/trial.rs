@@ -1,20 +1,22 @@
-//! Runs every candidate for a specimen, drops those that fail or disagree with the baseline, and times the rest.
+//! Runs every candidate for a test case, drops those that fail or disagree with the baseline, and times the rest.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use einfuse_cuda_kernels::cublaslt::Gemm;
+use einfuse_cuda_kernels::tuning::{Bucket, Choice, Record};
+use einfuse_cuda_kernels::{Availability, Candidates, Tuning};
 use einfuse_plan::{Plan, Sizes, Tensor};
 
 use super::agreement;
 use super::bench::Bench;
-use super::choice::Choice;
-use super::records::{Bucket, Record};
-use super::specimen::Specimen;
+use super::test_case::TestCase;
 use crate::binding::Binding;
-use crate::call::Implementation;
 use crate::driver::{Graph, Stream};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
+use crate::lock;
+use crate::step::{BoundStep, Implementation};
 
 /// A short step is repeated in one graph for about this long, so that launching it does not count.
 const SAMPLE: Duration = Duration::from_micros(500);
@@ -27,13 +29,13 @@ const BUDGET: Duration = Duration::from_millis(500);
 const MARGIN: f64 = 0.98;
 
 /// The winner for the bucket, and any that beats it at just these sizes. The error says why there is none.
-pub(super) fn hold(
+pub(super) fn run(
     engine: &Engine,
-    specimen: &Specimen,
+    case: &TestCase,
     sizes: &Sizes,
     report: &mut dyn FnMut(String, String),
 ) -> Result<Vec<(Bucket, Record)>> {
-    let plan = specimen.plan(sizes);
+    let plan = case.plan(sizes);
     let mut dropped = Vec::new();
     let mut fail = |candidate: String, cause: String| {
         dropped.push(format!("; dropped {candidate}, because {}", cause.lines().next().unwrap_or_default()));
@@ -41,7 +43,7 @@ pub(super) fn hold(
     };
     let candidates = candidates(engine, &plan, sizes, &mut fail)?;
     let bench =
-        Bench::new(engine, specimen, &plan, sizes, candidates.iter().map(|candidate| &*candidate.binding))?;
+        Bench::new(engine, case, &plan, sizes, candidates.iter().map(|candidate| &*candidate.binding))?;
 
     let baseline = bench.results(&engine.queue().stream, &candidates[0].binding)?;
     if !baseline.iter().flat_map(Tensor::scalars).any(|value| value.to_f64().is_normal()) {
@@ -56,7 +58,7 @@ pub(super) fn hold(
                 if position == 0 { Vec::new() } else { bench.results(stream, &candidate.binding)? };
             let mut pairs = results.iter().zip(&baseline);
             pairs
-                .try_for_each(|(got, wanted)| agreement::check(got, wanted, specimen.math))
+                .try_for_each(|(got, wanted)| agreement::check(got, wanted, case.math))
                 .map_err(Error::Tuning)
         };
         let runner = {
@@ -75,7 +77,7 @@ pub(super) fn hold(
 
     // Runs on the engine wait, and so do not disturb the times.
     race(&engine.queue().stream, &mut runners)?;
-    let (step, dropped) = (specimen.step(), dropped.concat());
+    let (step, dropped) = (case.step(), dropped.concat());
     let overall = winner(&runners.iter().collect::<Vec<_>>(), &dropped)?;
     let general: Vec<_> =
         runners.iter().filter(|runner| runner.candidate.choice.serves_other_sizes(step)).collect();
@@ -101,7 +103,7 @@ fn winner(runners: &[&Runner], dropped: &str) -> Result<Record> {
         None => String::new(),
     };
     let summary = format!("best of {} at {}{against}{dropped}", runners.len(), microseconds(winner));
-    Ok(Record { choice: winner.candidate.choice.to_string(), summary })
+    Ok(Record { choice: winner.candidate.choice.clone(), summary })
 }
 
 struct Candidate {
@@ -128,15 +130,21 @@ fn candidates(
     fail: &mut dyn FnMut(String, String),
 ) -> Result<Vec<Candidate>> {
     let shared = &*engine.0;
+    let mut choices = Choice::all(plan, &plan.steps, &shared.hardware);
+    let gemm =
+        Gemm::new(plan, &plan.steps[0]).filter(|_| shared.libraries.cublaslt == Availability::Available);
+    let offers = gemm.and_then(|gemm| shared.cublaslt.offers(&gemm.problem(sizes).ok()?).ok());
+    choices.extend(offers.into_iter().flatten().map(|offer| Choice::Cublaslt(offer.algorithm)));
     let generate =
-        |choice: Choice| choice.generate(shared, plan, 0..plan.steps.len()).map(|steps| (choice, steps));
-    let generated: Vec<_> = Choice::all(shared, plan, sizes).into_iter().filter_map(generate).collect();
+        |choice: Choice| Ok((shared.candidates(plan, &Tuning::always(0, choice.clone()))?, choice));
+    let generated = choices.into_iter().map(generate).collect::<Result<Vec<_>>>()?;
     // All at once, to use every core. One that does not compile fails again below, by itself.
-    let _ = shared.compile(&generated.iter().flat_map(|(_, steps)| steps).collect::<Vec<_>>());
+    let kernels = generated.iter().flat_map(|(steps, _)| steps).flat_map(Candidates::kernels);
+    let _ = lock(&shared.store).compile(&Vec::from_iter(kernels.cloned()));
 
     let mut candidates: Vec<Candidate> = Vec::new();
-    for (choice, steps) in generated {
-        let binding = match engine.load_generated(plan.clone(), steps).and_then(|steps| steps.bind(sizes)) {
+    for (steps, choice) in generated {
+        let binding = match engine.load_candidates(plan.clone(), steps).and_then(|steps| steps.bind(sizes)) {
             Ok(binding) => binding,
             Err(error) if choice == Choice::BASELINE => return Err(error),
             Err(error) => {
@@ -144,7 +152,7 @@ fn candidates(
                 continue;
             }
         };
-        let implementations: Vec<_> = binding.calls.iter().map(|call| call.implementation()).collect();
+        let implementations: Vec<_> = binding.steps.iter().map(BoundStep::implementation).collect();
         let is_declined =
             choice.library().is_some_and(|library| implementations.iter().all(|ran| ran.name != library));
         // One of cuDNN's engines may be offered several times, with settings that its description leaves out.

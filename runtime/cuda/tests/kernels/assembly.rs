@@ -1,11 +1,10 @@
 //! What can be known of the kernels' speed without a GPU: the assembler's report, and their memory traffic.
 
-use einfuse_cuda::assemble_plan;
 use einfuse_plan::{DType, Math};
 use einfuse_simulator::control::count;
 
 use crate::attention::{attention, band, bias};
-use crate::harness::{check, options, tolerance};
+use crate::harness::{assemble_plan, check, options, tolerance};
 use crate::loops::{gather, norm_and_softmax};
 use crate::matmul::{convolution, plain};
 use crate::sketch::Sketch;

@@ -1,14 +1,14 @@
 //! The gradients of attention, each after its forward pass, and dropout in both.
 
 use einfuse_compiler::{Compiled, Options, compile_gradients_with};
-use einfuse_cuda::{Assembled, assemble_plan};
+use einfuse_cuda::Assembled;
 use einfuse_ir::{Builder, build_with, reference};
 use einfuse_plan::*;
 use einfuse_simulator::control::count;
 use einfuse_testkit::{check_run, random_inputs, request, respell};
 
 use crate::attention::{attention_kernel, band, bias, extreme_rows};
-use crate::harness::{assert_close, call, check, engine, inputs, options, run, tolerance};
+use crate::harness::{assemble_plan, assert_close, call, check, engine, inputs, options, run, tolerance};
 use crate::sketch::{Sketch, apply, with_constant};
 
 /// Attention and both launches of its gradient. `adjust` changes the first, and `regrade` the launch for queries

@@ -2,8 +2,9 @@
 
 use std::sync::Once;
 
-use einfuse_cuda::{Engine, Executable, Options};
-use einfuse_plan::{DType, Math, Plan, Sizes, Tensor};
+use einfuse_cuda::{Assembled, Engine, Executable, Options};
+use einfuse_cuda_kernels::{Libraries, Tuning, candidates, select};
+use einfuse_plan::{DType, Hardware, Math, Plan, Sizes, Target, Tensor};
 use einfuse_simulator::control;
 
 use crate::sketch::{Sketch, random};
@@ -28,6 +29,24 @@ pub fn open(options: Options) -> Result<Engine, einfuse_cuda::Error> {
 
 pub fn engine(multiprocessors: u32) -> Engine {
     open(options(multiprocessors)).unwrap_or_else(|error| panic!("{error}"))
+}
+
+fn no_libraries() -> Libraries {
+    Options { cudnn: false, cublaslt: false, ..Options::default() }.libraries(Libraries::default())
+}
+
+/// For each step, every kernel of ours that it may launch on a typical GPU.
+pub fn assemble_steps(plan: &Plan, capability: u32) -> Result<Vec<Vec<Assembled>>, einfuse_cuda::Error> {
+    let steps =
+        candidates(plan, &Hardware::typical(Target::Cuda(capability)), &no_libraries(), &Tuning::default())?;
+    steps
+        .iter()
+        .map(|step| einfuse_cuda::assemble(&Vec::from_iter(step.kernels().cloned()), capability))
+        .collect()
+}
+
+pub fn assemble_plan(plan: &Plan, capability: u32) -> Result<Vec<Assembled>, einfuse_cuda::Error> {
+    assemble_steps(plan, capability).map(|steps| steps.concat())
 }
 
 pub fn inputs(sketch: &Sketch, sizes: &Sizes) -> Vec<Tensor> {
@@ -94,13 +113,18 @@ pub fn assert_close(actual: &[Tensor], expected: &[Tensor], tolerance: f64, case
     }
 }
 
-/// Checks a sketch against the CPU, and gives what ran its last step.
+/// Checks a sketch against the CPU, and its launches against its schedule. Gives what ran its last step.
 pub fn check(sketch: &Sketch, multiprocessors: u32, tolerance: f64, case: &str) -> String {
     let fail = |error| -> ! { panic!("{case}: {error}") };
-    let executable = engine(multiprocessors).load(sketch.plan()).unwrap_or_else(|error| fail(error));
+    let (engine, before) = (engine(multiprocessors), control::count("launches"));
+    let executable = engine.load(sketch.plan()).unwrap_or_else(|error| fail(error));
     let ran = executable.implementations(&sketch.sizes).unwrap().pop().unwrap().to_string();
     let actual =
         run(&executable, &sketch.sizes, &inputs(sketch, &sketch.sizes)).unwrap_or_else(|error| fail(error));
+    let schedule =
+        select(&sketch.plan(), engine.hardware(), &no_libraries(), &sketch.sizes, &Tuning::default());
+    let listed = schedule.unwrap().summary().concat();
+    assert_eq!(listed.len() as u64, control::count("launches") - before, "{case}: {listed:#?}");
     assert_close(&actual, &on_cpu(sketch, &sketch.sizes), tolerance, &format!("{case} ({ran})"));
     ran
 }

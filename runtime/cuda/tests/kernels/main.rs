@@ -15,5 +15,6 @@ mod loops;
 mod matmul;
 mod random;
 mod runtime;
+mod schedule;
 mod sketch;
 mod tuning;

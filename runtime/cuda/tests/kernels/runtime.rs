@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use einfuse_cuda::{Engine, Error, Executable, Input, Options, Output, survey};
+use einfuse_cuda::{Error, Executable, Input, Options, Output, survey};
+use einfuse_cuda_kernels::Error::TooLarge;
 use einfuse_plan::*;
 use einfuse_simulator::control::{count, set};
 
@@ -206,7 +207,10 @@ fn misuse_is_named() {
     assert_eq!(error(&rows(1), &[]), "the plan has 1 inputs, but 0 were given");
     assert_eq!(error(&rows(1), &[&[0; 63]]), "t0 needs 64 bytes, but 63 were given");
     assert_eq!(error(&rows(0), &[&[]]), "the plan does not admit the sizes [m=0]");
-    assert!(matches!(executable.prepare(&rows(1 << 40)), Err(Error::TooLarge { what: "rows", .. })));
+    assert!(matches!(
+        executable.prepare(&rows(1 << 40)),
+        Err(Error::Schedule(TooLarge { what: "rows", .. }))
+    ));
     set("MEMORY", "1000000000");
     assert!(matches!(executable.prepare(&rows(1 << 30)), Err(Error::OutOfMemory { .. })));
     set("MEMORY", "");

@@ -3,10 +3,10 @@
 //! cuDNN recognises these by their form, and knows few others. So the operations, their order and their types are
 //! those that NVIDIA's own front end sends, down to a multiplication by one.
 
-use einfuse_plan::DType;
+use einfuse_plan::{DType, Func, Reduction};
 
 use super::score::Window;
-use crate::cudnn::graph::{Fold, Graph, Mode, Operation, Pointwise, Storage, Tensor, TensorId};
+use crate::cudnn::graph::{GraphTensor, Mode, Operation, OperationGraph, Pointwise, Storage, TensorId};
 
 pub(super) struct Forward {
     /// Q, K and V.
@@ -31,30 +31,40 @@ pub(super) struct Backward {
 const ROW: usize = 2;
 const COLUMN: usize = 3;
 
-pub(super) fn forward(tensors: Vec<Tensor>, ports: &Forward, scale: f32, window: Window) -> Graph {
+pub(super) fn forward(
+    tensors: Vec<GraphTensor>,
+    ports: &Forward,
+    scale: f32,
+    window: Window,
+) -> OperationGraph {
     let [q, k, v] = ports.operands;
     let mut graph = start(tensors, &[k]);
     let (dtype, scale) = (graph.tensors[q].dtype, graph.number(scale));
     let products = graph.product(q, k, DType::F32);
-    let scores = graph.apply(Mode::CUDNN_POINTWISE_MUL, products, scale);
+    let scores = graph.apply(Mode::Apply(Func::Mul), products, scale);
     let scores = graph.mask(scores, window);
 
     let [max, sum] = ports.statistics.unwrap_or_else(|| [(); 2].map(|()| graph.rows_of(q)));
-    graph.operations.push(Operation::Reduction { fold: Fold::CUDNN_REDUCE_TENSOR_MAX, x: scores, y: max });
-    let shifted = graph.apply(Mode::CUDNN_POINTWISE_SUB, scores, max);
-    let exponentials = graph.apply(Mode::CUDNN_POINTWISE_EXP, shifted, None);
+    graph.operations.push(Operation::Reduction { fold: Reduction::Max, x: scores, y: max });
+    let shifted = graph.apply(Mode::Apply(Func::Sub), scores, max);
+    let exponentials = graph.apply(Mode::Apply(Func::Exp), shifted, None);
     graph.sum(exponentials, sum);
     if ports.statistics.is_none() {
         // Nothing reads this, but a softmax is known by having some statistic.
-        let log = graph.apply(Mode::CUDNN_POINTWISE_LOG, sum, None);
-        graph.apply(Mode::CUDNN_POINTWISE_ADD, max, log);
+        let log = graph.apply(Mode::Apply(Func::Log), sum, None);
+        graph.apply(Mode::Apply(Func::Add), max, log);
     }
-    let weights = graph.apply_as(dtype, Mode::CUDNN_POINTWISE_DIV, exponentials, sum);
+    let weights = graph.apply_as(dtype, Mode::Apply(Func::Div), exponentials, sum);
     graph.operations.push(Operation::Matmul { a: weights, b: v, c: ports.output });
     graph
 }
 
-pub(super) fn backward(tensors: Vec<Tensor>, ports: &Backward, scale: f32, window: Window) -> Graph {
+pub(super) fn backward(
+    tensors: Vec<GraphTensor>,
+    ports: &Backward,
+    scale: f32,
+    window: Window,
+) -> OperationGraph {
     let Backward {
         operands: [q, k, v],
         grads: [q_grad, k_grad, v_grad],
@@ -65,45 +75,45 @@ pub(super) fn backward(tensors: Vec<Tensor>, ports: &Backward, scale: f32, windo
     } = *ports;
     let mut graph = start(tensors, &[k, v]);
     let (scale, one) = (graph.number(scale), graph.number(1.0));
-    let (terms, dots) = (graph.apply(Mode::CUDNN_POINTWISE_MUL, output_grad, ports.output), graph.rows_of(q));
+    let (terms, dots) = (graph.apply(Mode::Apply(Func::Mul), output_grad, ports.output), graph.rows_of(q));
     graph.sum(terms, dots);
-    graph.apply_into(row_dot, Mode::CUDNN_POINTWISE_MUL, dots, Some(one));
+    graph.apply_into(row_dot, Mode::Apply(Func::Mul), dots, Some(one));
 
     let products = graph.product(q, k, DType::F32);
-    let scores = graph.apply(Mode::CUDNN_POINTWISE_MUL, products, scale);
-    let shifted = graph.apply(Mode::CUDNN_POINTWISE_SUB, scores, ports.log_sum_exp);
+    let scores = graph.apply(Mode::Apply(Func::Mul), products, scale);
+    let shifted = graph.apply(Mode::Apply(Func::Sub), scores, ports.log_sum_exp);
     let shifted = graph.mask(shifted, window);
-    let weights = graph.apply(Mode::CUDNN_POINTWISE_EXP, shifted, None);
+    let weights = graph.apply(Mode::Apply(Func::Exp), shifted, None);
     graph.sum_over_queries(weights, output_grad, v_grad);
 
     let weight_grads = graph.product(output_grad, v, DType::F32);
-    let centred = graph.apply(Mode::CUDNN_POINTWISE_SUB, weight_grads, row_dot);
-    let score_grads = graph.apply(Mode::CUDNN_POINTWISE_MUL, centred, weights);
-    let product_grads = graph.apply(Mode::CUDNN_POINTWISE_MUL, score_grads, scale);
+    let centred = graph.apply(Mode::Apply(Func::Sub), weight_grads, row_dot);
+    let score_grads = graph.apply(Mode::Apply(Func::Mul), centred, weights);
+    let product_grads = graph.apply(Mode::Apply(Func::Mul), score_grads, scale);
     graph.sum_over_queries(product_grads, q, k_grad);
 
     let keys = graph.transposed(k, DType::F32);
     graph.operations.push(Operation::Matmul { a: product_grads, b: keys, c: query_sums });
-    graph.apply_into(q_grad, Mode::CUDNN_POINTWISE_IDENTITY, query_sums, None);
+    graph.apply_into(q_grad, Mode::Identity, query_sums, None);
     graph
 }
 
 /// A product takes its second operand with a column for each key, so some are given `transposed`.
-fn start(mut tensors: Vec<Tensor>, transposed: &[TensorId]) -> Graph {
+fn start(mut tensors: Vec<GraphTensor>, transposed: &[TensorId]) -> OperationGraph {
     transposed.iter().for_each(|&id| transpose(&mut tensors[id]));
-    Graph { tensors, operations: Vec::new(), allows_tensor_cores: true, is_compiled: true }
+    OperationGraph { tensors, operations: Vec::new(), allows_tensor_cores: true, is_compiled: true }
 }
 
-fn transpose(tensor: &mut Tensor) {
+fn transpose(tensor: &mut GraphTensor) {
     tensor.shape.swap(ROW, COLUMN);
     tensor.strides.swap(ROW, COLUMN);
 }
 
-impl Graph {
+impl OperationGraph {
     fn add(&mut self, dtype: DType, shape: Vec<i64>, storage: Storage) -> TensorId {
         let strides =
             (1..=shape.len()).map(|axis| shape[axis..].iter().copied().fold(1, i64::saturating_mul));
-        self.tensors.push(Tensor { dtype, strides: strides.collect(), shape, storage });
+        self.tensors.push(GraphTensor { dtype, strides: strides.collect(), shape, storage });
         self.tensors.len() - 1
     }
 
@@ -140,11 +150,11 @@ impl Graph {
     }
 
     fn apply_into(&mut self, y: TensorId, mode: Mode, x: TensorId, b: Option<TensorId>) {
-        self.operations.push(Operation::Pointwise(Pointwise { mode, x, b, y, scales: [1.0; 2] }));
+        self.operations.push(Operation::Pointwise(Pointwise { mode, x, b, y, scales: [1f32.to_bits(); 2] }));
     }
 
     fn sum(&mut self, x: TensorId, y: TensorId) {
-        self.operations.push(Operation::Reduction { fold: Fold::CUDNN_REDUCE_TENSOR_ADD, x, y });
+        self.operations.push(Operation::Reduction { fold: Reduction::Sum, x, y });
     }
 
     fn product(&mut self, a: TensorId, b: TensorId, dtype: DType) -> TensorId {
@@ -155,7 +165,7 @@ impl Graph {
 
     fn transposed(&mut self, x: TensorId, dtype: DType) -> TensorId {
         let (mut tensor, y) =
-            (Tensor { dtype, storage: Storage::Virtual, ..self.tensors[x].clone() }, self.tensors.len());
+            (GraphTensor { dtype, storage: Storage::Virtual, ..self.tensors[x].clone() }, self.tensors.len());
         transpose(&mut tensor);
         self.tensors.push(tensor);
         self.operations.push(Operation::Reshape { x, y });
@@ -178,7 +188,7 @@ impl Graph {
     fn mask(&mut self, mut scores: TensorId, Window { is_at_end, before, after }: Window) -> TensorId {
         let lengths = [ROW, COLUMN].map(|axis| self.tensors[scores].shape[axis]);
         let [queries, keys] = if is_at_end { lengths } else { [0; 2] };
-        let (add, subtract) = (Mode::CUDNN_POINTWISE_ADD, Mode::CUDNN_POINTWISE_SUB);
+        let (add, subtract) = (Mode::Apply(Func::Add), Mode::Apply(Func::Sub));
         if let Some(after) = after {
             let [mut row, column] = self.coordinates(scores);
             for (mode, by) in
@@ -187,13 +197,13 @@ impl Graph {
                 let by = self.add(DType::I32, vec![1; 4], Storage::Constant(by as u32));
                 row = self.apply_as(DType::I32, mode, row, by);
             }
-            scores = self.hide_unless(scores, Mode::CUDNN_POINTWISE_CMP_GE, row, column);
+            scores = self.hide_unless(scores, Mode::AtLeast, row, column);
         }
         if let Some(before) = before {
             let ([row, column], shift) =
                 (self.coordinates(scores), self.number((before + 1 - keys + queries) as f32));
             let reach = self.apply(add, column, shift);
-            scores = self.hide_unless(scores, Mode::CUDNN_POINTWISE_CMP_GT, reach, row);
+            scores = self.hide_unless(scores, Mode::Greater, reach, row);
         }
         scores
     }

@@ -5,8 +5,8 @@ use std::cmp::Reverse;
 use einfuse_plan::{Affine, Attention, Axis, Dim, Operand};
 
 use super::score::Score;
-use crate::cudnn::api::Outcome;
 use crate::cudnn::graph::ALIGNMENT;
+use crate::error::Refusal;
 
 /// The 16-bit elements that a head's start and length must be multiples of.
 const ALIGNED: i64 = ALIGNMENT as i64 / 2;
@@ -42,7 +42,7 @@ impl Heads {
         kernel: &Attention,
         score: &Score,
         tensors: &[(Shape, &Operand)],
-    ) -> Outcome<Self> {
+    ) -> Result<Self, Refusal> {
         let ordered = |axes: &[Axis], by: &Operand| {
             let mut axes: Vec<_> = axes.iter().copied().filter(|&axis| !extents[axis].is_one()).collect();
             axes.sort_by_key(|&axis| Reverse(by.index.stride(axis).generous()));

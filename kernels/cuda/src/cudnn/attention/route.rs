@@ -8,29 +8,29 @@ use einfuse_plan::{
 use super::graphs::{self, Backward, Forward};
 use super::heads::{Heads, Shape};
 use super::score::Score;
-use crate::cudnn::api::Outcome;
-use crate::cudnn::graph::{Graph, MOST_ELEMENTS, Storage, Tensor, TensorId};
-use crate::cudnn::planner::ExecutionPlan;
-use crate::cudnn::route::{Frame, Route, load, pointwise};
+use crate::cudnn::graph::{GraphTensor, MOST_ELEMENTS, OperationGraph, Storage, TensorId};
+use crate::cudnn::route::{Frame, Route};
+use crate::error::Refusal;
+use crate::steps::{append_epilogue, copy, load, pointwise};
 
 /// cuDNN gives the batch and the heads an axis of its grid each.
 const MOST_HEADS: i64 = 65_535;
 /// What every architecture takes. The library leaves this check to its caller on some.
 const WIDEST_GRADIENT: i64 = 128;
 
-pub(in crate::cudnn) struct AttentionRoute {
-    memory: Memory,
+pub(crate) struct AttentionRoute {
+    memory: DeviceTensors,
     score: Score,
-    pass: Pass,
+    pass: Direction,
 }
 
-enum Pass {
+enum Direction {
     Forward(Forward),
     Backward(Backward),
 }
 
 /// The tensors on the device.
-struct Memory {
+struct DeviceTensors {
     heads: Heads,
     frame: Frame,
     /// The type of all that has heads.
@@ -41,7 +41,7 @@ struct Memory {
 
 impl AttentionRoute {
     /// `steps` are one attention, or one or both launches of a gradient.
-    pub(super) fn new(plan: &Plan, steps: &[Step]) -> Outcome<Self> {
+    pub(super) fn new(plan: &Plan, steps: &[Step]) -> Result<Self, Refusal> {
         let (Step { extents, kernel: first, .. }, mut grads) = (&steps[0], [None; 3]);
         let kernel = first.attention().ok_or("the step is no attention")?;
         if !matches!(kernel.math, Math::F16 | Math::Bf16) {
@@ -67,12 +67,18 @@ impl AttentionRoute {
         let tensors: Vec<_> = operands.chain(others.filter_map(|(shape, at)| Some((shape, at?)))).collect();
 
         let heads = Heads::new(extents, kernel, &score, &tensors)?;
-        let mut memory =
-            Memory { heads, frame: Frame::new(plan), dtype: kernel.math.storage(), tensors: Vec::new() };
+        let mut memory = DeviceTensors {
+            heads,
+            frame: Frame::new(plan),
+            dtype: kernel.math.storage(),
+            tensors: Vec::new(),
+        };
         let operands = [0, 1, 2].map(|n| memory.read(tensors[n].0, tensors[n].1));
         let pass = match first {
-            Kernel::AttentionGrad(gradient) => Pass::Backward(memory.backward(operands, gradient, grads)?),
-            _ => Pass::Forward(memory.forward(operands, kernel)),
+            Kernel::AttentionGrad(gradient) => {
+                Direction::Backward(memory.backward(operands, gradient, grads)?)
+            }
+            _ => Direction::Forward(memory.forward(operands, kernel)),
         };
         Ok(Self { memory, score, pass })
     }
@@ -80,7 +86,7 @@ impl AttentionRoute {
 
 const OPERANDS: [Shape; 3] = [Shape::Queries, Shape::Keys, Shape::Values];
 
-impl Memory {
+impl DeviceTensors {
     fn forward(&mut self, operands: [TensorId; 3], kernel: &Attention) -> Forward {
         let Attention { epilogue, row_max, row_log_sum, cleared, .. } = kernel;
         let clears = *cleared != ClearedRows::None;
@@ -108,13 +114,13 @@ impl Memory {
         let output = in_place.unwrap_or_else(|| {
             let (id, sums) = self.temporary(Shape::Output, self.dtype);
             let mut program = Program::default();
-            let mut result = program.push(DType::F32, load(sums));
+            let mut result = program.push(DType::F32, load(DType::F32, sums));
             if let Some([(_, max), (_, sum)]) = statistics.as_ref().filter(|_| clears) {
                 let [max, _] = restate(&mut program, max, sum);
                 result = clear(&mut program, *cleared, max, result);
             }
             if !epilogue.stores.is_empty() {
-                append(&mut program, epilogue, result);
+                append_epilogue(&mut program, epilogue, result);
                 self.frame.after.push(self.step(Shape::Output, program));
             }
             id
@@ -127,7 +133,7 @@ impl Memory {
         operands: [TensorId; 3],
         kernel: &AttentionGrad,
         grads: [Option<&Operand>; 3],
-    ) -> Outcome<Backward> {
+    ) -> Result<Backward, Refusal> {
         let Some(output) = &kernel.output else {
             return Err("the rows' log-sum-exp has a gradient too".into());
         };
@@ -141,8 +147,8 @@ impl Memory {
         }
         let (log_sum_exp, total) = self.temporary(Shape::Rows, DType::F32);
         let mut program = Program::default();
-        let parts =
-            [&kernel.row_max, &kernel.row_log_sum].map(|part| program.push(DType::F32, load(part.clone())));
+        let parts = [&kernel.row_max, &kernel.row_log_sum]
+            .map(|part| program.push(DType::F32, load(DType::F32, part.clone())));
         let sum = apply(&mut program, Func::Add, &parts);
         program.stores.push(Store::new(sum, total.buffer, total.index));
         self.frame.before.push(self.step(Shape::Rows, program));
@@ -192,10 +198,7 @@ impl Memory {
     }
 
     fn copy(&self, shape: Shape, from: &Operand, to: &Operand) -> Step {
-        let mut program = Program::default();
-        let value = program.push(DType::F32, load(from.clone()));
-        program.stores.push(Store::new(value, to.buffer, to.index.clone()));
-        self.step(shape, program)
+        self.step(shape, copy(DType::F32, from, to))
     }
 
     fn step(&self, shape: Shape, program: Program) -> Step {
@@ -205,7 +208,7 @@ impl Memory {
 
 /// The plan's two statistics, from cuDNN's maximum and sum of exponentials. Its maximum may pass over a NaN.
 fn restate(program: &mut Program, max: &Operand, sum: &Operand) -> [Reg; 2] {
-    let [max, sum] = [max, sum].map(|from| program.push(DType::F32, load(from.clone())));
+    let [max, sum] = [max, sum].map(|from| program.push(DType::F32, load(DType::F32, from.clone())));
     let (infinity, zero) = (number(program, f64::INFINITY), number(program, 0.0));
     let clues = [apply(program, Func::Lt, &[max, infinity]), apply(program, Func::IsNan, &[sum])];
     let missed_nan = apply(program, Func::And, &clues);
@@ -241,34 +244,21 @@ fn apply(program: &mut Program, func: Func, args: &[Reg]) -> Reg {
     program.push(dtype, Op::Apply(func, args.into()))
 }
 
-/// Continues a program with an epilogue, whose accumulator is `product`.
-fn append(program: &mut Program, epilogue: &Program, product: Reg) {
-    let mut moved = Vec::new();
-    for inst in &epilogue.insts {
-        let mut op = inst.op.clone();
-        op.args_mut().into_iter().for_each(|arg| *arg = moved[*arg]);
-        moved.push(if op == Op::Product { product } else { program.push(inst.dtype, op) });
-    }
-    program
-        .stores
-        .extend(epilogue.stores.iter().map(|store| Store { value: moved[store.value], ..store.clone() }));
-}
-
 impl Route for AttentionRoute {
     fn frame(&self) -> &Frame {
         &self.memory.frame
     }
 
     fn is_static(&self) -> bool {
-        let Memory { heads, tensors, .. } = &self.memory;
+        let DeviceTensors { heads, tensors, .. } = &self.memory;
         let strides = tensors.iter().flat_map(|(.., strides)| strides);
         heads.extents.iter().chain(strides).chain(self.score.dims()).all(|dim| dim.as_const().is_some())
     }
 
-    fn graph(&self, sizes: &Sizes) -> Outcome<Graph> {
-        let Memory { heads, tensors, .. } = &self.memory;
+    fn graph(&self, sizes: &Sizes) -> Result<OperationGraph, Refusal> {
+        let DeviceTensors { heads, tensors, .. } = &self.memory;
         let at_sizes = |dims: &[Dim; 4]| dims.each_ref().map(|dim| dim.eval(sizes));
-        let tensor = |(shape, dtype, strides): &(_, _, _)| Tensor {
+        let tensor = |(shape, dtype, strides): &(_, _, _)| GraphTensor {
             dtype: *dtype,
             shape: at_sizes(&heads.lengths(*shape)).into(),
             strides: at_sizes(strides).into(),
@@ -284,27 +274,27 @@ impl Route for AttentionRoute {
         }
         let (scale, window) = (self.score.scale, self.score.window(sizes, queries, keys)?);
         match &self.pass {
-            Pass::Forward(ports) => Ok(graphs::forward(tensors, ports, scale, window)),
-            Pass::Backward(ports)
+            Direction::Forward(ports) => Ok(graphs::forward(tensors, ports, scale, window)),
+            Direction::Backward(ports)
                 if ports.operands.iter().any(|&id| tensors[id].shape[3] > WIDEST_GRADIENT) =>
             {
                 Err(format!("its gradients take heads up to {WIDEST_GRADIENT} wide"))
             }
-            Pass::Backward(ports) => Ok(graphs::backward(tensors, ports, scale, window)),
+            Direction::Backward(ports) => Ok(graphs::backward(tensors, ports, scale, window)),
         }
     }
 
-    fn describe(&self, plan: &ExecutionPlan) -> String {
-        let Memory { frame, dtype, .. } = &self.memory;
+    fn describe(&self) -> String {
+        let DeviceTensors { frame, dtype, .. } = &self.memory;
         let pass = match self.pass {
-            Pass::Forward(Forward { statistics: None, .. }) => "attention",
-            Pass::Forward(_) => "attention with its row statistics",
-            Pass::Backward(_) => "all gradients in one call, with dQ summed in no fixed order",
+            Direction::Forward(Forward { statistics: None, .. }) => "attention",
+            Direction::Forward(_) => "attention with its row statistics",
+            Direction::Backward(_) => "all gradients in one call, with dQ summed in no fixed order",
         };
         let around = match (frame.before.len(), frame.after.len()) {
             (0, 0) => String::new(),
             (before, after) => format!("; pointwise kernels: {before} before it, {after} after"),
         };
-        format!("engine {}, {}, {pass}{around}", plan.engine, dtype.name())
+        format!("{}, {pass}{around}", dtype.name())
     }
 }

@@ -5,7 +5,7 @@
 
 use einfuse_plan::{Affine, Attention, Axis, Dim, Sizes};
 
-use crate::cudnn::api::Outcome;
+use crate::error::Refusal;
 
 /// cuDNN finds a window's first key in `f32`.
 const MOST_KEYS: i64 = 1 << 23;
@@ -30,7 +30,7 @@ pub(super) struct Score {
 }
 
 impl Score {
-    pub fn new(kernel: &Attention, extents: &[Dim]) -> Outcome<Self> {
+    pub fn new(kernel: &Attention, extents: &[Dim]) -> Result<Self, Refusal> {
         if kernel.dropout.is_some() {
             return Err("its dropout would draw another mask".into());
         }
@@ -60,7 +60,7 @@ impl Score {
     }
 
     /// Has only the ends that hide anything.
-    pub fn window(&self, sizes: &Sizes, queries: i64, keys: i64) -> Outcome<Window> {
+    pub fn window(&self, sizes: &Sizes, queries: i64, keys: i64) -> Result<Window, Refusal> {
         let first = self.first.as_ref().map(|first| first.eval(sizes)).filter(|&first| first > 1 - queries);
         let last = self.last.as_ref().map(|last| last.eval(sizes)).filter(|&last| last < keys - 1);
         let leaves_a_key = last.is_none_or(|last| last >= 0)

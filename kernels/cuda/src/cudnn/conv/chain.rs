@@ -19,7 +19,7 @@ pub(super) fn append(route: &mut ConvRoute, program: &Program) -> Option<()> {
         // A tensor in memory has one type and one address, so one that is wanted again is copied out.
         let is_read = route.fusion.pointwise.iter().any(|next| next.x == value || next.b == Some(value));
         let is_shared = value == SUM || is_read || stored.iter().filter(|other| other.0 == value).count() > 1;
-        let output = if is_shared { route.apply(Mode::CUDNN_POINTWISE_IDENTITY, value, None) } else { value };
+        let output = if is_shared { route.apply(Mode::Identity, value, None) } else { value };
         route.store(output, store)?;
     }
     Some(())
@@ -49,8 +49,10 @@ impl Chain<'_> {
         let program = self.program;
         (program.insts[value].dtype == DType::F32).then_some(())?;
         let (mode, args) = match (&program.insts[value].op, program.with_constant(Func::Max, value)) {
-            (_, Some((x, floor))) if floor.to_f64() == 0.0 => (Mode::CUDNN_POINTWISE_RELU_FWD, vec![x]),
-            (Op::Apply(func, args), _) => (mode(*func)?, args.to_vec()),
+            (_, Some((x, floor))) if floor.to_f64() == 0.0 => (Mode::Relu, vec![x]),
+            (Op::Apply(func, args), _) if Mode::FUNCTIONS.contains(func) => {
+                (Mode::Apply(*func), args.to_vec())
+            }
             (Op::Product, _) => return Some(SUM),
             (Op::Const(constant), _) => return Some(self.route.constant(constant.to_f64() as f32)),
             (Op::Load { from, lookups, .. }, _) if lookups.is_empty() => {
@@ -61,35 +63,9 @@ impl Chain<'_> {
             _ => return None,
         };
         let mut operands = args.into_iter().map(|arg| self.tensor(arg)).collect::<Option<Vec<_>>>()?;
-        if !self.is_computed(operands[0])
-            && matches!(mode, Mode::CUDNN_POINTWISE_ADD | Mode::CUDNN_POINTWISE_MUL)
-        {
+        if !self.is_computed(operands[0]) && matches!(mode, Mode::Apply(Func::Add | Func::Mul)) {
             operands.reverse();
         }
         self.is_computed(operands[0]).then(|| self.route.apply(mode, operands[0], operands.get(1).copied()))
     }
-}
-
-/// Left out: `Max`, `Min` and `Pow`, whose NaNs and signs cuDNN does not specify, and functions whose fast forms
-/// are poor for large arguments.
-fn mode(func: Func) -> Option<Mode> {
-    Some(match func {
-        Func::Add => Mode::CUDNN_POINTWISE_ADD,
-        Func::Sub => Mode::CUDNN_POINTWISE_SUB,
-        Func::Mul => Mode::CUDNN_POINTWISE_MUL,
-        Func::Div => Mode::CUDNN_POINTWISE_DIV,
-        Func::Neg => Mode::CUDNN_POINTWISE_NEG,
-        Func::Abs => Mode::CUDNN_POINTWISE_ABS,
-        Func::Floor => Mode::CUDNN_POINTWISE_FLOOR,
-        Func::Ceil => Mode::CUDNN_POINTWISE_CEIL,
-        Func::Sqrt => Mode::CUDNN_POINTWISE_SQRT,
-        Func::Exp => Mode::CUDNN_POINTWISE_EXP,
-        Func::Log => Mode::CUDNN_POINTWISE_LOG,
-        Func::Erf => Mode::CUDNN_POINTWISE_ERF,
-        Func::Gelu => Mode::CUDNN_POINTWISE_GELU_FWD,
-        Func::GeluTanh => Mode::CUDNN_POINTWISE_GELU_APPROX_TANH_FWD,
-        Func::Tanh => Mode::CUDNN_POINTWISE_TANH_FWD,
-        Func::Sigmoid => Mode::CUDNN_POINTWISE_SIGMOID_FWD,
-        _ => return None,
-    })
 }

@@ -2,22 +2,25 @@
 
 use std::sync::Arc;
 
-use einfuse_plan::{Activation, Affine, BufferId, Conv, DType, LinearEpilogue, Math, Matmul, Plan, Step};
+use einfuse_plan::{
+    Activation, Affine, BufferId, Conv, DType, Func, LinearEpilogue, Math, Matmul, Plan, Step,
+};
 
 use super::chain;
 use super::fusion::{IMAGE, Layout, SUM, Shape};
 use super::geometry::Geometry;
 use super::route::ConvRoute;
-use crate::cudnn::api::Outcome;
 use crate::cudnn::graph::Mode;
+use crate::error::Refusal;
+use crate::schedule::describe_epilogue;
 
 /// Never empty.
-pub(in crate::cudnn) fn routes(
+pub(crate) fn routes(
     plan: &Plan,
     step: &Step,
     product: &Matmul,
     conv: &Conv,
-) -> Outcome<Vec<ConvRoute>> {
+) -> Result<Vec<ConvRoute>, Refusal> {
     if product.math.accumulator() != DType::F32 {
         return Err(format!("it is not used for {}", product.math.name()));
     }
@@ -93,25 +96,20 @@ fn precompiled(mut route: ConvRoute, product: &Matmul) -> Option<ConvRoute> {
     let mut value = SUM;
     if let Some((alpha, beta, z)) = pattern.blend {
         let z = route.read_in_place(Shape::Result, dtype, z)?;
-        value = route.apply_scaled(Mode::CUDNN_POINTWISE_ADD, value, Some(z), [alpha, beta]);
+        value = route.apply_scaled(Mode::Apply(Func::Add), value, Some(z), [alpha, beta]);
     }
     if has_epilogue {
         let bias = route.read(Shape::Channels, dtype, &pattern.bias);
-        value = route.apply(Mode::CUDNN_POINTWISE_ADD, value, Some(bias));
+        value = route.apply(Mode::Apply(Func::Add), value, Some(bias));
     }
     if has_relu {
-        value = route.apply(Mode::CUDNN_POINTWISE_RELU_FWD, value, None);
+        value = route.apply(Mode::Relu, value, None);
     }
     route.store(value, store)?;
 
     let parts =
         [(pattern.blend.is_some(), "residual"), (!pattern.bias.is_empty(), "bias"), (has_relu, "ReLU")];
-    let parts: Vec<_> = parts.into_iter().filter_map(|(is_there, part)| is_there.then_some(part)).collect();
-    route.finish = if parts.is_empty() {
-        "no epilogue".into()
-    } else {
-        format!("{} in the same call", parts.join(", "))
-    };
+    route.finish = describe_epilogue(parts);
     Some(route)
 }
 

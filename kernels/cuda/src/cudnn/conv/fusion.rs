@@ -2,7 +2,7 @@
 
 use einfuse_plan::DType;
 
-use crate::cudnn::graph::{self, Graph, Operation, Pointwise, Storage, TensorId, Windows};
+use crate::cudnn::graph::{GraphTensor, Operation, OperationGraph, Pointwise, Storage, TensorId, Windows};
 
 /// The convolution's operands, and its result. For a filter's gradient, the second is the result's gradient.
 pub(super) const IMAGE: TensorId = 0;
@@ -12,10 +12,10 @@ pub(super) const SUM: TensorId = 2;
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Fusion {
     pub layout: Layout,
-    pub tensors: Vec<Tensor>,
+    pub tensors: Vec<ConvTensor>,
     /// What follows the convolution, in order.
     pub pointwise: Vec<Pointwise>,
-    /// As in a [`Graph`], as is the next.
+    /// As in a [`OperationGraph`], as is the next.
     pub allows_tensor_cores: bool,
     pub is_compiled: bool,
 }
@@ -37,7 +37,7 @@ pub(super) enum Shape {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Tensor {
+pub(super) struct ConvTensor {
     pub shape: Shape,
     pub dtype: DType,
     pub storage: Storage,
@@ -87,10 +87,10 @@ impl Lengths {
 }
 
 impl Fusion {
-    pub fn at(&self, lengths: Lengths) -> Graph {
-        let tensor = |&Tensor { shape, dtype, storage }| {
+    pub fn at(&self, lengths: Lengths) -> OperationGraph {
+        let tensor = |&ConvTensor { shape, dtype, storage }| {
             let shape = lengths.of(shape);
-            graph::Tensor { dtype, strides: self.layout.strides(&shape), shape, storage }
+            GraphTensor { dtype, strides: self.layout.strides(&shape), shape, storage }
         };
         let tensors = self.tensors.iter().map(tensor).collect();
         let (image, windows) = (IMAGE, lengths.windows);
@@ -101,6 +101,6 @@ impl Fusion {
         let operations =
             [convolution].into_iter().chain(self.pointwise.iter().copied().map(Operation::Pointwise));
         let Self { allows_tensor_cores, is_compiled, .. } = *self;
-        Graph { tensors, operations: operations.collect(), allows_tensor_cores, is_compiled }
+        OperationGraph { tensors, operations: operations.collect(), allows_tensor_cores, is_compiled }
     }
 }

@@ -10,9 +10,9 @@ use einfuse_plan::{
 };
 
 use super::fusion::{Layout, Lengths, Shape};
-use crate::cudnn::api::Outcome;
 use crate::cudnn::graph::{ALIGNMENT, MOST_ELEMENTS};
-use crate::cudnn::route::pointwise;
+use crate::error::Refusal;
+use crate::steps::pointwise;
 
 const MOST_WINDOWS: usize = 3;
 
@@ -43,7 +43,7 @@ struct Slide {
 }
 
 impl Geometry {
-    pub fn new(step: &Step, product: &Matmul, conv: &Conv) -> Outcome<Self> {
+    pub fn new(step: &Step, product: &Matmul, conv: &Conv) -> Result<Self, Refusal> {
         if conv.windows.len() > MOST_WINDOWS {
             return Err(format!("it takes {MOST_WINDOWS} spatial axes, not {}", conv.windows.len()));
         }
@@ -173,7 +173,7 @@ impl Geometry {
         pointwise(program, &self.extents, &self.axes(shape, layout))
     }
 
-    pub fn lengths(&self, sizes: &Sizes) -> Outcome<Lengths> {
+    pub fn lengths(&self, sizes: &Sizes) -> Result<Lengths, Refusal> {
         let [image, filter, result] = [Shape::Image, Shape::Filter, Shape::Result].map(|shape| {
             self.roles(shape).iter().map(|role| self.extent(role).eval(sizes)).collect::<Vec<_>>()
         });

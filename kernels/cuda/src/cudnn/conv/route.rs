@@ -3,18 +3,18 @@
 use std::sync::Arc;
 
 use einfuse_plan::{
-    Affine, Buffer, BufferId, DType, Dim, Func, Math, Matmul, Op, Operand, Place, Plan, Port, Program,
-    Scalar, Sizes, Step, Store, Target, Weight,
+    Affine, Buffer, BufferId, DType, Dim, Func, Math, Matmul, Op, Operand, Place, Plan, Program, Scalar,
+    Sizes, Step, Store, Weight,
 };
 
-use super::fusion::{FILTER, Fusion, IMAGE, Layout, SUM, Shape, Tensor};
+use super::fusion::{ConvTensor, FILTER, Fusion, IMAGE, Layout, SUM, Shape};
 use super::geometry::Geometry;
-use crate::cudnn::api::Outcome;
-use crate::cudnn::graph::{Graph, Mode, Pointwise, Storage, TensorId};
-use crate::cudnn::planner::ExecutionPlan;
-use crate::cudnn::route::{Frame, Route, load, without_steps};
+use crate::cudnn::graph::{Mode, OperationGraph, Pointwise, Storage, TensorId};
+use crate::cudnn::route::{Frame, Route};
+use crate::error::Refusal;
+use crate::steps::{derived_weight, load};
 
-pub(in crate::cudnn) struct ConvRoute {
+pub(crate) struct ConvRoute {
     pub(super) geometry: Arc<Geometry>,
     pub(super) fusion: Fusion,
     pub frame: Frame,
@@ -38,16 +38,16 @@ impl ConvRoute {
             frame: Frame::new(plan),
             finish: String::new(),
         };
-        let image = route.read(Shape::Image, dtype, &[&load(geometry.image.clone())]);
+        let image = route.read(Shape::Image, dtype, &[&load(DType::F32, geometry.image.clone())]);
         let [second, summed] = geometry.shapes();
-        let filter = route.read(second, dtype, &[&load(product.b.clone())]);
+        let filter = route.read(second, dtype, &[&load(DType::F32, product.b.clone())]);
         let sum = route.add(summed, DType::F32, Storage::Virtual);
         debug_assert_eq!([image, filter, sum], [IMAGE, FILTER, SUM]);
         route
     }
 
     fn add(&mut self, shape: Shape, dtype: DType, storage: Storage) -> TensorId {
-        self.fusion.tensors.push(Tensor { shape, dtype, storage });
+        self.fusion.tensors.push(ConvTensor { shape, dtype, storage });
         self.fusion.tensors.len() - 1
     }
 
@@ -60,8 +60,11 @@ impl ConvRoute {
     }
 
     fn settle(&mut self, id: TensorId, buffer: BufferId, offset: Dim) {
-        self.fusion.tensors[id] =
-            Tensor { dtype: self.frame.dtype(buffer), storage: Storage::Device, ..self.fusion.tensors[id] };
+        self.fusion.tensors[id] = ConvTensor {
+            dtype: self.frame.dtype(buffer),
+            storage: Storage::Device,
+            ..self.fusion.tensors[id]
+        };
         self.frame.places.push((id, buffer, offset));
     }
 
@@ -113,25 +116,20 @@ impl ConvRoute {
         self.geometry.pointwise(program, shape, self.fusion.layout)
     }
 
-    /// The packed copy as a weight, if it is the same in every run. Plans that pack alike get equal weights, and so
-    /// share one on the device.
+    /// The packed copy as a weight, if it is the same in every run.
     fn recipe(&self, shape: Shape, mut terms: Vec<Op>, packed: &Buffer) -> Option<Weight> {
         packed.len.as_const()?;
-        let mut buffers = vec![Buffer { place: Place::Output(0), ..packed.clone() }];
+        let mut weights = Vec::new();
         for term in &mut terms {
             let Op::Load { from, .. } = term else { continue };
-            let original = &self.frame.scope.buffers[std::mem::replace(&mut from.buffer, buffers.len())];
+            let original = &self.frame.scope.buffers[std::mem::replace(&mut from.buffer, weights.len() + 1)];
             let mut dims =
                 from.affines().flat_map(Affine::dims).chain(from.bounds.iter().map(|bound| &bound.limit));
             (matches!(original.place, Place::Weight(_)) && dims.all(|dim| dim.as_const().is_some()))
                 .then_some(())?;
-            buffers.push(Buffer { name: "weight".into(), ..original.clone() });
+            weights.push(original.clone());
         }
-        Some(Weight::Derived(Arc::new(Plan {
-            outputs: vec![Port { name: packed.name, shape: vec![packed.len.clone()], buffer: 0 }],
-            steps: vec![self.copy(shape, terms, 0)],
-            ..without_steps(Target::Cpu, buffers)
-        })))
+        Some(derived_weight(packed.dtype, &packed.len, weights, self.copy(shape, terms, 0)))
     }
 
     pub(super) fn apply(&mut self, mode: Mode, x: TensorId, b: Option<TensorId>) -> TensorId {
@@ -146,7 +144,7 @@ impl ConvRoute {
         scales: [f32; 2],
     ) -> TensorId {
         let y = self.add(Shape::Result, DType::F32, Storage::Virtual);
-        self.fusion.pointwise.push(Pointwise { mode, x, b, y, scales });
+        self.fusion.pointwise.push(Pointwise { mode, x, b, y, scales: scales.map(f32::to_bits) });
         y
     }
 
@@ -163,18 +161,21 @@ impl ConvRoute {
         self.settle(SUM, buffer, Dim::ZERO);
         let mut program = epilogue.clone();
         for inst in program.insts.iter_mut().filter(|inst| inst.op == Op::Product) {
-            inst.op = load(Operand::new(buffer, self.geometry.packed(shape, layout)));
+            inst.op = load(DType::F32, Operand::new(buffer, self.geometry.packed(shape, layout)));
         }
         self.frame.after.push(self.geometry.pointwise(program, shape, layout));
     }
 
-    /// The filter as cuDNN reads it, if that is a weight.
-    pub(super) fn packed_filter(&self) -> Option<Operand> {
+    /// The product on the filter as cuDNN reads it, if that is a weight which our kernels can read too.
+    pub fn on_packed_filter(&self, product: &Matmul) -> Option<Matmul> {
         let (_, buffer, offset) = self.frame.places.iter().find(|place| place.0 == FILTER)?;
-        let index = self.geometry.packed(self.fusion.tensors[FILTER].shape, self.fusion.layout)
-            + &Affine::constant(offset);
-        matches!(self.frame.scope.buffers[*buffer].place, Place::Weight(_))
-            .then(|| Operand::new(*buffer, index))
+        let ConvTensor { shape, dtype, .. } = self.fusion.tensors[FILTER];
+        let b = Operand::new(
+            *buffer,
+            self.geometry.packed(shape, self.fusion.layout) + &Affine::constant(offset),
+        );
+        let is_weight = matches!(self.frame.scope.buffers[*buffer].place, Place::Weight(_));
+        (is_weight && dtype == product.math.storage()).then(|| Matmul { b, ..product.clone() })
     }
 }
 
@@ -187,13 +188,13 @@ impl Route for ConvRoute {
         self.geometry.is_static()
     }
 
-    fn graph(&self, sizes: &Sizes) -> Outcome<Graph> {
+    fn graph(&self, sizes: &Sizes) -> Result<OperationGraph, Refusal> {
         Ok(self.fusion.at(self.geometry.lengths(sizes)?))
     }
 
-    fn describe(&self, plan: &ExecutionPlan) -> String {
+    fn describe(&self) -> String {
         let math = match self.fusion.tensors[IMAGE].dtype {
-            DType::F32 if plan.uses_tensor_cores => "tf32",
+            DType::F32 if self.fusion.allows_tensor_cores => "tf32",
             dtype => dtype.name(),
         };
         let layout = if self.fusion.layout == Layout::ChannelsLast { "last" } else { "first" };
@@ -202,6 +203,6 @@ impl Route for ConvRoute {
             1 => "; a kernel before it packs an operand",
             _ => "; kernels before it pack its operands",
         };
-        format!("engine {}, {math}, channels {layout}; {}{copies}", plan.engine, self.finish)
+        format!("{math}, channels {layout}; {}{copies}", self.finish)
     }
 }

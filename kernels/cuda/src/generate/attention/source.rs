@@ -2,15 +2,15 @@
 
 use einfuse_plan::{Affine, Attention, Operand, Program, Reg, Scalar};
 
-use super::{MERGE_THREADS, Tile, WARPS};
-use crate::generate::Source;
+use super::tile::{MERGE_THREADS, Tile, WARPS};
 use crate::generate::index::{Role, Run, role};
 use crate::generate::operand::{Finish, Tiled, uses_tensor_cores, write_math};
 use crate::generate::program::Printer;
 use crate::generate::scalar::constant;
 use crate::generate::writer::{Entry, Scope, Writer, emit};
+use crate::source::KernelSource;
 
-pub(super) fn flash(scope: &Scope, kernel: &Attention, tile: &Tile, splits: bool) -> Source {
+pub(super) fn flash(scope: &Scope, kernel: &Attention, tile: &Tile, splits: bool) -> KernelSource {
     let Attention { batch, queries, keys, depth, width, math, .. } = kernel;
     let finish = Finish::new(scope, &kernel.epilogue, [batch, queries, width]);
     let shared_bytes = tile.shared_bytes(*math, &finish);
@@ -49,7 +49,7 @@ pub(super) fn flash(scope: &Scope, kernel: &Attention, tile: &Tile, splits: bool
     out.finish(Entry { name, headers, call: "attend(step)", launch_bounds, shared_bytes })
 }
 
-pub(super) fn merge(scope: &Scope, kernel: &Attention) -> Source {
+pub(super) fn merge(scope: &Scope, kernel: &Attention) -> KernelSource {
     let mut finish = Finish::new(scope, &kernel.epilogue, [&kernel.batch, &kernel.queries, &kernel.width]);
     finish.run = Run::SINGLE;
     let mut out = Writer::new(scope);

@@ -1,19 +1,20 @@
 //! Specialises `hopper/attention.cuh`, and has what the gradient's kernels share with it.
 
-use einfuse_plan::{Attention, DType, Dim, Func, Op, Operand, Program, Reg, Scalar};
+use einfuse_plan::{Attention, DType, Dim, Func, Hardware, Op, Operand, Program, Reg, Scalar};
 
+use super::design::{Design, Size, Tiling, fitted};
 use super::mapped::{Mapped, PANEL, continuous, tile_bytes};
 use super::packing::{Along, Packing};
 use super::source::{BARRIER_BYTES, First, write_epilogue, write_operands, write_value, write_wgmma};
-use super::{Design, Size, Tiling, fitted};
 use crate::generate::attention::arranged;
 use crate::generate::attention::source::{row_roles, write_spans, write_statistics};
 use crate::generate::index::{Run, role};
+use crate::generate::launch::tiles;
 use crate::generate::operand::write_math;
 use crate::generate::program::Printer;
 use crate::generate::scalar::constant;
 use crate::generate::writer::{Entry, Scope, Writer, emit};
-use crate::generate::{Hardware, Source, tiles};
+use crate::source::KernelSource;
 
 /// Up to this many queries, a tile is mostly padding.
 pub(super) const FEW_QUERIES: i64 = 32;
@@ -174,7 +175,7 @@ impl Design for Forward {
     fn suits(&self, size: Size) -> bool {
         let [_, queries, keys] = self.shape.extents.each_ref().map(size);
         let blocks = self.tiles(&Tiling::shared(64, 64, 2), size);
-        queries > FEW_QUERIES && (keys <= MANY_KEYS || blocks >= self.shape.hardware.multiprocessors / 4)
+        queries > FEW_QUERIES && (keys <= MANY_KEYS || blocks >= self.shape.hardware.processors / 4)
     }
 
     /// The first of each list is FlashAttention-3's choice, unless the modifier needs the registers.
@@ -199,16 +200,16 @@ impl Design for Forward {
     /// A tile costs its area, and as much as 32 more keys and 24 more queries would. A lone group has no other's
     /// products to hide its softmax behind.
     fn cost(&self, tiling: &Tiling, size: Size) -> f64 {
-        let rounds = tiles(self.tiles(tiling, size), self.shape.hardware.multiprocessors as usize) as f64;
+        let rounds = tiles(self.tiles(tiling, size), self.shape.hardware.processors as usize) as f64;
         let streamed = tiles(size(&self.shape.extents[2]), tiling.columns) as f64;
         rounds * streamed * ((tiling.rows.max(80) + 24) * (tiling.columns + 32)) as f64
     }
 
     fn blocks(&self, tiling: &Tiling, size: Size) -> i64 {
-        self.tiles(tiling, size).min(self.shape.hardware.multiprocessors)
+        self.tiles(tiling, size).min(self.shape.hardware.processors)
     }
 
-    fn source(&self, scope: &Scope, tiling: &Tiling) -> Source {
+    fn source(&self, scope: &Scope, tiling: &Tiling) -> KernelSource {
         let (Shape { kernel, depth, width, .. }, [q, k, v]) = (&self.shape, &self.operands);
         let (Tiling { rows: queries, columns: keys, stages, .. }, shared_bytes) =
             (*tiling, self.shared_bytes(tiling));

@@ -1,16 +1,19 @@
 //! Specialises `hopper/query_gradient.cuh` and `hopper/key_gradient.cuh`.
 
-use einfuse_plan::{Attention, AttentionGrad, Axis, DType, Dim, Grads, Op, Operand, Program, Store};
+use einfuse_plan::{
+    Attention, AttentionGrad, Axis, DType, Dim, Grads, Hardware, Op, Operand, Program, Store,
+};
 
 use super::attention::{FEW_QUERIES, Shape, write_constant};
+use super::design::{Design, Size, Tiling, fitted};
 use super::mapped::{Mapped, PANEL, tile_bytes};
 use super::packing::{Along, Packing};
 use super::source::{BARRIER_BYTES, First, write_epilogue, write_operands, write_wgmma};
-use super::{Design, Size, Tiling, fitted};
 use crate::generate::attention::source::row_roles;
 use crate::generate::index::Run;
+use crate::generate::launch::tiles;
 use crate::generate::writer::{Entry, Scope, Writer, emit};
-use crate::generate::{Hardware, Source, tiles};
+use crate::source::KernelSource;
 
 /// The sums of a wider head's dK and dV would not fit in a warpgroup's registers.
 const WIDEST: i64 = 128;
@@ -143,17 +146,17 @@ impl Design for Backward {
     /// As for the forward pass.
     fn cost(&self, tiling: &Tiling, size: Size) -> f64 {
         let (kept, streamed) = self.work(tiling, size);
-        let rounds = tiles(kept, self.shape.hardware.multiprocessors as usize) as f64;
+        let rounds = tiles(kept, self.shape.hardware.processors as usize) as f64;
         rounds
             * tiles(streamed, tiling.columns) as f64
             * ((tiling.rows.max(80) + 24) * (tiling.columns + 32)) as f64
     }
 
     fn blocks(&self, tiling: &Tiling, size: Size) -> i64 {
-        self.work(tiling, size).0.min(self.shape.hardware.multiprocessors)
+        self.work(tiling, size).0.min(self.shape.hardware.processors)
     }
 
-    fn source(&self, scope: &Scope, tiling: &Tiling) -> Source {
+    fn source(&self, scope: &Scope, tiling: &Tiling) -> KernelSource {
         let (Shape { kernel: forward, depth, width, .. }, shared_bytes) =
             (&self.shape, self.shared_bytes(tiling));
         let Tiling { rows, columns, stages, .. } = *tiling;

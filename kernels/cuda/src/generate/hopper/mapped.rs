@@ -1,40 +1,16 @@
 //! Operands as TMA reads them: a matrix with contiguous rows, for each point of up to three more dimensions.
 
-use einfuse_plan::{Affine, Axis, DType, Dim, Operand, Sizes};
+use einfuse_plan::{Affine, Axis, DType, Operand};
 
-use crate::driver::MapLayout;
-use crate::generate::Argument;
 use crate::generate::index::{Run, role};
 use crate::generate::writer::{Scope, Writer, emit};
+use crate::source::TensorMap;
 
 /// The elements in a row of a box: the 128 bytes of the widest swizzle.
 pub(super) const PANEL: usize = 64;
 /// The elements in 16 bytes, of which a map's start and its strides must be multiples.
 pub(super) const ALIGNMENT: i64 = 8;
 const MOST_DIMENSIONS: usize = 5;
-
-/// A kernel's parameter. It is encoded at each launch, so a graph holds a copy with that launch's address.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct TensorMap {
-    /// A buffer, a weight or scratch memory.
-    pub memory: Argument,
-    offset: Dim,
-    /// Extents and strides in elements, the contiguous one first.
-    dimensions: Vec<(Dim, Dim)>,
-    box_rows: usize,
-}
-
-impl TensorMap {
-    pub fn layout(&self, sizes: &Sizes) -> MapLayout {
-        let bytes = |elements: &Dim| (elements.eval(sizes) as u64).saturating_mul(2);
-        MapLayout {
-            offset: bytes(&self.offset),
-            extents: self.dimensions.iter().map(|(extent, _)| extent.eval(sizes) as u64).collect(),
-            strides: self.dimensions[1..].iter().map(|(_, stride)| bytes(stride)).collect(),
-            box_shape: [PANEL as u32, self.box_rows as u32],
-        }
-    }
-}
 
 /// An operand that a tensor map can describe at every size.
 pub(super) struct Mapped {
@@ -85,10 +61,10 @@ impl Mapped {
         let (scope, index) = (out.scope, &self.operand.index);
         let dimension = |axes: &Vec<Axis>| (scope.extent(axes), index.stride(axes[axes.len() - 1]));
         let map = out.tensor_map(TensorMap {
-            memory: scope.argument(self.operand.buffer),
+            memory: scope.memory(self.operand.buffer),
             offset: index.offset.clone(),
             dimensions: self.dimensions.iter().map(dimension).collect(),
-            box_rows: if self.depth_major { outer } else { depth },
+            box_shape: [PANEL, if self.depth_major { outer } else { depth }].map(|side| side as u32),
         });
         let mut corner = "column, row".to_owned();
         for axes in &self.dimensions[2..] {

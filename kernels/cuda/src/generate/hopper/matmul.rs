@@ -1,16 +1,18 @@
 //! Specialises `hopper/matmul.cuh`.
 
-use einfuse_plan::{Dim, Form, Matmul};
+use einfuse_plan::{Dim, Form, Hardware, Matmul};
 
+use super::design::{Design, Size, Tiling, fitted};
 use super::mapped::{Mapped, PANEL, continuous, tile_bytes};
 use super::packing::{Along, Packing};
 use super::source::{BARRIER_BYTES, First, write_epilogue, write_operands, write_wgmma};
-use super::{Design, Size, Tiling, fitted};
+use crate::generate::direct;
 use crate::generate::index::ordered_by;
+use crate::generate::launch::tiles;
 use crate::generate::matmul::{DEEP, FEW_ROWS, arranged};
 use crate::generate::operand::{Finish, write_math};
 use crate::generate::writer::{Entry, Scope, Writer, emit};
-use crate::generate::{Hardware, Source, direct, tiles};
+use crate::source::KernelSource;
 
 /// Up to this depth, a block keeps its columns of B in shared memory, and so reads each only once.
 const RESIDENT_DEPTH: i64 = 256;
@@ -73,7 +75,7 @@ impl Product {
     fn grid(&self, tiling: &Tiling, size: Size) -> (i64, i64) {
         let [batch, rows, columns, ..] = self.extents.each_ref().map(size);
         let (down, strips) = (tiles(rows, tiling.rows), batch.saturating_mul(tiles(columns, tiling.columns)));
-        let most = self.hardware.multiprocessors;
+        let most = self.hardware.processors;
         if self.resident() == 0 {
             let all = strips.saturating_mul(down);
             return (all.min(most), tiles(all, most as usize));
@@ -96,7 +98,7 @@ impl Design for Product {
     fn suits(&self, size: Size) -> bool {
         let [batch, rows, columns, depth, given_rows] = self.extents.each_ref().map(size);
         let blocks = batch.saturating_mul(tiles(rows, 64)).saturating_mul(tiles(columns, 64));
-        given_rows > FEW_ROWS && (depth < DEEP || blocks > self.hardware.multiprocessors / 8)
+        given_rows > FEW_ROWS && (depth < DEEP || blocks > self.hardware.processors / 8)
     }
 
     fn tilings(&self) -> [Vec<Tiling>; 2] {
@@ -132,7 +134,7 @@ impl Design for Product {
         self.grid(tiling, size).0
     }
 
-    fn source(&self, scope: &Scope, tiling: &Tiling) -> Source {
+    fn source(&self, scope: &Scope, tiling: &Tiling) -> KernelSource {
         let (kernel, [a, b], shared_bytes) = (&self.kernel, &self.operands, self.shared_bytes(tiling));
         let Tiling { rows, columns, stages, groups, alternate } = *tiling;
         let mut out = Writer::new(scope);

@@ -1,15 +1,15 @@
 //! Copies operands that TMA cannot read into a layout that it can: a weight once, and others in a launch of the
 //! same step, into its workspace.
 
-use einfuse_plan::{
-    Affine, Axis, Buffer, BufferId, DType, Dim, Loop, Op, Operand, Place, Program, Scalar, Sizes, Store,
-};
+use einfuse_plan::{Affine, Axis, Buffer, BufferId, DType, Dim, Loop, Operand, Place, Sizes};
 
 use super::mapped::{ALIGNMENT, Mapped};
-use crate::call::Implementation;
+use crate::generate::launch::{BlockPerTile, Grid};
+use crate::generate::pointwise;
 use crate::generate::repack::repack;
 use crate::generate::writer::Scope;
-use crate::generate::{Argument, Launch, Schedule, Scheduler, Source, pointwise};
+use crate::source::KernelSource;
+use crate::steps::copy;
 
 /// The sides along which a kernel can take an operand's contiguous rows.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -90,43 +90,40 @@ impl Packing {
             len: count * pitch,
             place: Place::Arena,
         });
-
-        let (mut program, computed) = (Program::default(), self.dtype.computed());
-        let load = Op::Load { from: from.clone(), lookups: Vec::new(), fill: Scalar::of(computed, 0.0) };
-        let value = program.push(computed, load);
-        program.stores.push(Store::new(value, buffer, index.clone()));
+        let packed = Operand::new(buffer, index);
+        let program = copy(self.dtype, from, &packed);
         self.copies.push((buffer, Loop { rows: [rows, row].concat(), columns: Vec::new(), program }));
-        Some(Operand::new(buffer, index))
+        Some(packed)
     }
 
-    /// Adds the copying kernels to `sources`, and points all of those at the workspace. The result schedules the
-    /// copies.
-    pub fn finish(self, scope: &Scope, sources: &mut Vec<Source>) -> Scheduler {
-        let (mut bytes, mut places, mut copies) = (Dim::ZERO, Vec::new(), Vec::new());
-        for (buffer, copy) in &self.copies {
-            let kernels = pointwise::kernels(scope, copy);
-            copies.push((sources.len(), kernels.schedule));
+    /// Adds the copying kernels to `sources`.
+    pub fn finish(self, scope: &Scope, sources: &mut Vec<KernelSource>) -> Vec<PackedOperand> {
+        let generate = |&(buffer, ref copy): &(BufferId, Loop)| {
+            let (source, kernels) = (sources.len(), pointwise::kernels(scope, copy));
             sources.extend(kernels.sources);
-            places.push((Argument::Buffer(*buffer), Argument::Scratch(bytes.clone())));
-            bytes = bytes + &scope.buffer(*buffer).len * self.dtype.size() as i64;
-        }
-        for argument in sources.iter_mut().flat_map(|source| &mut source.arguments) {
-            let memory = if let Argument::Map(map) = argument { &mut map.memory } else { argument };
-            if let Some((_, scratch)) = places.iter().find(|(buffer, _)| buffer == memory) {
-                *memory = scratch.clone();
-            }
-        }
-        Box::new(move |sizes: &Sizes| {
-            let launches = copies.iter().flat_map(|(first, schedule)| {
-                let moved = move |launch: Launch| Launch { source: first + launch.source, ..launch };
-                schedule(sizes).launches.into_iter().map(moved)
-            });
-            Schedule {
-                implementation: Implementation { name: "pointwise", reason: "packing".into() },
-                launches: launches.collect(),
-                workspace_bytes: bytes.eval(sizes) as usize,
-                splits: 1,
-            }
-        })
+            let bytes = &scope.buffer(buffer).len * self.dtype.size() as i64;
+            PackedOperand { buffer, bytes, source, geometry: kernels.geometry }
+        };
+        self.copies.iter().map(generate).collect()
+    }
+}
+
+/// A temporary, and the kernel that fills it.
+pub(super) struct PackedOperand {
+    pub buffer: BufferId,
+    bytes: Dim,
+    source: usize,
+    geometry: BlockPerTile,
+}
+
+impl PackedOperand {
+    pub fn bytes(&self, sizes: &Sizes) -> usize {
+        self.bytes.eval(sizes) as usize
+    }
+
+    pub fn grid(&self, sizes: &Sizes) -> Grid {
+        let grid = self.geometry.grid(sizes);
+        let reason = format!("packs an operand that TMA cannot read in place; {}", grid.reason);
+        Grid { source: self.source, reason, helper_bytes: Some(2 * self.bytes(sizes) as u64), ..grid }
     }
 }

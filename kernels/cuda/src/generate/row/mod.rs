@@ -2,12 +2,13 @@
 
 mod passes;
 
-use einfuse_plan::{Affine, Axis, Dim, Loop};
+use einfuse_plan::{Affine, Axis, Dim, Hardware, Loop, Sizes};
 
 use super::index::{Run, ordered_by, role};
+use super::launch::{EXTREMES, Grid, Kernels, Launches, power_of_two, tiles};
 use super::program::{Printer, accesses, best_run};
 use super::writer::{Entry, Scope, Writer, emit};
-use super::{EXTREMES, Hardware, Kernels, Launch, Schedule, Source, power_of_two, tiles};
+use crate::source::KernelSource;
 use passes::{PARTIAL_BYTES, Passes, Share, Walk, can_split};
 
 /// Threads in a block, unless one team has more.
@@ -71,7 +72,7 @@ impl Layout {
 
     /// The team for a row that is read once in each pass. It grows while threads would otherwise be idle.
     fn streaming_team(&self, rows: i64, columns: i64, hardware: &Hardware) -> usize {
-        let to_fill = tiles(hardware.multiprocessors * 1024, rows.max(1) as usize);
+        let to_fill = tiles(hardware.processors * 1024, rows.max(1) as usize);
         if self.along_rows {
             let most = THREADS / power_of_two(rows, 1, 8);
             power_of_two(to_fill.min(columns / 16), 1, most)
@@ -84,35 +85,40 @@ impl Layout {
         }
     }
 
-    fn launch(&self, source: usize, rows: i64, team: usize) -> Launch {
+    /// The blocks, and the threads of each.
+    fn grid(&self, rows: i64, team: usize) -> (i64, [usize; 2]) {
         let teams = if team > 32 && !self.along_rows { 1 } else { THREADS / team };
-        let threads = if self.along_rows { [teams, team] } else { [team, teams] };
-        Launch { source, blocks: tiles(rows, teams), threads: threads.map(|count| count as u32) }
+        (tiles(rows, teams), if self.along_rows { [teams, team] } else { [team, teams] })
     }
 
     /// How many blocks should share a row, for a few long rows to fill the GPU.
     fn splits(&self, rows: i64, columns: i64, team: usize, hardware: &Hardware) -> i64 {
-        let wanted = 2 * hardware.multiprocessors / self.launch(0, rows, team).blocks.max(1);
+        let wanted = 2 * hardware.processors / self.grid(rows, team).0.max(1);
         wanted.min(columns / team as i64 / RUNS_IN_A_SPLIT).max(1)
     }
 }
 
-pub(super) fn kernels(scope: &Scope, kernel: &Loop, hardware: &Hardware, name: &'static str) -> Kernels {
-    let (layout, hardware) = (Layout::new(scope, kernel), *hardware);
+pub(super) fn kernels(
+    scope: &Scope,
+    kernel: &Loop,
+    hardware: &Hardware,
+    name: &'static str,
+) -> Kernels<Geometry> {
+    let layout = Layout::new(scope, kernel);
     let holding = layout.holding();
     let [few_rows, many_rows] = EXTREMES.map(|size| layout.row_count.eval_with(|_| size));
     let fixed_team = holding.map(|(team, _)| team).or_else(|| {
         // With no static count of rows, the team is still known if it is the same for few and for many.
         let columns = layout.column_count.as_const()?;
-        let team = layout.streaming_team(few_rows, columns, &hardware);
-        (team == layout.streaming_team(many_rows, columns, &hardware)).then_some(team)
+        let team = layout.streaming_team(few_rows, columns, hardware);
+        (team == layout.streaming_team(many_rows, columns, hardware)).then_some(team)
     });
     let folds = kernel.program.insts.iter().filter(|inst| inst.op.is_reduction()).count();
     let may_split = holding.is_none() && folds > 0 && can_split(&kernel.program, &kernel.columns) && {
         let longest = layout.column_count.eval_with(|_| EXTREMES[1]);
         // The team shrinks over the first few rows, which leaves more for each thread.
-        let team = layout.streaming_team(few_rows.max(8).min(many_rows), longest, &hardware);
-        layout.splits(few_rows, longest, team, &hardware) > 1
+        let team = layout.streaming_team(few_rows.max(8).min(many_rows), longest, hardware);
+        layout.splits(few_rows, longest, team, hardware) > 1
     };
 
     let (items, share) =
@@ -128,29 +134,49 @@ pub(super) fn kernels(scope: &Scope, kernel: &Loop, hardware: &Hardware, name: &
             Share::Merge,
         ));
     }
+    let geometry =
+        Geometry { layout, fixed_team, is_held: holding.is_some(), split_folds: may_split.then_some(folds) };
+    Kernels { sources, limits: Vec::new(), geometry }
+}
 
-    let schedule = move |sizes: &_| {
+pub(super) struct Geometry {
+    layout: Layout,
+    fixed_team: Option<usize>,
+    /// Whether a team keeps its row in registers.
+    is_held: bool,
+    /// The number of reductions, if blocks may share a row.
+    split_folds: Option<usize>,
+}
+
+impl Geometry {
+    pub fn launches(&self, sizes: &Sizes, hardware: &Hardware) -> Launches {
+        let layout = &self.layout;
         let (rows, columns) = (layout.row_count.eval(sizes), layout.column_count.eval(sizes));
-        let team = fixed_team.unwrap_or_else(|| layout.streaming_team(rows, columns, &hardware));
+        let team = self.fixed_team.unwrap_or_else(|| layout.streaming_team(rows, columns, hardware));
         let reason = format!(
             "teams of {team}, runs of {} along the {}{}",
             layout.run.length,
             if layout.along_rows { "rows" } else { "columns" },
-            if holding.is_some() { ", held in registers" } else { "" }
+            if self.is_held { ", held in registers" } else { "" }
         );
-        let mut schedule = Schedule::single(name, reason, layout.launch(0, rows, team));
-        let splits = if may_split { layout.splits(rows, columns, team, &hardware) } else { 1 };
-        if splits > 1 {
-            schedule.splits = splits;
-            schedule.launches[0].blocks *= splits;
-            schedule.launches.push(layout.launch(1, rows, MERGING_TEAM));
-            schedule.workspace_bytes = (rows * splits) as usize * folds * layout.run.length * PARTIAL_BYTES;
-            schedule.implementation.reason +=
-                &format!("; split {splits} ways, since the rows would not fill the GPU");
-        }
-        schedule
-    };
-    Kernels { sources, limits: Vec::new(), schedule: Box::new(schedule) }
+        let grid = |source, team, reason| {
+            let (blocks, threads) = layout.grid(rows, team);
+            Grid::new(source, blocks, threads, reason)
+        };
+        let splits = layout.splits(rows, columns, team, hardware);
+        let Some(folds) = self.split_folds.filter(|_| splits > 1) else {
+            return Launches::of([grid(0, team, reason)]);
+        };
+        let main =
+            grid(0, team, format!("{reason}; split {splits} ways, since the rows would not fill the GPU"));
+        let merge = grid(1, MERGING_TEAM, format!("merges the {splits} parts of each row"));
+        Launches::split(
+            main,
+            splits,
+            merge,
+            (rows * splits) as usize * folds * layout.run.length * PARTIAL_BYTES,
+        )
+    }
 }
 
 /// `team` is its size if that is fixed, and `items` the runs that a thread holds, if it does.
@@ -161,7 +187,7 @@ fn source(
     name: &'static str,
     (team, items): (Option<usize>, Option<usize>),
     share: Share,
-) -> Source {
+) -> KernelSource {
     let Layout { rows, columns, along_rows, run, .. } = layout;
     let (across, down) = if *along_rows { ("y", "x") } else { ("x", "y") };
     let (row_run, column_run) = if *along_rows { (run.length, 1) } else { (1, run.length) };

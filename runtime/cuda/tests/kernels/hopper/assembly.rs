@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::Command;
 
-use einfuse_cuda::{Assembled, Engine, Input, Options, Output, assemble_plan};
+use einfuse_cuda::{Assembled, Input, Options, Output};
 use einfuse_plan::*;
 use einfuse_simulator::control::{count, set};
 use xxhash_rust::xxh3::xxh3_128;
@@ -100,11 +100,10 @@ fn assert_clean(cases: impl IntoIterator<Item = (String, Sketch)>) {
     for (case, sketch) in cases {
         let [products, conflicts] = sample(&sketch, ["wgmma", "bank_conflicts_in_loops"]);
         assert!(products > 0 && conflicts == 0, "{case}: {products} products, {conflicts} bank conflicts");
-        let mut kernels = assemble_plan(&sketch.plan(), 90).unwrap();
-        kernels.retain(|kernel| kernel.ptx.contains("wgmma"));
-        let is_covered = |step| kernels.iter().any(|kernel| kernel.steps.contains(&step));
-        assert!((0..sketch.plan().steps.len()).all(is_covered), "{case}");
-        for (n, kernel) in kernels.iter().enumerate() {
+        let mut steps = crate::harness::assemble_steps(&sketch.plan(), 90).unwrap();
+        steps.iter_mut().for_each(|kernels| kernels.retain(|kernel| kernel.ptx.contains("wgmma")));
+        assert!(steps.iter().all(|kernels| !kernels.is_empty()), "{case}");
+        for (n, kernel) in steps.iter().flatten().enumerate() {
             faults
                 .extend(faults_in(kernel).iter().map(|fault| format!("{case}: {} {n} {fault}", kernel.name)));
         }

@@ -70,7 +70,7 @@ fn only_compute_capability_9_0_gets_wgmma() {
     engine(1);
     let plan = plain("m=64 n=64 k=64", Math::Bf16, ["mk", "kn", "mn"]).plan();
     for capability in [89, 90, 100, 120] {
-        let kernels = einfuse_cuda::assemble_plan(&plan, capability).unwrap();
+        let kernels = crate::harness::assemble_plan(&plan, capability).unwrap();
         assert_eq!(kernels.iter().any(|kernel| kernel.ptx.contains("wgmma")), capability == 90);
     }
 }

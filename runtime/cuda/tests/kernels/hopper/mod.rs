@@ -7,7 +7,9 @@ mod machine_code;
 mod matmul;
 mod random;
 
-use einfuse_cuda::{Configuration, Engine, Executable};
+use einfuse_cuda::{Engine, Executable};
+use einfuse_cuda_kernels::tuning::{Choice, spans};
+use einfuse_cuda_kernels::{Tuning, tilings};
 use einfuse_plan::Tensor;
 use einfuse_simulator::control::{count, set};
 
@@ -54,13 +56,14 @@ fn check(sketch: &Sketch, multiprocessors: u32, tolerance: f64, case: &str) -> S
 /// Checks every tiling of the last step, on so few multiprocessors that a block takes several tiles.
 fn check_tilings(sketch: &Sketch, tolerance: f64, case: &str) {
     let (engine, plan, expected) = (engine(2), sketch.plan(), on_cpu(sketch, &sketch.sizes));
-    let configurations = engine.configurations(&plan, plan.steps.last().unwrap());
-    assert!(configurations.len() > 2, "{case}: {configurations:?}");
-    for configuration in configurations {
-        let Configuration::Hopper(tiling) = configuration else { continue };
-        let mut choices = vec![None; plan.steps.len() - 1];
-        choices.push(Some(configuration));
-        let executable = engine.load_configured(plan.clone(), &choices);
+    let span = spans(&plan).last().unwrap();
+    let mut all: Vec<_> =
+        plan.steps[span.clone()].iter().map(|step| tilings(&plan, step, engine.hardware())).collect();
+    let last = all.pop().unwrap();
+    assert!(last.len() > 1, "{case}: {last:?}");
+    for tiling in last {
+        let choice = all.iter().map(|earlier| earlier.first().copied()).chain([Some(tiling)]).collect();
+        let executable = engine.load_with(plan.clone(), &Tuning::always(span.start, Choice::Hopper(choice)));
         let executable = executable.unwrap_or_else(|error| panic!("{case}, {tiling}: {error}"));
         let ran = compare(&executable, sketch, &expected, tolerance, case);
         assert!(ran.contains(&tiling.to_string()), "{case}: {ran}");

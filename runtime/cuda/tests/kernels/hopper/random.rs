@@ -1,5 +1,7 @@
 //! Seeded random steps, forced onto Hopper's kernels at sizes that the untuned choice would leave to others.
 
+use einfuse_cuda_kernels::tuning::{Choice, Tuned, spans};
+use einfuse_cuda_kernels::{Tuning, tilings};
 use einfuse_plan::*;
 
 use super::gradient::{constant_slope, gradient};
@@ -13,12 +15,14 @@ use crate::sketch::Sketch;
 /// Gives each step one of its tilings, if it has any. Says whether the last had.
 fn check_forced(dice: &mut Dice, sketch: &Sketch, tolerance: f64, case: &str) -> bool {
     let (engine, plan) = (engine(dice.pick(&[1, 3, 132])), sketch.plan());
-    let choose = |step| {
-        let all = engine.configurations(&plan, step);
-        Some(all[dice.below((all.len() - 1).max(1))])
+    let mut choose = |step| {
+        let all = tilings(&plan, step, engine.hardware());
+        all.get(dice.below(all.len().max(1))).copied()
     };
-    let choices: Vec<_> = plan.steps.iter().map(choose).collect();
-    let executable = engine.load_configured(plan.clone(), &choices);
+    let tuned = spans(&plan).map(|span| {
+        (span.start, Tuned::Always(Choice::Hopper(plan.steps[span].iter().map(&mut choose).collect())))
+    });
+    let executable = engine.load_with(plan.clone(), &Tuning(tuned.collect()));
     let executable = executable.unwrap_or_else(|error| panic!("{case}: {error}"));
     compare(&executable, sketch, &on_cpu(sketch, &sketch.sizes), tolerance, case).contains("wgmma")
 }

@@ -1,9 +1,8 @@
 //! The generated part of the kernels for attention's gradients.
 
-use einfuse_plan::{Attention, Axis, Func, Op, Operand, Program, Scalar, Store};
+use einfuse_plan::{Attention, Operand, Scalar};
 
-use super::{Job, Tile};
-use crate::generate::Source;
+use super::job::{Job, Tile};
 use crate::generate::attention::source::{
     point_roles, row_roles, write_dropout, write_modifier, write_score, write_spans,
 };
@@ -12,60 +11,11 @@ use crate::generate::operand::{Finish, Tiled, uses_tensor_cores, write_math};
 use crate::generate::program::Printer;
 use crate::generate::scalar::{constant, stored_type};
 use crate::generate::writer::{Entry, Scope, Writer, emit};
+use crate::source::KernelSource;
 
-pub(super) fn name(for_keys: bool) -> &'static str {
-    if for_keys { "flash_attention_dkv" } else { "flash_attention_dq" }
-}
-
-/// One of the two sums, and the program that stores it.
-struct Sum<'a> {
-    is_deep: bool,
-    program: Program,
-    /// The batch, row and column axes.
-    roles: [&'a [Axis]; 3],
-}
-
-impl Job<'_> {
-    fn constant_slope(&self) -> Option<Scalar> {
-        match self.kernel.slope.insts.last()?.op {
-            Op::Const(slope) => Some(slope),
-            _ => None,
-        }
-    }
-
-    fn sums(&self) -> impl Iterator<Item = Sum<'_>> {
-        let Attention { batch, queries, keys, depth, width, math, .. } = self.forward;
-        let (own, dtype) = (if self.for_keys { keys } else { queries }, math.accumulator());
-        [(true, self.deep, depth), (false, self.wide, width)].into_iter().filter_map(
-            move |(is_deep, to, columns)| {
-                let (to, mut program) = (to?, Program::default());
-                let mut value = program.push(dtype, Op::Product);
-                if let Some(slope) = self.constant_slope().filter(|_| is_deep) {
-                    let slope = program.push(dtype, Op::Const(slope));
-                    value = program.push(dtype, Op::Apply(Func::Mul, [value, slope][..].into()));
-                }
-                program.stores.push(Store::new(value, to.buffer, to.index.clone()));
-                Some(Sum { is_deep, program, roles: [batch, own, columns] })
-            },
-        )
-    }
-}
-
-pub(super) fn shared_bytes(scope: &Scope, job: &Job, tile: &Tile) -> usize {
-    let staging = |sum: Sum| {
-        let columns = if sum.is_deep { tile.depth } else { tile.width };
-        Finish::new(scope, &sum.program, sum.roles).staging_bytes(
-            tile.own,
-            columns,
-            job.forward.math.accumulator(),
-        )
-    };
-    job.sums().map(staging).fold(job.tile_bytes(tile), usize::max)
-}
-
-pub(super) fn gradient(scope: &Scope, job: &Job, tile: &Tile) -> Source {
+pub(super) fn gradient(scope: &Scope, job: &Job, tile: &Tile) -> KernelSource {
     let (forward, dtype) = (job.forward, job.forward.math.accumulator());
-    let shared_bytes = shared_bytes(scope, job, tile);
+    let shared_bytes = job.shared_bytes(scope, tile);
     let (queries, keys) = if job.for_keys { (tile.other, tile.own) } else { (tile.own, tile.other) };
 
     let mut out = Writer::new(scope);
@@ -101,7 +51,8 @@ pub(super) fn gradient(scope: &Scope, job: &Job, tile: &Tile) -> Source {
         let names = if sum.is_deep { ["DeepFinish", "finish_deep"] } else { ["WideFinish", "finish_wide"] };
         Finish::new(scope, &sum.program, sum.roles).write_as(&mut out, dtype, names);
     }
-    let (name, headers, call) = (name(job.for_keys), &["gradient.cuh"], "differentiate_attention(step)");
+    let name = if job.for_keys { "flash_attention_dkv" } else { "flash_attention_dq" };
+    let (headers, call) = (&["gradient.cuh"], "differentiate_attention(step)");
     out.finish(Entry { name, headers, call, launch_bounds: (32 * warps, 2), shared_bytes })
 }
 

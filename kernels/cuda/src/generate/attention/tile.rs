@@ -1,0 +1,65 @@
+//! The tiles of `attention.cuh`.
+
+use einfuse_plan::{Attention, Dim, Hardware, Math};
+
+use crate::generate::launch::tiles;
+use crate::generate::operand::Finish;
+
+pub(super) const WARPS: usize = 4;
+pub(super) const MERGE_THREADS: usize = 128;
+
+/// A block's share of the work.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Tile {
+    pub queries: usize,
+    pub keys: usize,
+    pub depth: usize,
+    pub width: usize,
+    pub whole_depth: bool,
+}
+
+impl Tile {
+    /// The tile with 16 queries to a warp.
+    pub fn small(math: Math, depth: &Dim, width: &Dim, hardware: &Hardware) -> Self {
+        let size = math.storage().size();
+        // A warp's 16 rows of results must fit in half its registers.
+        let widest = if math == Math::F64 { 64 } else { 256 };
+        let padded = |extent: i64| (extent.clamp(1, 1 << 20) as usize).next_multiple_of(16);
+        let width =
+            width.as_const().map_or(64, |width| padded(tiles(width, tiles(width, widest).max(1) as usize)));
+        let whole = depth.as_const().map(padded).filter(|&depth| depth <= 256);
+        let keys = if size == 2 && width <= 128 { 64 } else { 32 };
+        let pieces = Self { queries: 16 * WARPS, keys, depth: 128 / size, width, whole_depth: false };
+        let resident = whole.map(|depth| Self { depth, whole_depth: true, ..pieces });
+        resident.filter(|tile| tile.operand_bytes(math) <= hardware.shared_bytes).unwrap_or(pieces)
+    }
+
+    /// The tile with 32 queries to a warp, which reads K and V from shared memory half as often; `None` if its
+    /// sums would not fit in registers.
+    pub fn large(self, kernel: &Attention) -> Option<Self> {
+        let widest = match kernel.math {
+            _ if kernel.dropout.is_some() => 0,
+            Math::F16 | Math::Bf16 if kernel.score.loads().next().is_some() => 96,
+            Math::F16 | Math::Bf16 => 128,
+            Math::Tf32 | Math::F32 => 64,
+            Math::F64 | Math::I64 => 0,
+        };
+        let keys = if self.width > 96 { 32 } else { self.keys };
+        (self.whole_depth && self.width.max(self.depth) <= widest).then_some(Self {
+            queries: 32 * WARPS,
+            keys,
+            ..self
+        })
+    }
+
+    /// Q, K and V, and the weights unless they stay in registers.
+    fn operand_bytes(&self, math: Math) -> usize {
+        let size = math.storage().size();
+        let weights = if size == 2 { 0 } else { self.queries * self.keys };
+        size * ((self.queries + self.keys) * self.depth + self.keys * self.width + weights)
+    }
+
+    pub fn shared_bytes(&self, math: Math, finish: &Finish) -> usize {
+        self.operand_bytes(math).max(finish.staging_bytes(self.queries, self.width, math.accumulator()))
+    }
+}

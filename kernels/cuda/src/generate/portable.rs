@@ -1,0 +1,52 @@
+//! The kernels that every GPU runs, and which of them takes a step.
+
+use einfuse_plan::{Hardware, Kernel, Plan, Sizes, Step};
+
+use super::attention::{self, gradient};
+use super::launch::{BlockPerTile, Kernels, Launches};
+use super::writer::Scope;
+use super::{direct, matmul, pointwise, row, scan, scatter};
+
+pub(super) enum Geometry {
+    Pointwise(BlockPerTile),
+    Row(row::Geometry),
+    Scatter(scatter::Geometry),
+    Scan(scan::Geometry),
+    Matmul(matmul::Geometry),
+    Attention(attention::Geometry),
+    Gradient(gradient::Geometry),
+}
+
+pub(super) fn kernels(plan: &Plan, step: &Step, hardware: &Hardware) -> Kernels<Geometry> {
+    let scope = Scope::new(plan, &step.extents);
+    match &step.kernel {
+        Kernel::Loop(kernel) if !kernel.columns.is_empty() => {
+            row::kernels(&scope, kernel, hardware, "row").map(Geometry::Row)
+        }
+        Kernel::Loop(kernel) if scatter::suits(&scope, kernel, plan.is_deterministic) => {
+            scatter::kernels(&scope, kernel).map(Geometry::Scatter)
+        }
+        Kernel::Loop(kernel) => pointwise::kernels(&scope, kernel).map(Geometry::Pointwise),
+        Kernel::Scan(kernel) => scan::kernels(&scope, kernel).map(Geometry::Scan),
+        Kernel::Matmul(kernel) if direct::suits(&scope, kernel) => {
+            direct::kernels(scope, kernel, hardware).map(Geometry::Row)
+        }
+        Kernel::Matmul(kernel) => matmul::kernels(scope, kernel, hardware).map(Geometry::Matmul),
+        Kernel::Attention(kernel) => attention::kernels(&scope, kernel, hardware).map(Geometry::Attention),
+        Kernel::AttentionGrad(kernel) => gradient::kernels(&scope, kernel, hardware).map(Geometry::Gradient),
+    }
+}
+
+impl Geometry {
+    pub fn launches(&self, sizes: &Sizes, hardware: &Hardware) -> Launches {
+        match self {
+            Self::Pointwise(geometry) => Launches::of([geometry.grid(sizes)]),
+            Self::Row(geometry) => geometry.launches(sizes, hardware),
+            Self::Scatter(geometry) => geometry.launches(sizes, hardware),
+            Self::Scan(geometry) => geometry.launches(sizes),
+            Self::Matmul(geometry) => geometry.launches(sizes, hardware),
+            Self::Attention(geometry) => geometry.launches(sizes, hardware),
+            Self::Gradient(geometry) => geometry.launches(sizes, hardware),
+        }
+    }
+}

@@ -1,0 +1,50 @@
+//! The hand-written part of the kernels: the files in `headers/`.
+
+macro_rules! headers {
+    ($($name:literal),*) => { &[$(($name, include_str!(concat!("../headers/", $name)))),*] };
+}
+
+/// Each header's name and content.
+pub const HEADERS: &[(&str, &str)] = headers![
+    "attention.cuh",
+    "epilogue.cuh",
+    "fold.cuh",
+    "func.cuh",
+    "gemm.cuh",
+    "gradient.cuh",
+    "hopper/attention.cuh",
+    "hopper/drain.cuh",
+    "hopper/matmul.cuh",
+    "hopper/gradient.cuh",
+    "hopper/key_gradient.cuh",
+    "hopper/pipeline.cuh",
+    "hopper/wgmma.cuh",
+    "hopper/query_gradient.cuh",
+    "hopper/online_softmax.cuh",
+    "hopper/tile_scheduler.cuh",
+    "index.cuh",
+    "mask.cuh",
+    "probability.cuh",
+    "product.cuh",
+    "scan.cuh",
+    "scatter.cuh",
+    "softmax.cuh",
+    "split.cuh",
+    "tile.cuh",
+    "types.cuh",
+    "weights.cuh"
+];
+
+/// The headers that a source includes, directly or not.
+pub fn included(source: &str) -> Vec<(&'static str, &'static str)> {
+    let (mut found, mut unread) = (Vec::new(), vec![source]);
+    while let Some(text) = unread.pop() {
+        for &(name, content) in HEADERS {
+            if !found.contains(&(name, content)) && text.contains(&format!("#include \"{name}\"")) {
+                found.push((name, content));
+                unread.push(content);
+            }
+        }
+    }
+    found
+}

@@ -1,0 +1,147 @@
+//! Selection, in two halves: the candidates that any sizes may need, and the choice among them at given sizes.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use einfuse_plan::{Dim, Hardware, Plan, Sizes, Target};
+
+use crate::error::Error;
+use crate::libraries::Libraries;
+use crate::schedule::{Alternative, Schedule};
+use crate::source::{KernelSource, Memory};
+use crate::tuning::{Bucket, Choice, Record, Tuned, Tuning, spans};
+use crate::way::{Selector, Way};
+
+/// The first compute capability with `cp.async`, and with `mma` on bf16 and tf32.
+pub const OLDEST_CAPABILITY: u32 = 80;
+
+/// Chooses every kernel and library call of a plan.
+pub fn select(
+    plan: &Plan,
+    hardware: &Hardware,
+    libraries: &Libraries,
+    sizes: &Sizes,
+    tuning: &Tuning,
+) -> Result<Schedule, Error> {
+    let steps = candidates(plan, hardware, libraries, tuning)?;
+    let steps = steps.iter().map(|step| step.alternatives(sizes)).collect::<Result<_, _>>()?;
+    Ok(Schedule::new(plan, hardware, sizes, steps))
+}
+
+/// The half of [`select`] that does not depend on sizes, for each step. It generates all the source, so the other half,
+/// [`Candidates::alternatives`], is quick.
+pub fn candidates(
+    plan: &Plan,
+    hardware: &Hardware,
+    libraries: &Libraries,
+    tuning: &Tuning,
+) -> Result<Vec<Candidates>, Error> {
+    if !matches!(hardware.target, Target::Cuda(OLDEST_CAPABILITY..)) {
+        return Err(Error::Target(hardware.target));
+    }
+    let selector = Selector { plan, hardware, libraries };
+    Ok(spans(plan).flat_map(|span| Candidates::of_span(&selector, tuning.0.get(&span.start), span)).collect())
+}
+
+/// All that a step may launch, at any sizes.
+pub struct Candidates {
+    /// The step's, in the plan.
+    position: usize,
+    /// The first serves the sizes that have no winner.
+    ways: Vec<Way>,
+    /// The same for each step of a span, so that they all take the same way.
+    winners: BTreeMap<Bucket, Winner>,
+    /// Those of the span's first step, which decide the bucket.
+    extents: Vec<Dim>,
+}
+
+#[derive(Clone)]
+struct Winner {
+    /// A position among the ways.
+    way: usize,
+    /// Whether it is a library's, and the untuned way is the best left at sizes that the library declines.
+    yields_to_untuned: bool,
+    summary: String,
+}
+
+impl Candidates {
+    fn of_span(selector: &Selector, tuned: Option<&Tuned>, span: Range<usize>) -> Vec<Self> {
+        let steps = &selector.plan.steps[span.clone()];
+        let (extents, mut winners) = (&steps[0].extents, BTreeMap::new());
+        // Each choice that is needed, with its way for each step.
+        let mut chosen: Vec<(&Choice, Vec<Way>)> = Vec::new();
+        let mut choose = |choice| {
+            chosen.iter().position(|other| other.0 == choice).or_else(|| {
+                chosen.push((choice, selector.ways(steps, choice)?));
+                Some(chosen.len() - 1)
+            })
+        };
+        match tuned {
+            Some(Tuned::Always(choice)) => _ = choose(choice),
+            Some(Tuned::ByBucket(records)) => {
+                // A step of one size needs only its winner, and so holds no second layout of a weight.
+                let varies = extents.iter().any(|extent| extent.as_const().is_none());
+                if varies {
+                    choose(&Choice::Untuned);
+                }
+                for (bucket, Record { choice, summary }) in records {
+                    let Some(way) = choose(choice) else { continue };
+                    let yields_to_untuned =
+                        varies && choice.library().is_some() && choice.serves_other_sizes(&steps[0]);
+                    winners
+                        .insert(bucket.clone(), Winner { way, yields_to_untuned, summary: summary.clone() });
+                }
+            }
+            None => {}
+        }
+        if chosen.is_empty() {
+            chosen.push((&Choice::Untuned, selector.untuned(steps)));
+        }
+        let of_step = |position| {
+            let ways = chosen.iter_mut().map(|(_, ways)| ways.remove(0)).collect();
+            Self { position, ways, winners: winners.clone(), extents: extents.clone() }
+        };
+        span.map(of_step).collect()
+    }
+
+    /// The step's entry in a [`Schedule`].
+    pub fn alternatives(&self, sizes: &Sizes) -> Result<Vec<Alternative>, Error> {
+        let of_way = |way: usize| self.ways[way].alternatives(self.position, sizes);
+        let Some(winner) = self.winner(sizes) else { return of_way(0) };
+        let mut alternatives = of_way(winner.way)?;
+        alternatives
+            .iter_mut()
+            .for_each(|alternative| alternative.remark(&format!("tuned: {}", winner.summary)));
+        if winner.yields_to_untuned {
+            alternatives.pop();
+            alternatives.extend(of_way(0)?);
+        }
+        Ok(alternatives)
+    }
+
+    fn winner(&self, sizes: &Sizes) -> Option<&Winner> {
+        // Most steps are untuned, and naming a bucket takes longer than choosing their tiles.
+        self.winners.first_key_value()?;
+        [Bucket::only, Bucket::around]
+            .iter()
+            .find_map(|bucket| self.winners.get(&bucket(&self.extents, sizes)))
+    }
+
+    /// Whether cuDNN's answer at any one size says which alternative runs at all of them.
+    pub fn asks_cudnn_once(&self) -> bool {
+        matches!(&self.ways[..], [way] if way.asks_cudnn_once())
+    }
+
+    /// Every kernel that some size may launch.
+    pub fn kernels(&self) -> impl Iterator<Item = &Arc<KernelSource>> {
+        self.ways.iter().flat_map(Way::kernels).flat_map(|kernels| &kernels.sources)
+    }
+
+    /// All the memory that some size may use.
+    pub fn memory(&self) -> impl Iterator<Item = &Memory> {
+        self.kernels()
+            .flat_map(|source| source.memory())
+            .chain(self.ways.iter().flat_map(Way::library_memory))
+    }
+}

@@ -1,0 +1,98 @@
+//! A generated kernel: its text, and what it takes.
+
+use einfuse_plan::{Buffer, BufferId, Dim, Place, Sizes, Symbol, Weight};
+
+/// A translation unit with one kernel.
+#[derive(Debug)]
+pub struct KernelSource {
+    pub name: &'static str,
+    pub text: String,
+    /// Dynamic shared memory, for each block.
+    pub shared_bytes: usize,
+    pub(crate) parameters: Vec<Parameter>,
+}
+
+impl KernelSource {
+    /// The memory that its parameters point into.
+    pub fn memory(&self) -> impl Iterator<Item = &Memory> {
+        self.parameters.iter().filter_map(|parameter| match parameter {
+            Parameter::Pointer(memory) => Some(memory),
+            Parameter::Map(map) => Some(&map.memory),
+            Parameter::Dim(_) | Parameter::Splits => None,
+        })
+    }
+}
+
+/// Device memory, whose address only the runtime knows.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Memory {
+    Buffer(BufferId),
+    Weight(Weight),
+    /// Scratch memory, which is the step's only while it runs.
+    Workspace,
+    /// The record in which the step reports a position that is out of range.
+    Fault,
+}
+
+impl Memory {
+    pub(crate) fn of(id: BufferId, buffer: &Buffer) -> Self {
+        match &buffer.place {
+            Place::Weight(weight) => Self::Weight(weight.clone()),
+            _ => Self::Buffer(id),
+        }
+    }
+
+    pub fn weight(&self) -> Option<&Weight> {
+        if let Self::Weight(weight) = self { Some(weight) } else { None }
+    }
+}
+
+/// Each but a map is 8 bytes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Parameter {
+    Pointer(Memory),
+    Map(Box<TensorMap>),
+    Dim(Symbol),
+    /// How many blocks share the keys of one query, or the columns of one row.
+    Splits,
+}
+
+/// A [`MapLayout`] at any sizes, in elements.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct TensorMap {
+    pub memory: Memory,
+    pub offset: Dim,
+    /// Extents and strides, the contiguous one first.
+    pub dimensions: Vec<(Dim, Dim)>,
+    pub box_shape: [u32; 2],
+}
+
+/// A tensor of 16-bit elements, as Hopper's TMA reads it. It has two to five dimensions.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct MapLayout {
+    /// The contiguous one first.
+    pub extents: Vec<u64>,
+    /// In bytes, of all dimensions but the first.
+    pub strides: Vec<u64>,
+    /// What one copy moves along the first two dimensions. It has one position of each other.
+    pub box_shape: [u32; 2],
+}
+
+impl TensorMap {
+    /// In bytes.
+    pub fn offset(&self, sizes: &Sizes) -> u64 {
+        bytes(&self.offset, sizes)
+    }
+
+    pub fn layout(&self, sizes: &Sizes) -> MapLayout {
+        MapLayout {
+            extents: self.dimensions.iter().map(|(extent, _)| extent.eval(sizes) as u64).collect(),
+            strides: self.dimensions[1..].iter().map(|(_, stride)| bytes(stride, sizes)).collect(),
+            box_shape: self.box_shape,
+        }
+    }
+}
+
+fn bytes(elements: &Dim, sizes: &Sizes) -> u64 {
+    (elements.eval(sizes) as u64).saturating_mul(2)
+}

@@ -1,0 +1,60 @@
+//! Small steps that are made here rather than by the compiler: copies that pack an operand, and leftover epilogues.
+
+use std::sync::Arc;
+
+use einfuse_plan::{
+    Axis, Buffer, DType, Dim, Kernel, Loop, Op, Operand, Place, Plan, Port, Program, Reg, Scalar, Step,
+    Store, Target, Weight,
+};
+
+/// The step that runs a program at each point of some axes, and at the start of the others.
+pub(crate) fn pointwise(mut program: Program, extents: &[Dim], axes: &[Axis]) -> Step {
+    for affine in program.affines_mut() {
+        *affine = affine.renumber(|axis| axes.iter().position(|&other| other == axis));
+    }
+    Step {
+        extents: axes.iter().map(|&axis| extents[axis].clone()).collect(),
+        kernel: Kernel::Loop(Loop { rows: (0..axes.len()).collect(), columns: Vec::new(), program }),
+        sources: Vec::new(),
+    }
+}
+
+/// Loads an element of a `dtype`, or 0 outside the operand's bounds.
+pub(crate) fn load(dtype: DType, from: Operand) -> Op {
+    Op::Load { from, lookups: Vec::new(), fill: Scalar::of(dtype.computed(), 0.0) }
+}
+
+pub(crate) fn copy(dtype: DType, from: &Operand, to: &Operand) -> Program {
+    let mut program = Program::default();
+    let value = program.push(dtype.computed(), load(dtype, from.clone()));
+    program.stores.push(Store::new(value, to.buffer, to.index.clone()));
+    program
+}
+
+/// Continues a program with an epilogue, whose accumulator is `product`.
+pub(crate) fn append_epilogue(program: &mut Program, epilogue: &Program, product: Reg) {
+    let mut moved = Vec::new();
+    for inst in &epilogue.insts {
+        let mut op = inst.op.clone();
+        op.args_mut().into_iter().for_each(|arg| *arg = moved[*arg]);
+        moved.push(if op == Op::Product { product } else { program.push(inst.dtype, op) });
+    }
+    program
+        .stores
+        .extend(epilogue.stores.iter().map(|store| Store { value: moved[store.value], ..store.clone() }));
+}
+
+/// The weight that `step` writes to buffer 0, from the `weights` that are numbered after it. Their names are left out,
+/// so that plans which pack alike get equal weights, and share one on the device.
+pub(crate) fn derived_weight(dtype: DType, len: &Dim, weights: Vec<Buffer>, step: Step) -> Weight {
+    let packed = Buffer { name: "packed".into(), dtype, len: len.clone(), place: Place::Output(0) };
+    let outputs = vec![Port { name: packed.name, shape: vec![len.clone()], buffer: 0 }];
+    let weights = weights.into_iter().map(|weight| Buffer { name: "weight".into(), ..weight });
+    let buffers = [packed].into_iter().chain(weights).collect();
+    Weight::Derived(Arc::new(Plan { outputs, steps: vec![step], ..without_steps(Target::Cpu, buffers) }))
+}
+
+pub(crate) fn without_steps(target: Target, buffers: Vec<Buffer>) -> Plan {
+    let (dims, guards, inputs, outputs, steps) = Default::default();
+    Plan { target, is_deterministic: false, dims, guards, inputs, outputs, buffers, steps }
+}

@@ -1,0 +1,144 @@
+//! The kernels and weights on the device, which all of an engine's plans share.
+
+use std::collections::HashMap;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
+
+use einfuse_cuda_kernels::KernelSource;
+use einfuse_plan::{Tensor, Weight};
+use indexmap::IndexMap;
+
+use crate::compile::Compiler;
+use crate::driver::{Allocation, Context, Function, Stream};
+use crate::error::Result;
+
+/// Gives a weight's contents.
+pub(crate) type Evaluate = Box<dyn Fn(&Weight) -> Result<Tensor> + Send>;
+
+pub(crate) struct Store {
+    context: Arc<Context>,
+    pub stream: Stream,
+    compiler: Compiler,
+    evaluate: Evaluate,
+    /// By source text.
+    functions: HashMap<String, Arc<Function>>,
+    most_idle_kernels: usize,
+    /// A weight stays on the device while a plan uses it.
+    weights: HashMap<Weight, Weak<Allocation>>,
+    pub weights_uploaded: usize,
+}
+
+/// The context must be current for all that changes the store.
+impl Store {
+    pub fn new(
+        context: &Arc<Context>,
+        compiler: Compiler,
+        evaluate: Evaluate,
+        most_idle_kernels: usize,
+    ) -> Result<Self> {
+        let (stream, (functions, weights, weights_uploaded)) = (Stream::new(context)?, Default::default());
+        Ok(Self {
+            context: context.clone(),
+            stream,
+            compiler,
+            evaluate,
+            functions,
+            most_idle_kernels,
+            weights,
+            weights_uploaded,
+        })
+    }
+
+    /// Compiles and loads the kernels that are not there yet.
+    pub fn compile(&mut self, sources: &[Arc<KernelSource>]) -> Result<()> {
+        let new = sources.iter().filter(|source| !self.functions.contains_key(&source.text));
+        let distinct: IndexMap<_, _> = new.map(|source| (&source.text, source.clone())).collect();
+        let sources: Vec<_> = distinct.into_values().collect();
+        for (source, image) in sources.iter().zip(self.compiler.compile_all(&sources)?) {
+            let function = Function::load(&self.context, &image, source.name, source.shared_bytes)?;
+            self.functions.insert(source.text.clone(), Arc::new(function));
+        }
+        Ok(())
+    }
+
+    /// Gives a plan the kernels and weights that it needs.
+    pub fn supply(&mut self, to: &mut Resources, needs: Needs) -> Result<()> {
+        self.weights.retain(|_, memory| memory.strong_count() > 0);
+        self.compile(&needs.kernels)?;
+        to.functions.extend(
+            needs.kernels.iter().map(|source| (identity(source), self.functions[&source.text].clone())),
+        );
+        for weight in needs.weights {
+            to.weights.insert(weight.clone(), self.upload(weight)?);
+        }
+        let is_idle = |function: &Arc<Function>| Arc::strong_count(function) == 1;
+        if self.functions.values().filter(|function| is_idle(function)).count() > self.most_idle_kernels {
+            self.functions.retain(|_, function| !is_idle(function));
+        }
+        Ok(())
+    }
+
+    fn upload(&mut self, weight: Weight) -> Result<Arc<Allocation>> {
+        if let Some(memory) = self.weights.get(&weight).and_then(Weak::upgrade) {
+            return Ok(memory);
+        }
+        let tensor = (self.evaluate)(&weight)?;
+        let memory = Arc::new(Allocation::new(&self.context, tensor.bytes().len())?);
+        self.stream.write(&memory, tensor.bytes())?;
+        self.weights.insert(weight, Arc::downgrade(&memory));
+        self.weights_uploaded += 1;
+        Ok(memory)
+    }
+
+    pub fn weight_bytes(&self) -> usize {
+        self.weights.values().filter_map(Weak::upgrade).map(|weight| weight.bytes).sum()
+    }
+
+    /// How many kernels were compiled, and how many were read from the cache.
+    pub fn kernels_loaded(&self) -> [usize; 2] {
+        [&self.compiler.compiled, &self.compiler.read_from_cache].map(|count| count.load(Ordering::Relaxed))
+    }
+}
+
+/// One plan's share of the store, which this keeps on the device.
+#[derive(Default)]
+pub(crate) struct Resources {
+    /// By [`identity`].
+    functions: HashMap<usize, Arc<Function>>,
+    pub weights: HashMap<Weight, Arc<Allocation>>,
+}
+
+/// What a plan lacks.
+#[derive(Default)]
+pub(crate) struct Needs {
+    kernels: Vec<Arc<KernelSource>>,
+    weights: Vec<Weight>,
+}
+
+impl Resources {
+    pub fn function(&self, source: &Arc<KernelSource>) -> &Arc<Function> {
+        &self.functions[&identity(source)]
+    }
+}
+
+impl Needs {
+    /// Adds the kernels and weights that the plan does not have yet.
+    pub fn add<'a>(
+        &mut self,
+        has: &Resources,
+        kernels: impl Iterator<Item = &'a Arc<KernelSource>>,
+        weights: impl Iterator<Item = &'a Weight>,
+    ) {
+        self.kernels.extend(kernels.filter(|source| !has.functions.contains_key(&identity(source))).cloned());
+        self.weights.extend(weights.filter(|weight| !has.weights.contains_key(weight)).cloned());
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.kernels.is_empty() && self.weights.is_empty()
+    }
+}
+
+/// A source's address, which is quicker to hash than its text. The plan's candidates keep it from being reused.
+fn identity(source: &Arc<KernelSource>) -> usize {
+    Arc::as_ptr(source).addr()
+}

@@ -1,0 +1,80 @@
+//! Selection by itself, which needs neither a driver nor NVRTC.
+
+use einfuse_cuda_kernels::tuning::{Bucket, Choice, Record, Tuned};
+use einfuse_cuda_kernels::{
+    Alternative, Availability, Error, Launch, Libraries, Schedule, Tuning, candidates, select,
+};
+use einfuse_plan::{Hardware, Math, Target};
+
+use crate::attention::attention;
+use crate::cublaslt::{biased, product};
+use crate::matmul::convolution;
+use crate::sketch::Sketch;
+
+fn a100() -> Hardware {
+    Hardware::typical(Target::Cuda(80))
+}
+
+fn schedule(sketch: &Sketch, libraries: &Libraries, tuning: &Tuning) -> Schedule {
+    select(&sketch.plan(), &a100(), libraries, &sketch.sizes, tuning).unwrap()
+}
+
+/// The main launch of each of the first step's alternatives.
+fn mains(schedule: &Schedule) -> Vec<&'static str> {
+    schedule.steps[0].iter().filter_map(Alternative::main).map(Launch::name).collect()
+}
+
+fn layer(rows: i64) -> Sketch {
+    product(&format!("m=?{rows} n=256 k=256"), Math::Bf16, ["mk", "kn", "mn"], biased)
+}
+
+#[test]
+fn a_library_call_is_followed_by_its_fallback() {
+    let (usual, untuned) = (Libraries::default(), Tuning::default());
+    let large = schedule(&layer(1 << 15), &usual, &untuned);
+    assert_eq!(mains(&large), ["cublaslt", "gemm"]);
+    assert!(large.kernels().is_empty() && large.summary()[0][0].blocks.is_none());
+    assert_eq!(mains(&schedule(&layer(64), &usual, &untuned)), ["gemm"]);
+
+    let convolution = convolution("m=?1 y=8 x=8 n=16 c=16", Math::F16);
+    let offered = mains(&schedule(&convolution, &usual, &untuned));
+    assert!(matches!(offered[..], ["cudnn", .., "implicit_gemm"]), "{offered:?}");
+    let without = Libraries { cudnn: Availability::Unavailable("it is absent".into()), ..usual };
+    let own = schedule(&convolution, &without, &untuned);
+    assert!(mains(&own) == ["implicit_gemm"] && own.summary()[0][0].reason.ends_with("; it is absent"));
+}
+
+#[test]
+fn split_keys_are_two_launches_with_a_floor_each() {
+    let decoding = attention("i=1 j=4096 d=64 e=64", Math::F16, |_, _| {});
+    let launches = schedule(&decoding, &Libraries::default(), &Tuning::default()).summary().concat();
+    let [main, merge] = &launches[..] else { panic!("{launches:?}") };
+    assert_eq!([main.name, merge.name], ["flash_attention", "merge_split_keys"]);
+    assert!(main.blocks > Some(1) && merge.floor_us > 0.0 && main.floor_us > merge.floor_us, "{launches:?}");
+}
+
+#[test]
+fn a_record_serves_its_bucket_and_no_size_needs_a_kernel_that_is_not_a_candidate() {
+    let (tuned, libraries) = (layer(100), Libraries::default());
+    let bucket = Bucket::around(&tuned.plan().steps[0].extents, &tuned.sizes);
+    let record = Record { choice: Choice::Cublaslt([7; 8]), summary: "it won".into() };
+    let tuning = Tuning([(0, Tuned::ByBucket([(bucket, record)].into()))].into());
+    let loaded = candidates(&tuned.plan(), &a100(), &libraries, &tuning).unwrap();
+    for rows in [1, 64, 65, 128, 129, 10_000] {
+        let schedule = schedule(&layer(rows), &libraries, &tuning);
+        let expected: &[_] = if (65..=128).contains(&rows) { &["cublaslt", "gemm"] } else { &["gemm"] };
+        assert_eq!(mains(&schedule), expected, "{rows} rows");
+        let mut needed = schedule.steps[0].iter().flat_map(Alternative::kernels);
+        assert!(
+            needed.all(|kernel| loaded[0].kernels().any(|other| other.text == kernel.text)),
+            "{rows} rows"
+        );
+    }
+}
+
+#[test]
+fn a_gpu_that_is_too_old_has_no_schedule() {
+    let old = Hardware::typical(Target::Cuda(75));
+    let error = candidates(&layer(1).plan(), &old, &Libraries::default(), &Tuning::default()).err();
+    assert_eq!(error, Some(Error::Target(Target::Cuda(75))));
+}
