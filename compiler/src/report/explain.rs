@@ -77,10 +77,14 @@ impl Report {
             }
             text.push('\n');
         }
-        let saturation = self.saturation;
-        if saturation.stopped_at_limit {
-            text += "note       rewriting stopped at its limit: the plan is right, but may be less fused than it could be\n\n";
+        let named = self
+            .named
+            .iter()
+            .map(|(kind, &(origin, count))| ("found", format!("{kind}{}", place(origin, count))));
+        for (label, value) in named.chain(self.notes().into_iter().map(|note| ("note", note))) {
+            _ = writeln!(text, "{label:<10} {}\n", value.replace('\n', "\\n"));
         }
+        let saturation = self.saturation;
         text + &format!(
             "{} fused, {} not fused; the e-graph grew from {} to {} nodes in {} iterations\n",
             self.fused.len(),
@@ -121,11 +125,16 @@ impl Report {
                 "see": name(unfused.culprit),
             })
         });
+        let found = self.named.iter().map(|(kind, &(origin, count))| {
+            json!({"kind": kind, "count": count, "node": name(origin), "module": module(origin)})
+        });
         let saturation = self.saturation;
         json!({
             "format": 1,
             "fused": fused.collect::<Vec<_>>(),
             "unfused": unfused.collect::<Vec<_>>(),
+            "found": found.collect::<Vec<_>>(),
+            "notes": self.notes(),
             "egraph": {
                 "iterations": saturation.passes,
                 "imported_nodes": saturation.imported_nodes,
@@ -133,6 +142,18 @@ impl Report {
                 "stopped_at_limit": saturation.stopped_at_limit,
             },
         })
+    }
+
+    /// The limits that were met, other than by one rule at one node.
+    fn notes(&self) -> Vec<String> {
+        let saturation = self.saturation.stopped_at_limit.then(|| "rewriting stopped at its limit".into());
+        let slice = self.limit_reached.map(|(limit, origin)| {
+            format!("a slice{} was not traced past {limit} {} ({})", place(origin, 1), limit.what, limit.mend)
+        });
+        let causes = saturation.into_iter().chain(slice);
+        causes
+            .map(|cause| format!("{cause}: the plan is right, but may be less fused than it could be"))
+            .collect()
     }
 
     fn entries(&self, sizes: &Sizes) -> Vec<Entry<'_>> {

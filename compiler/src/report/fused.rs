@@ -7,7 +7,11 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::rewrite::Extraction;
 use crate::rewrite::egraph::EGraph;
-use crate::rewrite::rules::{ATTENTION, CONV, HEAD_MATMUL, RULES, Rule};
+use crate::rewrite::rule::Rule;
+use crate::rewrite::rules::RULES;
+use crate::rewrite::rules::attention::ATTENTION;
+use crate::rewrite::rules::conv::CONV;
+use crate::rewrite::rules::heads::HEAD_MATMUL;
 
 #[derive(Clone, Debug)]
 pub struct Fused {
@@ -24,12 +28,10 @@ pub struct Fused {
     pub bytes_saved: Dim,
 }
 
-pub fn find(egraph: &EGraph, extraction: &Extraction) -> Vec<Fused> {
+pub fn find(egraph: &EGraph, extraction: &Extraction, mut chosen: Vec<(Id, NodeId)>) -> Vec<Fused> {
     let graph = &extraction.graph;
     let outputs = graph.outputs.iter().rev().map(|output| (under_views(graph, output.node), output.name));
     let outputs: FxHashMap<NodeId, Symbol> = outputs.collect();
-    let mut chosen: Vec<(Id, NodeId)> = extraction.chosen.iter().flatten().copied().collect();
-    chosen.sort_by_key(|&(member, node)| (node, member));
     chosen.dedup_by_key(|&mut (_, node)| node);
 
     let regions = chosen.into_iter().filter_map(|(member, id)| {
@@ -95,7 +97,7 @@ fn replaced(
     let mut seen: FxHashSet<Id> = pending.iter().copied().collect();
     let (mut imported, mut rules, mut bytes_saved) = (Vec::new(), Vec::new(), Dim::ZERO);
     while let Some(class) = pending.pop() {
-        rules.extend(egraph.class(class).rewritten_by.iter().map(|rule| rule.name));
+        rules.extend_from_slice(&egraph.class(class).rewritten_by);
         for member in egraph.class(class).members.iter().map(|&id| egraph.member(id)) {
             let is_dead = |&arg: &Id| extraction.of(egraph, arg).is_none() && !egraph.class(arg).is_fixed;
             pending.extend(member.args.iter().copied().filter(is_dead).filter(|&arg| seen.insert(arg)));
@@ -116,7 +118,7 @@ fn replaced(
         imported.iter().filter_map(|&id| Some(egraph.history(id).origin?.name)).collect();
     (
         sources.into_iter().collect(),
-        RULES.into_iter().filter(|rule| rules.contains(&rule.name)).collect(),
+        RULES.iter().copied().filter(|rule| rules.contains(&rule.name)).collect(),
         bytes_saved,
     )
 }

@@ -2,17 +2,22 @@
 
 mod explain;
 mod fused;
+mod named;
 mod spec;
 mod unfused;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use egg::Id;
+use einfuse_ir::limits::Limit;
+use einfuse_ir::{NodeId, Origin};
 use einfuse_plan::{Plan, Sizes, Symbol};
 use rustc_hash::FxHashMap;
 
 pub use self::explain::{Reason, Verdict};
 use self::fused::Fused;
+use self::named::Named;
 pub use self::spec::{AttentionSpec, ConvSpec, HeadMatmulSpec, Mask, Region};
 use self::unfused::Unfused;
 use crate::rewrite::egraph::EGraph;
@@ -24,6 +29,9 @@ pub struct Report {
     /// With the position of each one's step.
     fused: Vec<(usize, Fused)>,
     unfused: Vec<Unfused>,
+    named: Named,
+    /// A limit that the graph met while it was built, and where.
+    limit_reached: Option<(Limit, Option<Origin>)>,
     pub saturation: Saturation,
 }
 
@@ -31,13 +39,21 @@ pub struct Report {
 pub(crate) struct Findings {
     fused: Vec<Fused>,
     unfused: Vec<Unfused>,
+    named: Named,
+    limit_reached: Option<(Limit, Option<Origin>)>,
     saturation: Saturation,
 }
 
 impl Findings {
     pub(crate) fn new(mut egraph: EGraph, extraction: &Extraction, saturation: Saturation) -> Self {
-        let fused = fused::find(&egraph, extraction);
-        Self { fused, unfused: unfused::find(&mut egraph, extraction), saturation }
+        let graph = &extraction.graph;
+        let mut chosen: Vec<(Id, NodeId)> = extraction.chosen.iter().flatten().copied().collect();
+        chosen.sort_by_key(|&(member, node)| (node, member));
+        let fused = fused::find(&egraph, extraction, chosen.clone());
+        chosen.retain(|&(member, _)| !egraph.class(member).is_fixed);
+        let named = named::find(&mut egraph, graph, &chosen);
+        let unfused = unfused::find(&mut egraph, graph, &chosen);
+        Self { fused, unfused, named, limit_reached: egraph.limit_reached, saturation }
     }
 
     /// Pairs each region with its step, whose sources then include the nodes that the region replaced.
@@ -59,7 +75,8 @@ impl Findings {
             }
         }
         let plan = Arc::new(plan);
-        (plan.clone(), Report { plan, fused, unfused: self.unfused, saturation: self.saturation })
+        let Self { unfused, named, limit_reached, saturation, .. } = self;
+        (plan.clone(), Report { plan, fused, unfused, named, limit_reached, saturation })
     }
 }
 

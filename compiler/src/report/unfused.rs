@@ -5,15 +5,15 @@ use einfuse_ir::{Graph, NodeId, Op, Origin};
 use einfuse_plan::{Form, Func};
 use rustc_hash::FxHashMap;
 
-use crate::rewrite::Extraction;
 use crate::rewrite::egraph::EGraph;
 use crate::rewrite::matcher::Matcher;
-use crate::rewrite::rules::{Miss, RULES};
+use crate::rewrite::rule::{Miss, Rule};
+use crate::rewrite::rules_at;
 use crate::uses::Uses;
 
 #[derive(Clone, Debug)]
 pub struct Unfused {
-    /// What it is: a softmax, a product or a quotient.
+    /// What it is, such as a softmax, a product or a quotient.
     pub what: &'static str,
     pub origin: Option<Origin>,
     pub reason: String,
@@ -21,20 +21,15 @@ pub struct Unfused {
     pub culprit: Option<Origin>,
 }
 
-pub fn find(egraph: &mut EGraph, extraction: &Extraction) -> Vec<Unfused> {
-    let graph = &extraction.graph;
-    let mut chosen: Vec<(Id, NodeId)> = extraction.chosen.iter().flatten().copied().collect();
-    chosen.sort_by_key(|&(member, node)| (node, member));
-    chosen.retain(|&(member, _)| !egraph.class(member).is_fixed);
+/// How far past its limits a rule is tried again. Each step may be a level of recursion.
+const SPARE_STEPS: usize = 256;
 
+pub fn find(egraph: &mut EGraph, graph: &Graph, chosen: &[(Id, NodeId)]) -> Vec<Unfused> {
     let mut misses: Vec<(Id, String, NodeId)> = Vec::new();
-    for &(member, node) in &chosen {
-        for rule in RULES {
-            if (rule.starts_at)(&egraph.operation(member).op) {
-                let (mut matcher, root) = Matcher::new(egraph, &graph.facts, member);
-                if let Err(Miss::Near { subject, reason }) = (rule.rewrite)(&mut matcher, &root) {
-                    misses.push((subject, reason, node));
-                }
+    for &(member, node) in chosen {
+        for rule in rules_at(egraph, member) {
+            if let Some(Miss::Near { subject, reason }) = miss(rule, egraph, graph, member) {
+                misses.push((subject, reason, node));
             }
         }
     }
@@ -43,12 +38,15 @@ pub fn find(egraph: &mut EGraph, extraction: &Extraction) -> Vec<Unfused> {
     let mut misses: FxHashMap<Id, (String, NodeId)> = misses.collect();
 
     let uses = Uses::new(graph);
-    let unfused = chosen.into_iter().filter_map(|(member, id)| {
+    let unfused = chosen.iter().filter_map(|&(member, id)| {
         let miss = misses.remove(&egraph.find(member)).map(|(reason, other)| (reason, Some(other)));
         let (what, (reason, other)) = match &graph[id].op {
             Op::Softmax(_) => ("softmax", miss.unwrap_or_else(|| why_stored(graph, &uses, id))),
             Op::Contract(product) if product.form == Form::Plain => ("product", miss?),
-            Op::Map(_) => ("quotient", miss?),
+            Op::Map(Func::Div | Func::Mul) => ("quotient", miss?),
+            Op::Map(_) => ("expression", miss?),
+            Op::Reduce(..) => ("sum", miss?),
+            Op::Concat(_) => ("concatenation", miss?),
             _ => return None,
         };
         let culprit = other
@@ -60,6 +58,25 @@ pub fn find(egraph: &mut EGraph, extraction: &Extraction) -> Vec<Unfused> {
     let mut unfused: Vec<Unfused> = unfused.collect();
     unfused.sort_by_key(|unfused| unfused.what == "product");
     unfused
+}
+
+/// Why a rule does not apply at an e-node, if it does not.
+///
+/// Many a look-through meets its limit on the way to nothing, so a limit is blamed only if the rule applies once it
+/// may go further, or if it still comes to no end.
+fn miss(rule: &Rule, egraph: &mut EGraph, graph: &Graph, member: Id) -> Option<Miss> {
+    let (mut matcher, root) = Matcher::new(egraph, &graph.facts, member);
+    let miss = (rule.rewrite)(&mut matcher, &root).err()?;
+    if matcher.limit_met.is_none() {
+        return Some(miss);
+    }
+    let (mut matcher, root) = Matcher::new(egraph, &graph.facts, member);
+    matcher.spare_steps = SPARE_STEPS;
+    match ((rule.rewrite)(&mut matcher, &root), miss) {
+        (Err(further), _) if matcher.spare_steps > 0 => Some(further),
+        (_, Miss::Near { subject, .. }) => Some(Miss::at_limit(subject, matcher.limit_met?)),
+        (_, Miss::NotThePattern) => Some(Miss::at_limit(member, matcher.limit_met?)),
+    }
 }
 
 /// Why a softmax that no rule objects to is still computed by itself.

@@ -3,7 +3,8 @@
 use egg::Id;
 use einfuse_ir::{Graph, NodeId};
 
-use super::saturate;
+use super::rules::RULES;
+use super::saturate::saturate;
 
 /// Two nodes that the rules found equal.
 #[derive(Clone, Debug)]
@@ -21,6 +22,11 @@ pub struct Equalities {
 }
 
 impl Equalities {
+    /// The name of every rule.
+    pub fn rules() -> impl Iterator<Item = &'static str> {
+        RULES.iter().map(|rule| rule.name)
+    }
+
     pub fn of(source: &Graph) -> Self {
         let (egraph, _) = saturate(source, false);
         let oldest = |class: Id| usize::from(egraph.class(class).members[0]);
@@ -35,7 +41,7 @@ impl Equalities {
             );
             nodes.push(node);
             if nodes[oldest(member.id)] != node {
-                let rules = egraph.class(member.id).rewritten_by.iter().map(|rule| rule.name).collect();
+                let rules = egraph.class(member.id).rewritten_by.clone();
                 equalities.push(Equality { sides: [nodes[oldest(member.id)], node], rules });
             }
         }

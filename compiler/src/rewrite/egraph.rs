@@ -3,13 +3,12 @@
 use std::rc::Rc;
 
 use egg::{Analysis, DidMerge, Id, Language};
+use einfuse_ir::limits::Limit;
 use einfuse_ir::{Graph, NodeId, Op, Origin};
 use einfuse_plan::{DType, Dim, Func, Symbol};
 use indexmap::IndexSet;
 use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
-
-use super::rules::Rule;
 
 /// A node without its operands.
 #[derive(Debug, PartialEq, Eq, Hash)]
@@ -54,8 +53,8 @@ pub struct Class {
     /// Whether it depends on no input.
     pub is_fixed: bool,
     pub name: Option<Symbol>,
-    /// The rules that found another form for it.
-    pub rewritten_by: Vec<&'static Rule>,
+    /// The names of the rules that found another form for it.
+    pub rewritten_by: Vec<&'static str>,
 }
 
 #[derive(Default)]
@@ -90,7 +89,7 @@ pub struct History {
     pub parent: Option<Id>,
     /// Whether it is an imported addition that only another addition reads, in any order.
     pub is_partial_sum: bool,
-    /// Whether a numerically safer form has been found, which must be preferred at any cost.
+    /// Whether a rule has found a form that is always better, so that extraction must not choose this one.
     pub is_superseded: bool,
 }
 
@@ -110,6 +109,8 @@ pub struct EGraph {
     pub outputs: Vec<Id>,
     /// Whether what is extracted will be differentiated.
     pub is_for_gradients: bool,
+    /// As in the graph that was imported.
+    pub limit_reached: Option<(Limit, Option<Origin>)>,
 }
 
 impl EGraph {
@@ -121,7 +122,7 @@ impl EGraph {
         let sole_reader = |id: NodeId| if let [reader] = readers[id][..] { Some(reader) } else { None };
         let only_reorders = |id: NodeId| matches!(&graph[id].op, Op::View(view) if !view.is_padded() && view.len() == graph[graph[id].args[0]].len);
 
-        let mut egraph = Self::default();
+        let mut egraph = Self { limit_reached: graph.limit_reached, ..Self::default() };
         let mut classes = vec![Id::default(); graph.node_count()];
         for id in live {
             let node = &graph[id];
@@ -167,6 +168,35 @@ impl EGraph {
         &self.inner.analysis.0[self.inner.id_to_node(id).operation]
     }
 
+    /// The e-nodes that compute a class, or any class that it is a view of. Finding them needs no index arithmetic.
+    pub fn behind_views(&self, class: Id) -> SmallVec<[Id; 4]> {
+        let (mut classes, mut computed) =
+            (SmallVec::<[Id; 4]>::from_iter([self.find(class)]), SmallVec::new());
+        let mut next = 0;
+        while let Some(&class) = classes.get(next) {
+            for &id in &self.class(class).members {
+                if matches!(&self.operation(id).op, Op::View(view) if !view.is_padded()) {
+                    let source = self.find(self.inner.id_to_node(id).args[0]);
+                    if !classes.contains(&source) {
+                        classes.push(source);
+                    }
+                } else {
+                    computed.push(id);
+                }
+            }
+            next += 1;
+        }
+        computed
+    }
+
+    /// The number, if every element of a class is that one.
+    pub fn as_number(&self, class: Id) -> Option<f64> {
+        self.behind_views(class).iter().find_map(|&id| match self.operation(id).op {
+            Op::Scalar(number) => Some(number.to_f64()),
+            _ => None,
+        })
+    }
+
     /// Adds an e-node for a rule that is being applied to `parent`, and gives its class.
     pub fn add(&mut self, operation: Operation, args: &[Id], parent: Id) -> Id {
         let origin = self.history(parent).origin;
@@ -183,9 +213,9 @@ impl EGraph {
     }
 
     /// Records that `rule` found two classes equal. Returns whether that is news.
-    pub fn union(&mut self, a: Id, b: Id, rule: &'static Rule) -> bool {
+    pub fn union(&mut self, a: Id, b: Id, rule: &'static str) -> bool {
         let (x, y) = (self.operation(a), self.operation(b));
-        assert!(x.dtype == y.dtype && x.len == y.len, "rule `{}` equated {x:?} with {y:?}", rule.name);
+        assert!(x.dtype == y.dtype && x.len == y.len, "rule `{rule}` equated {x:?} with {y:?}");
         let is_new = self.inner.union(a, b);
         if is_new {
             self.inner[a].data.rewritten_by.push(rule);

@@ -4,14 +4,16 @@
 //! is. Indices are affine in the digits of one [`Space`], which views refine as they are passed through.
 
 use egg::Id;
+use einfuse_ir::limits::Limit;
 use einfuse_ir::{Facts, Fold, Op, Read, Space};
 use einfuse_plan::{Affine, Axis, DType, Dim, Form, Func};
 use smallvec::SmallVec;
 
 use super::egraph::{EGraph, Member};
 
-/// How many pointwise operations are compared before two expressions are taken to differ.
-const COMPARISON_DEPTH: usize = 6;
+const COMPARED: Limit =
+    Limit::new(6, "operations to see that two values are equal", "compute the value once, and use it twice");
+const CONVERSIONS: Limit = Limit::new(6, "conversions in a row", "convert once");
 
 /// The element of a class at an index.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -72,6 +74,10 @@ pub struct Matcher<'a> {
     pub whole: Axis,
     /// Whether the result is less safe than the root, so that other rules may use it but no plan may.
     pub is_only_for_matching: bool,
+    /// The last limit that a look-through has come to.
+    pub limit_met: Option<Limit>,
+    /// How many steps may still be taken past the limits. `explain` allows some, to learn whether a limit matters.
+    pub spare_steps: usize,
 }
 
 impl<'a> Matcher<'a> {
@@ -80,9 +86,18 @@ impl<'a> Matcher<'a> {
         let (member, mut space) = (egraph.member(root), Space::new(facts));
         let whole = space.add(member.operation.len.clone());
         (
-            Self { egraph, space, root, whole, is_only_for_matching: false },
+            Self { egraph, space, root, whole, is_only_for_matching: false, limit_met: None, spare_steps: 0 },
             Found { member, index: Affine::axis(whole) },
         )
+    }
+
+    /// The next depth of a look-through that started at 0, unless that is past its limit.
+    pub fn deeper(&mut self, depth: usize, limit: Limit) -> Option<usize> {
+        if depth >= limit.most {
+            self.limit_met = Some(limit);
+            self.spare_steps = self.spare_steps.checked_sub(1)?;
+        }
+        Some(depth + 1)
     }
 
     pub fn dtype(&self, at: &At) -> DType {
@@ -148,29 +163,34 @@ impl<'a> Matcher<'a> {
         forms
     }
 
+    /// The newest of the element's forms whose operation is wanted.
+    pub fn form(&mut self, at: &At, is_wanted: impl Fn(&Op) -> bool) -> Option<Found> {
+        // Most questions are answered no, and that needs no index to be pulled through a view.
+        let candidates = self.egraph.behind_views(at.class);
+        candidates.iter().find(|&&id| is_wanted(&self.egraph.operation(id).op))?;
+        self.forms(at).into_iter().find(|form| is_wanted(form.op()))
+    }
+
     /// The operands, if the element is `func` of some.
     pub fn as_map<const N: usize>(&mut self, func: Func, at: &At) -> Option<[At; N]> {
-        self.forms(at).into_iter().find(|form| *form.op() == Op::Map(func))?.args().try_into().ok()
+        self.form(at, |op| *op == Op::Map(func))?.args().try_into().ok()
     }
 
     /// The element before any conversions between float types, which only round.
     pub fn uncast(&mut self, at: &At) -> At {
-        let mut at = at.clone();
-        for _ in 0..COMPARISON_DEPTH {
-            let is_cast = |form: &Found| matches!(form.op(), Op::Map(Func::Cast(to)) if to.is_float());
-            match self.forms(&at).into_iter().find(is_cast) {
-                Some(cast) if self.dtype(&cast.arg(0)).is_float() => at = cast.arg(0),
-                _ => break,
-            }
+        let (mut at, mut depth) = (at.clone(), 0);
+        while let Some(cast) = self.form(&at, |op| matches!(op, Op::Map(Func::Cast(to)) if to.is_float()))
+            && self.dtype(&cast.arg(0)).is_float()
+            && let Some(next) = self.deeper(depth, CONVERSIONS)
+        {
+            (at, depth) = (cast.arg(0), next);
         }
         at
     }
 
     /// The number, if every element is that one.
-    pub fn as_number(&mut self, at: &At) -> Option<f64> {
-        self.forms(at)
-            .iter()
-            .find_map(|form| if let Op::Scalar(number) = form.op() { Some(number.to_f64()) } else { None })
+    pub fn as_number(&self, at: &At) -> Option<f64> {
+        self.egraph.as_number(at.class)
     }
 
     /// Whether every element is one value that depends on no input, such as a number or a length.
@@ -223,7 +243,7 @@ impl<'a> Matcher<'a> {
     }
 
     /// The other operand of a binary function whose operand at `position` is `number`.
-    fn beside(&mut self, func: Func, at: &At, position: usize, number: f64) -> Option<At> {
+    pub fn beside(&mut self, func: Func, at: &At, position: usize, number: f64) -> Option<At> {
         let operands: [At; 2] = self.as_map(func, at)?;
         (self.as_number(&operands[position]) == Some(number)).then(|| operands[1 - position].clone())
     }
@@ -231,10 +251,7 @@ impl<'a> Matcher<'a> {
     /// The row, if the element is this fold of one.
     pub fn as_fold(&mut self, fold: Fold, at: &At) -> Option<Row> {
         let at = self.uncast(at);
-        let form = self
-            .forms(&at)
-            .into_iter()
-            .find(|form| matches!(form.op(), Op::Reduce(own, _) if *own == fold))?;
+        let form = self.form(&at, |op| matches!(op, Op::Reduce(own, _) if *own == fold))?;
         self.row_of(&form)
     }
 
@@ -270,7 +287,7 @@ impl<'a> Matcher<'a> {
     /// Whether two elements are the same value everywhere.
     pub fn same(&mut self, a: &At, b: &At) -> bool {
         let mut pairs = Vec::new();
-        self.align(a, b, COMPARISON_DEPTH, &mut pairs) && pairs.iter().all(|(a, b)| self.space.equal(a, b))
+        self.align(a, b, 0, &mut pairs) && pairs.iter().all(|(a, b)| self.space.equal(a, b))
     }
 
     /// As [`same`](Self::same), without looking through conversions, which round.
@@ -282,7 +299,7 @@ impl<'a> Matcher<'a> {
     /// Where in `row` the element `needle` stands, as an index into the row's class.
     pub fn locate(&mut self, needle: &At, row: &Row) -> Option<Affine> {
         let mut pairs = Vec::new();
-        self.align(needle, &row.element, COMPARISON_DEPTH, &mut pairs).then_some(())?;
+        self.align(needle, &row.element, 0, &mut pairs).then_some(())?;
         let unknown = self.space.leaves(&[row.digit]);
         let mut solved: Vec<(Axis, Affine)> = Vec::new();
         let assign = |affine: &Affine, solved: &[(Axis, Affine)]| {
@@ -327,8 +344,11 @@ impl<'a> Matcher<'a> {
                     let values = self.space.pull(&a.index, x).zip(self.space.pull(&b.index, y));
                     values.map(|(x, y)| pairs.push((x.0, y.0))).is_some()
                 }
-                (Op::Map(f), Op::Map(g)) if f == g && depth > 0 => {
-                    a.args().iter().zip(&b.args()).all(|(a, b)| self.align(a, b, depth - 1, pairs))
+                (Op::Map(f), Op::Map(g))
+                    if f == g
+                        && let Some(depth) = self.deeper(depth, COMPARED) =>
+                {
+                    a.args().iter().zip(&b.args()).all(|(a, b)| self.align(a, b, depth, pairs))
                 }
                 _ => false,
             }

@@ -1,6 +1,7 @@
 //! The compiler against the float64 reference, with plans run on the CPU.
 
 mod costs;
+mod explain;
 mod gradients;
 mod harness;
 mod limits;

@@ -4,14 +4,17 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use einfuse_compiler::{Options, compile_with};
+use einfuse_compiler::{Compiled, Equalities, Options, compile_with};
 use einfuse_ir::{Builder, Result};
-use einfuse_plan::Target;
+use einfuse_plan::{Sizes, Target};
 use einfuse_testkit::{random_graph, request, respell};
 
 use crate::harness::{audit, products, run};
 
 pub type Generator = fn(&mut Builder, u64) -> Result<()>;
+
+/// Whether the draw from a seed compiled to what it should.
+type Expectation = fn(&Compiled, u64) -> bool;
 
 pub fn seeds() -> Range<u64> {
     let range = std::env::var("EINFUSE_TEST_SEEDS").unwrap_or("0..1000".into());
@@ -20,23 +23,23 @@ pub fn seeds() -> Range<u64> {
 }
 
 /// Checks one draw: what it fuses to, each rule's two sides, the plan at two sizes, and that it is repeatable.
-fn check(generate: Generator, seed: u64, kind: Option<&str>) -> Result<BTreeSet<&'static str>, String> {
+fn check(generate: Generator, seed: u64, is_fused: Expectation) -> Result<(), String> {
     let (first, second) = (request(2 + seed as i64 % 5), request(2 + seed as i64 % 7).sizes);
     let compile = || compile_with(&first, &Options::new(Target::Cpu), |builder| generate(builder, seed));
     let compiled = compile().map_err(|error| error.to_string())?;
     let text = compiled.plan.to_text(&first.sizes) + &compiled.report.to_text(&first.sizes);
     let checks = || {
-        let fired = audit(&compiled.graph, &first.sizes, seed)?;
+        audit(&compiled.graph, &first.sizes, seed)?;
         run(&compiled, &first.sizes, seed)?;
         if compiled.plan.admits(&second) {
             run(&compiled, &second, seed)?;
         }
-        if kind.is_some_and(|kind| products(&compiled.plan) != [kind]) {
+        if !is_fused(&compiled, seed) {
             return Err("not fused".to_owned());
         }
         let again = compile().unwrap();
         let is_repeated = again.plan.to_text(&first.sizes) + &again.report.to_text(&first.sizes) == text;
-        is_repeated.then_some(fired).ok_or("a second compilation differs".to_owned())
+        is_repeated.then_some(()).ok_or("a second compilation differs".to_owned())
     };
     checks().map_err(|failure| format!("{failure}\n{text}"))
 }
@@ -60,35 +63,72 @@ pub fn for_each_seed(seeds: impl Iterator<Item = u64>, mut check: impl FnMut(u64
     );
 }
 
-fn check_all(generate: Generator, kind: Option<&str>) -> BTreeSet<&'static str> {
-    let mut fired = BTreeSet::new();
-    for_each_seed(seeds(), |seed| check(generate, seed, kind).map(|rules| fired.extend(rules)));
-    fired
+fn check_all(generate: Generator, is_fused: Expectation) {
+    for_each_seed(seeds(), |seed| check(generate, seed, is_fused));
 }
 
-fn assert_fired(fired: &BTreeSet<&str>, rules: &[&str]) {
-    assert!(rules.iter().all(|rule| fired.contains(rule)), "only {fired:?} were exercised");
+/// The kinds of norm and GELU that `explain` names.
+pub fn found(compiled: &Compiled, sizes: &Sizes) -> Vec<String> {
+    let report = compiled.report.to_json(sizes);
+    report["found"].as_array().unwrap().iter().map(|entry| entry["kind"].as_str().unwrap().into()).collect()
 }
 
 #[test]
 fn every_respelling_of_attention_fuses() {
-    let rules = ["sum-of-products", "scalar-out", "as-exp", "softmax", "normalise-first", "softmax-from-log"];
-    let more =
-        ["log-sum-exp", "lse-unshift", "softmax-unshift", "mask-out", "gate-out", "concat-down", "attention"];
-    assert_fired(&check_all(respell::attention, Some("attention")), &[&rules[..], &more].concat());
+    check_all(respell::attention, |compiled, _| products(&compiled.plan) == ["attention"]);
+}
+
+#[test]
+fn relatives_of_attention_leave_no_other_product() {
+    check_all(respell::attention_variant, |compiled, _| {
+        matches!(products(&compiled.plan)[..], ["attention"] | ["attention", "attention"])
+    });
 }
 
 #[test]
 fn every_respelling_of_a_head_matmul_fuses() {
-    assert_fired(&check_all(respell::head_matmul, Some("head_matmul")), &["block-diagonal", "head-matmul"]);
+    check_all(respell::head_matmul, |compiled, _| products(&compiled.plan) == ["head_matmul"]);
 }
 
 #[test]
 fn every_respelling_of_a_convolution_fuses() {
-    assert_fired(&check_all(respell::conv, Some("conv")), &["shifted-sum", "conv"]);
+    check_all(respell::conv, |compiled, _| products(&compiled.plan) == ["conv"]);
+}
+
+#[test]
+fn every_respelling_of_a_gelu_is_found() {
+    check_all(respell::gelu, |compiled, seed| {
+        found(compiled, &request(2).sizes) == [["gelu", "gelu_tanh"][seed as usize % 2]]
+    });
+}
+
+#[test]
+fn every_respelling_of_a_norm_is_found_and_needs_no_product() {
+    check_all(respell::norm, |compiled, seed| {
+        products(&compiled.plan).is_empty()
+            && found(compiled, &request(2).sizes) == [["rms_norm", "layer_norm"][seed as usize % 2]]
+    });
 }
 
 #[test]
 fn random_graphs_keep_their_meaning() {
-    assert_fired(&check_all(random_graph, None), &["log-softmax"]);
+    check_all(random_graph, |_, _| true);
+}
+
+/// A rule that no generator reaches would never have its two sides compared.
+#[test]
+fn every_rule_fires() {
+    use respell::{attention, attention_variant, conv, gelu, head_matmul, norm};
+    let generators: [Generator; 7] =
+        [attention, attention_variant, conv, gelu, head_matmul, norm, random_graph];
+    let mut unfired: BTreeSet<&str> = Equalities::rules().collect();
+    for (seed, generate) in (0..1000).flat_map(|seed| generators.map(|generate| (seed, generate))) {
+        let request = request(3);
+        let graph = einfuse_ir::build_with(&request, |builder| generate(builder, seed)).unwrap();
+        unfired = &unfired - &audit(&graph, &request.sizes, seed).unwrap();
+        if unfired.is_empty() {
+            return;
+        }
+    }
+    panic!("no generator makes {unfired:?} fire");
 }

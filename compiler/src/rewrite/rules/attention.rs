@@ -4,20 +4,27 @@
 use std::sync::Arc;
 
 use egg::Id;
+use einfuse_ir::limits::Limit;
 use einfuse_ir::{Attention, Fold, Op, Part, ScoreOp};
 use einfuse_plan::{Affine, Axis, DType, Dim, Func};
 use rustc_hash::FxHashMap;
 
 use super::guards::{Probability, as_probability};
 use super::probabilities::without_dropout;
-use super::{ATTENTION, Miss, OrMiss, Outcome, either_side};
 use crate::rewrite::egraph::Operation;
 use crate::rewrite::matcher::{At, Found, Matcher, Product};
+use crate::rewrite::rule::{Miss, OrMiss, Outcome, Rule, either_side, is_plain_product};
 
-/// The longest chain of pointwise operations between the two products.
-const MODIFIER_DEPTH: usize = 48;
+const MODIFIERS: Limit = Limit::new(48, "operations in a row on the scores", "simplify them");
 
-pub fn recognise(m: &mut Matcher, root: &Found) -> Outcome {
+pub static ATTENTION: Rule = Rule::new(
+    "attention",
+    "contract(softmax s, v) → attention(q, k, v, f), s = f(contract(q, k)); max s, lse s → its statistics",
+    is_plain_product,
+    recognise,
+);
+
+fn recognise(m: &mut Matcher, root: &Found) -> Outcome {
     let outer = m.open(root, None).or_miss()?;
     either_side(|side| {
         let (probability, dropout) = without_dropout(m, &outer.operands[side]);
@@ -27,7 +34,7 @@ pub fn recognise(m: &mut Matcher, root: &Found) -> Outcome {
         let row = softmax_row(m, &softmax, &outer.summed, &value).map_err(near)?;
 
         let mut modifier = Modifier::over(&outer.summed);
-        modifier.trace(m, &softmax.arg(0), MODIFIER_DEPTH);
+        modifier.trace(m, &softmax.arg(0), 0);
         let (_, inner) = modifier
             .product
             .take()
@@ -94,13 +101,25 @@ fn softmax_row(m: &mut Matcher, softmax: &Found, keys: &[Axis], value: &At) -> R
     } else if m.varies_along(value, &kept) {
         Err("the softmax runs over the batch or heads, but the next product sums over keys")
     } else {
-        let mut modifier = Modifier::over(&keys);
-        modifier.trace(m, &softmax.arg(0), MODIFIER_DEPTH);
-        Err(match modifier.product {
+        let scores = product_behind(m, &softmax.arg(0), &keys);
+        Err(match scores.filter(|scores| !mixes_heads(m, scores, &kept)) {
             Some(_) => "the softmax runs over queries, but the next product sums over keys",
             None => "the next product sums over another axis than the softmax runs over, such as the heads",
         })
     }
+}
+
+/// The product that an element is a pointwise function of, if only its second operand varies along `keys`.
+fn product_behind(m: &mut Matcher, at: &At, keys: &[Axis]) -> Option<Product> {
+    let mut modifier = Modifier::over(keys);
+    modifier.trace(m, at, 0);
+    modifier.product.map(|(_, product)| product)
+}
+
+/// Whether a product sums over the heads of an earlier product of queries and keys, as talking heads do.
+fn mixes_heads(m: &mut Matcher, product: &Product, keys: &[Axis]) -> bool {
+    product_behind(m, &product.operands[0], keys)
+        .is_some_and(|scores| scores.operands.iter().all(|operand| m.varies_along(operand, &product.summed)))
 }
 
 /// The scores as a scalar expression of one product and other operands.
@@ -134,7 +153,9 @@ impl Modifier {
         self.traced.insert(at.clone(), None);
         let op = m.forms(&at).iter().find_map(|form| match form.op() {
             Op::Contract(_) => self.accept_product(m, form).then_some(ScoreOp::Product),
-            Op::Map(func) => self.trace_map(m, *func, &form.args(), depth.checked_sub(1)?),
+            Op::Map(func) if let Some(depth) = m.deeper(depth, MODIFIERS) => {
+                self.trace_map(m, *func, &form.args(), depth)
+            }
             _ => None,
         });
         let position = op.map(|op| self.push(op, m.dtype(&at)));
@@ -226,7 +247,7 @@ fn share_statistics(m: &mut Matcher, kernel: Id, softmax: &Found, row: &Affine) 
     let offer = |m: &mut Matcher, class: Id, statistic: &At| {
         let statistic = m.convert(statistic, *dtype);
         let laid_out = m.lay_out(&statistic, &order);
-        m.egraph.union(class, laid_out, &ATTENTION);
+        m.egraph.union(class, laid_out, ATTENTION.name);
     };
     if let Some(total) = total {
         let sum = m.combine(Func::Add, &row_max, &log_sum);

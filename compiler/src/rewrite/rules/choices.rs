@@ -1,31 +1,31 @@
 //! What can be told of a value from how it is made: that it is one of two numbers, or that it is not huge.
 
 use einfuse_ir::Op;
+use einfuse_ir::limits::Limit;
 use einfuse_plan::{DType, Func};
 
 use crate::rewrite::matcher::{At, Matcher};
 
-/// How many pointwise operations are looked through.
-const CHOICE_DEPTH: usize = 4;
-const SCORE_OPERATIONS: usize = 96;
+const ON_A_MASK: Limit = Limit::new(4, "operations on a mask", "choose between the two final numbers");
+const IN_A_SCORE: Limit = Limit::new(96, "values in a score before its shift", "subtract the maximum last");
 /// Far smaller in size than the lowest `f32`, and far larger than any real score.
 const HUGE: f64 = 1e30;
 
 /// A condition, and the finite numbers that an element is where it is true and where it is false.
 pub fn as_choice(m: &mut Matcher, at: &At) -> Option<(At, [f64; 2])> {
-    choice(m, at, CHOICE_DEPTH).filter(|(_, numbers)| numbers.iter().all(|number| number.is_finite()))
+    choice(m, at, 0).filter(|(_, numbers)| numbers.iter().all(|number| number.is_finite()))
 }
 
 /// Whether a bias is a choice between 0 and −∞.
 pub fn only_hides(m: &mut Matcher, at: &At) -> bool {
-    choice(m, at, CHOICE_DEPTH).is_some_and(|(_, [a, b])| a.max(b) == 0.0 && a.min(b) == f64::NEG_INFINITY)
+    choice(m, at, 0).is_some_and(|(_, [a, b])| a.max(b) == 0.0 && a.min(b) == f64::NEG_INFINITY)
 }
 
 fn choice(m: &mut Matcher, at: &At, depth: usize) -> Option<(At, [f64; 2])> {
     if m.dtype(at) == DType::Bool {
         return Some((at.clone(), [1.0, 0.0]));
     }
-    let (depth, form) = (depth.checked_sub(1)?, m.forms(at).pop()?);
+    let (depth, form) = (m.deeper(depth, ON_A_MASK)?, m.forms(at).pop()?);
     let arithmetic: fn(f64, f64) -> f64 = match *form.op() {
         Op::Map(Func::Select) => {
             return Some((form.arg(0), [m.as_number(&form.arg(1))?, m.as_number(&form.arg(2))?]));
@@ -58,17 +58,18 @@ fn choice(m: &mut Matcher, at: &At, depth: usize) -> Option<(At, [f64; 2])> {
 
 /// Whether a score may hold a mask of the lowest float, which overflows when scaled and absorbs what is added.
 pub fn may_be_huge(m: &mut Matcher, at: &At) -> bool {
-    let mut pending = vec![at.clone()];
-    for _ in 0..SCORE_OPERATIONS {
-        let Some(at) = pending.pop() else { return false };
+    let (mut pending, mut seen) = (vec![at.clone()], 0);
+    while let Some(at) = pending.pop() {
+        let Some(next) = m.deeper(seen, IN_A_SCORE) else { return true };
+        seen = next;
         let forms = m.forms(&at);
         let is_tame = |op: &Op| matches!(op, Op::Contract(_) | Op::Map(Func::Tanh));
         match forms.last().map(|form| (form.op(), form.args())) {
             _ if !m.dtype(&at).is_float() || forms.iter().any(|form| is_tame(form.op())) => {}
             Some((Op::Scalar(number), _)) if !(HUGE..f64::INFINITY).contains(&number.to_f64().abs()) => {}
             Some((Op::Map(_), args)) => pending.extend(args),
-            _ => break,
+            _ => return true,
         }
     }
-    true
+    false
 }

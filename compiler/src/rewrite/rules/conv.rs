@@ -5,10 +5,13 @@ use std::sync::Arc;
 use einfuse_ir::{Contraction, Op, Read, Space};
 use einfuse_plan::{Affine, Axis, Bound, Conv, Dim, Form, Pass, Window};
 
-use super::{OrMiss, Outcome, either_side};
 use crate::rewrite::matcher::{At, Found, Matcher};
+use crate::rewrite::rule::{OrMiss, Outcome, Rule, either_side, is_plain_product};
 
-pub fn recognise(m: &mut Matcher, root: &Found) -> Outcome {
+pub static CONV: Rule =
+    Rule::new("conv", "contract(windows of x, w) → conv(x, w)", is_plain_product, recognise);
+
+fn recognise(m: &mut Matcher, root: &Found) -> Outcome {
     let product = m.open(root, None).or_miss()?;
     either_side(|side| {
         let filter = m.base(&product.operands[1 - side]);

@@ -1,12 +1,13 @@
-//! Finds a softmax behind the guards that clear its rows.
+//! Finds a softmax behind its guards: the choices that put zeros in a row that is NaN, or has no visible key.
 
+use einfuse_ir::limits::Limit;
 use einfuse_ir::{Fold, Op};
 use einfuse_plan::{Affine, ClearedRows, DType, Func, Reduction};
 
 use crate::rewrite::matcher::{At, Found, Matcher, Row};
 
-/// How many guards are looked through. `nan_to_num` has three.
-const GUARD_DEPTH: usize = 4;
+/// `nan_to_num` has three.
+const GUARDS: Limit = Limit::new(4, "guards on a softmax", "clear its rows once");
 
 /// An element that is a softmax's, after casts and guards.
 pub struct Probability {
@@ -16,15 +17,16 @@ pub struct Probability {
 }
 
 pub fn as_probability(m: &mut Matcher, at: &At) -> Option<Probability> {
-    through_guards(m, at, GUARD_DEPTH)
+    through_guards(m, at, 0)
 }
 
 fn through_guards(m: &mut Matcher, at: &At, depth: usize) -> Option<Probability> {
     let at = m.uncast(at);
-    if let Some(softmax) = m.forms(&at).into_iter().find(|form| matches!(form.op(), Op::Softmax(_))) {
+    if let Some(softmax) = m.form(&at, |op| matches!(op, Op::Softmax(_))) {
         return Some(Probability { softmax, cleared: ClearedRows::None });
     }
-    let (Guard { condition, holds, replacement, kept }, depth) = (as_guard(m, &at)?, depth.checked_sub(1)?);
+    let (Guard { condition, holds, replacement, kept }, depth) =
+        (as_guard(m, &at)?, m.deeper(depth, GUARDS)?);
     let Probability { softmax, cleared } = through_guards(m, &kept, depth)?;
     if holds && needs_infinite_probability(m, &condition, depth) {
         return Some(Probability { softmax, cleared });

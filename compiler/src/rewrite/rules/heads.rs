@@ -3,10 +3,17 @@
 use einfuse_ir::Op;
 use einfuse_plan::{Affine, Axis, Dim, Form};
 
-use super::{Miss, OrMiss, Outcome, either_side, is_plain_product};
 use crate::rewrite::matcher::{At, Found, Matcher, Product};
+use crate::rewrite::rule::{Miss, OrMiss, Outcome, Rule, either_side, is_plain_product};
 
-pub fn recognise(m: &mut Matcher, root: &Found) -> Outcome {
+pub static HEAD_MATMUL: Rule = Rule::new(
+    "head-matmul",
+    "contract(xₕ, wₕ) for each h → head_matmul(x, w)",
+    |op| is_plain_product(op) || matches!(op, Op::View(view) if view.extents.len() > 2 && !view.broadcasts()),
+    recognise,
+);
+
+fn recognise(m: &mut Matcher, root: &Found) -> Outcome {
     // From a view, the product is taken in the view's order: it may be what interleaves the heads.
     let form = match root.op() {
         Op::View(view) => {
@@ -48,7 +55,14 @@ pub fn recognise(m: &mut Matcher, root: &Found) -> Outcome {
     Ok(m.contract(&[m.whole], &Product { summed, operands }, Form::PerHead))
 }
 
-pub fn block_diagonal(m: &mut Matcher, root: &Found) -> Outcome {
+pub static BLOCK_DIAGONAL: Rule = Rule::new(
+    "block-diagonal",
+    "contract(x, diag(w₁, …, wₙ)) → contract(xₕ, wₕ) for each h",
+    is_plain_product,
+    block_diagonal,
+);
+
+fn block_diagonal(m: &mut Matcher, root: &Found) -> Outcome {
     let product = m.open(root, None).or_miss()?;
     either_side(|side| {
         let (weight, other) = (m.base(&product.operands[side]), m.base(&product.operands[1 - side]));

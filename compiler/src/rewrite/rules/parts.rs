@@ -1,17 +1,18 @@
 //! Splits a softmax over concatenated scores, such as a prefix's and the sequence's, or those and a sink.
 //!
-//! Each part is an attention by itself, and they are weighed together as split keys are.
+//! Each part is an attention by itself. Their results are averaged, each weighted by its sum of exponentials.
 
+use einfuse_ir::limits::Limit;
 use einfuse_ir::{Fold, Op};
 use einfuse_plan::{Affine, Axis, ClearedRows, Dim, Form, Func};
 
 use super::guards::as_probability;
 use super::stacks::{widths, within_piece};
-use super::{OrMiss, Outcome, either_side};
 use crate::rewrite::matcher::{At, Found, Matcher, Product};
+use crate::rewrite::rule::{Miss, OrMiss, Outcome, Rule, either_side, is_plain_product};
 
 /// Each part is a launch, so more would cost more than they save.
-const MOST_PARTS: usize = 4;
+const PARTS: Limit = Limit::new(4, "concatenated parts of the scores", "concatenate the keys instead");
 
 /// One part of a row of scores.
 struct Part {
@@ -22,7 +23,14 @@ struct Part {
     sum: Option<At>,
 }
 
-pub fn softmax_by_parts(m: &mut Matcher, root: &Found) -> Outcome {
+pub static SOFTMAX_BY_PARTS: Rule = Rule::new(
+    "softmax-by-parts",
+    "contract(softmax concat(s₁, …, sₙ), v) → Σₖ exp(lse sₖ − lse s)·contract(softmax sₖ, vₖ)",
+    is_plain_product,
+    softmax_by_parts,
+);
+
+fn softmax_by_parts(m: &mut Matcher, root: &Found) -> Outcome {
     // The backward kernels have no gradient for a row's maximum.
     (!m.egraph.is_for_gradients).or_miss()?;
     let product = m.open(root, None).or_miss()?;
@@ -33,6 +41,7 @@ pub fn softmax_by_parts(m: &mut Matcher, root: &Found) -> Outcome {
         let softmax = probability.softmax;
         let Op::Softmax(length) = softmax.op() else { return None.or_miss() };
         let lengths = part_lengths(m, &softmax, length).or_miss()?;
+        PARTS.check(lengths.len()).map_err(|_| Miss::at_limit(softmax.member.id, PARTS))?;
         let (row, column) = m.space.divide(&softmax.index, length).or_miss()?;
         let [key] = m.space.leaves(&product.summed)[..] else { return None.or_miss() };
         let first = column.offset.clone();
@@ -75,12 +84,12 @@ fn part_lengths(m: &mut Matcher, softmax: &Found, length: &Dim) -> Option<Vec<Di
     let scores = m.uncast(&softmax.arg(0));
     let concat = m.forms(&scores).into_iter().rfind(|form| matches!(form.op(), Op::Concat(_)))?;
     let is_stated = m.egraph.history(concat.member.id).parent.is_none();
-    let widths = widths(m, &concat).filter(|widths| is_stated && widths.len() <= MOST_PARTS)?;
+    let widths = widths(m, &concat).filter(|_| is_stated)?;
     let inner = widths.iter().sum::<Dim>().div_exact(length)?;
     widths.iter().map(|width| width.div_exact(&inner)).collect()
 }
 
-/// The statistics have the very form in which an attention offers its own.
+/// The statistics are spelled as the rule `attention` looks for them, so that its kernel can supply them.
 fn part(m: &mut Matcher, scores: &At, row: &Affine, key: Axis, value: Option<At>) -> Part {
     let (rows, dtype, length) = (m.space.by_stride(row), m.dtype(scores), m.space.extent(key).clone());
     if length.is_one() {

@@ -1,16 +1,17 @@
 //! What may stand between a softmax and the product that reads it.
 
+use einfuse_ir::limits::Limit;
 use einfuse_ir::{Fold, Op};
 use einfuse_plan::{Axis, ClearedRows, DType, Form, Func, Reduction};
 
 use super::choices::as_choice;
 use super::guards::{Probability, as_probability};
-use super::{OrMiss, Outcome, either_side};
 use crate::rewrite::egraph::Operation;
 use crate::rewrite::matcher::{At, Found, Matcher, Product};
+use crate::rewrite::rule::{OrMiss, Outcome, Rule, either_side, is_plain_product};
 
-/// How many scales, gates and dropouts are looked through.
-const FACTOR_DEPTH: usize = 3;
+const FACTORS: Limit =
+    Limit::new(3, "scales, gates and dropouts on a softmax", "multiply them together first");
 
 /// The element before it is multiplied by a choice between two constants, and that factor.
 pub fn without_dropout(m: &mut Matcher, at: &At) -> (At, Option<At>) {
@@ -30,7 +31,7 @@ fn as_weighted(m: &mut Matcher, at: &At, depth: usize) -> Option<(At, Vec<(Func,
     if as_probability(m, &at).is_some() {
         return Some((at, Vec::new()));
     }
-    let depth = depth.checked_sub(1)?;
+    let depth = m.deeper(depth, FACTORS)?;
     [(Func::Mul, 0), (Func::Mul, 1), (Func::Div, 0)].into_iter().find_map(|(func, position)| {
         let operands: [At; 2] = m.as_map(func, &at)?;
         let (probability, mut factors) = as_weighted(m, &operands[position], depth)?;
@@ -39,8 +40,15 @@ fn as_weighted(m: &mut Matcher, at: &At, depth: usize) -> Option<(At, Vec<(Func,
     })
 }
 
+pub static MASK_OUT: Rule = Rule::new(
+    "mask-out",
+    "contract(where(c, p, 0), v) → where(any c, contract(p·c, v), 0), p a softmax or gated",
+    is_plain_product,
+    mask_out,
+);
+
 /// A factor of 0 does not clear a NaN as a choice does, so rows with nothing kept are cleared afterwards.
-pub fn mask_out(m: &mut Matcher, root: &Found) -> Outcome {
+fn mask_out(m: &mut Matcher, root: &Found) -> Outcome {
     let (product, dtype) = (m.open(root, None).or_miss()?, root.member.operation.dtype);
     either_side(|side| {
         let operand = m.uncast(&product.operands[side]);
@@ -49,10 +57,11 @@ pub fn mask_out(m: &mut Matcher, root: &Found) -> Outcome {
         let is_negated = m.as_number(&first) == Some(0.0);
         let (weighted, zero) = if is_negated { (second, first) } else { (first, second) };
         (m.as_number(&zero) == Some(0.0)).or_miss()?;
-        let (mut probability, factors) = as_weighted(m, &weighted, FACTOR_DEPTH - 1).or_miss()?;
-        let mut poison = None;
+        // The mask becomes one more factor.
+        let (mut probability, factors) = as_weighted(m, &weighted, 1).or_miss()?;
+        let mut nan_or_zero = None;
         if m.egraph.is_for_gradients {
-            (probability, poison) = with_nan_apart(m, &probability, &product.summed).or_miss()?;
+            (probability, nan_or_zero) = with_nan_apart(m, &probability, &product.summed).or_miss()?;
         }
         let mut masked = factors.iter().fold(probability, |p, (func, factor)| m.combine(*func, &p, factor));
 
@@ -64,8 +73,10 @@ pub fn mask_out(m: &mut Matcher, root: &Found) -> Outcome {
         let mut product = product.clone();
         product.operands[side] = m.convert(&masked, dtype);
         let sum = m.contract(&[m.whole], &product, Form::Plain);
-        let (sum, zero) =
-            (poison.iter().fold(sum, |sum, poison| m.combine(Func::Add, &sum, poison)), m.number(dtype, 0.0));
+        let (sum, zero) = (
+            nan_or_zero.iter().fold(sum, |sum, nan_or_zero| m.combine(Func::Add, &sum, nan_or_zero)),
+            m.number(dtype, 0.0),
+        );
         Ok(m.apply(Func::Select, &[is_kept, sum, zero]))
     })
 }
@@ -85,17 +96,23 @@ fn with_nan_apart(m: &mut Matcher, at: &At, keys: &[Axis]) -> Option<(At, Option
     });
     (!m.varies_along(&total, keys)).then_some(())?;
     let (hidden, zero) = (m.number(*dtype, f64::NEG_INFINITY), m.number(m.dtype(at), 0.0));
-    let (is_empty, poison) = (m.combine(Func::Eq, &max, &hidden), m.combine(Func::Mul, &total, &zero));
-    Some((m.apply(Func::Select, &[is_empty, zero, at.clone()]), Some(poison)))
+    let (is_empty, nan_or_zero) = (m.combine(Func::Eq, &max, &hidden), m.combine(Func::Mul, &total, &zero));
+    Some((m.apply(Func::Select, &[is_empty, zero, at.clone()]), Some(nan_or_zero)))
 }
+
+pub static GATE_OUT: Rule = Rule::new(
+    "gate-out",
+    "contract(p·g, v) → g·contract(p, v), or contract(p, g·v), p a softmax",
+    is_plain_product,
+    gate_out,
+);
 
 /// A gate on heads or queries moves after the product, and one on keys moves to the values. One dropout or mask
 /// stays, since the kernel applies that itself.
-pub fn gate_out(m: &mut Matcher, root: &Found) -> Outcome {
+fn gate_out(m: &mut Matcher, root: &Found) -> Outcome {
     let (product, dtype) = (m.open(root, None).or_miss()?, root.member.operation.dtype);
     either_side(|side| {
-        let (mut probability, mut factors) =
-            as_weighted(m, &product.operands[side], FACTOR_DEPTH).or_miss()?;
+        let (mut probability, mut factors) = as_weighted(m, &product.operands[side], 0).or_miss()?;
         let stays = factors.iter().position(|(func, factor)| {
             *func == Func::Mul && m.varies_along(factor, &product.summed) && as_choice(m, factor).is_some()
         });
@@ -123,14 +140,21 @@ pub fn gate_out(m: &mut Matcher, root: &Found) -> Outcome {
     })
 }
 
-pub fn distribute(m: &mut Matcher, root: &Found) -> Outcome {
+pub static DISTRIBUTE: Rule = Rule::new(
+    "distribute",
+    "contract(p ± q, v) → contract(p, v) ± contract(q, v), p and q softmaxes or gated",
+    is_plain_product,
+    distribute,
+);
+
+fn distribute(m: &mut Matcher, root: &Found) -> Outcome {
     let product = m.open(root, None).or_miss()?;
     either_side(|side| {
         let operand = m.uncast(&product.operands[side]);
         let sum =
             [Func::Add, Func::Sub].into_iter().find_map(|func| Some((func, m.as_map::<2>(func, &operand)?)));
         let (func, terms) = sum.or_miss()?;
-        terms.iter().all(|term| as_weighted(m, term, FACTOR_DEPTH).is_some()).or_miss()?;
+        terms.iter().all(|term| as_weighted(m, term, 0).is_some()).or_miss()?;
         let sums = terms.map(|term| {
             let mut product = product.clone();
             product.operands[side] = m.convert(&term, root.member.operation.dtype);
@@ -140,7 +164,14 @@ pub fn distribute(m: &mut Matcher, root: &Found) -> Outcome {
     })
 }
 
-pub fn keys_first(m: &mut Matcher, root: &Found) -> Outcome {
+pub static KEYS_FIRST: Rule = Rule::new(
+    "keys-first",
+    "contract(p, v) over keys and h → Σₕ contract(p, v) over keys, p a softmax",
+    is_plain_product,
+    keys_first,
+);
+
+fn keys_first(m: &mut Matcher, root: &Found) -> Outcome {
     let product = m.open(root, None).or_miss()?;
     either_side(|side| {
         let (probability, _) = without_dropout(m, &product.operands[side]);

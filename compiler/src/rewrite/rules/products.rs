@@ -2,16 +2,18 @@
 
 use std::ops::RangeInclusive;
 
-use einfuse_ir::Fold;
+use einfuse_ir::limits::Limit;
+use einfuse_ir::{Fold, Op};
 use einfuse_plan::{Axis, DType, Form, Func};
 
-use super::{OrMiss, Outcome, either_side};
 use crate::rewrite::matcher::{At, Found, Matcher, Product};
+use crate::rewrite::rule::{Miss, OrMiss, Outcome, Rule, either_side, is_plain_product};
 
-/// Products with more factors than this are not split in two, since every split is tried.
-const MAX_FACTORS: usize = 6;
+/// Every way to split them in two is tried, so there cannot be many.
+const FACTORS: Limit =
+    Limit::new(6, "factors of a sum's terms", "multiply out the factors of each operand first");
 
-/// They include one over the root of any head's width.
+/// The scales that may move out of a product. They include 1/√d for any head's width d.
 const MILD_SCALES: RangeInclusive<f64> = 1.0 / 256.0..=256.0;
 
 #[derive(Clone)]
@@ -20,10 +22,18 @@ struct Factor {
     divides: bool,
 }
 
-pub fn sum_of_products(m: &mut Matcher, root: &Found) -> Outcome {
+pub static SUM_OF_PRODUCTS: Rule = Rule::new(
+    "sum-of-products",
+    "Σ a·b → contract(a, b); Σ contract(a, b) → contract(a, b) over both sums",
+    |op| matches!(op, Op::Reduce(Fold::SUM, _)),
+    sum_of_products,
+);
+
+fn sum_of_products(m: &mut Matcher, root: &Found) -> Outcome {
     let row = m.row_of(root).or_miss()?;
-    let product = longer_sum(m, &row.element, row.digit).or_else(|| two_factors(m, &row.element, row.digit));
-    Ok(m.contract(&[m.whole], &product.or_miss()?, Form::Plain))
+    let product =
+        longer_sum(m, &row.element, row.digit).map_or_else(|| two_factors(m, &row.element, row.digit), Ok)?;
+    Ok(m.contract(&[m.whole], &product, Form::Plain))
 }
 
 /// A sum of contractions, when both of their operands take part in the outer sum too.
@@ -37,8 +47,8 @@ fn longer_sum(m: &mut Matcher, element: &At, digit: Axis) -> Option<Product> {
 
 /// Splits a product into the two smallest groups of factors. One must be smaller than the whole, or this is
 /// just a dot product for each row.
-fn two_factors(m: &mut Matcher, element: &At, digit: Axis) -> Option<Product> {
-    let factors = factors(m, element, &[m.whole, digit]);
+fn two_factors(m: &mut Matcher, element: &At, digit: Axis) -> Outcome<Product> {
+    let (factors, has_more) = factors(m, element, &[m.whole, digit]);
     // The first round may refine digits, so only the second one's results are comparable.
     factors.iter().for_each(|factor| drop(m.support(&factor.element)));
     let supports: Vec<Vec<Axis>> = factors.iter().map(|factor| m.support(&factor.element)).collect();
@@ -57,7 +67,9 @@ fn two_factors(m: &mut Matcher, element: &At, digit: Axis) -> Option<Product> {
         let (first, second) = (price(group)?, price(everything ^ group)?);
         (first.1 || second.1).then_some((first.0.saturating_add(second.0), group))
     });
-    let (_, group) = splits.min()?;
+    let (_, group) = splits
+        .min()
+        .ok_or_else(|| if has_more { Miss::at_limit(m.root, FACTORS) } else { Miss::NotThePattern })?;
     // Two factors that the model never multiplies by themselves may leave the range of `f16`.
     let is_new = |group: u32| members(group).filter(|&n| !supports[n].is_empty()).count() > 1;
     let dtype = match m.dtype(element) {
@@ -72,14 +84,15 @@ fn two_factors(m: &mut Matcher, element: &At, digit: Axis) -> Option<Product> {
             m.combine(if factor.divides { Func::Div } else { Func::Mul }, &product, &factor.element)
         })
     });
-    Some(Product { summed: vec![digit], operands })
+    Ok(Product { summed: vec![digit], operands })
 }
 
-/// Flattens the multiplications and divisions that are done at every point of `digits`.
-fn factors(m: &mut Matcher, element: &At, digits: &[Axis]) -> Vec<Factor> {
+/// Flattens the multiplications and divisions that are done at every point of `digits`, and says whether the
+/// limit left some unflattened.
+fn factors(m: &mut Matcher, element: &At, digits: &[Axis]) -> (Vec<Factor>, bool) {
     let mut factors = vec![Factor { element: element.clone(), divides: false }];
     let mut next = 0;
-    while next < factors.len() && factors.len() < MAX_FACTORS {
+    while next < factors.len() {
         let Factor { element, divides } = factors[next].clone();
         let is_whole = m.support(&element).len() == m.space.leaves(digits).len();
         let quotient =
@@ -87,6 +100,7 @@ fn factors(m: &mut Matcher, element: &At, digits: &[Axis]) -> Vec<Factor> {
         let parts =
             m.as_map(Func::Mul, &element).map(|ab| (ab, false)).or_else(|| Some((quotient(m)?, true)));
         match parts.filter(|_| is_whole && !divides) {
+            Some(_) if factors.len() == FACTORS.most => return (factors, true),
             Some(([a, b], divides)) => {
                 factors[next].element = a;
                 factors.insert(next + 1, Factor { element: b, divides });
@@ -94,15 +108,29 @@ fn factors(m: &mut Matcher, element: &At, digits: &[Axis]) -> Vec<Factor> {
             None => next += 1,
         }
     }
-    factors
+    (factors, false)
 }
 
-pub fn no_sum(m: &mut Matcher, root: &Found) -> Outcome {
+pub static NO_SUM: Rule = Rule::new(
+    "no-sum",
+    "contract(a, b) over nothing → a·b",
+    |op| matches!(op, Op::Contract(product) if product.kept == product.extents.len()),
+    no_sum,
+);
+
+fn no_sum(m: &mut Matcher, root: &Found) -> Outcome {
     let product = m.open(root, None).or_miss()?;
     Ok(m.apply(Func::Mul, &product.operands))
 }
 
-pub fn scalar_out(m: &mut Matcher, root: &Found) -> Outcome {
+pub static SCALAR_OUT: Rule = Rule::new(
+    "scalar-out",
+    "contract(c·a, b) → c·contract(a, b); contract(c, b) → c·Σ b",
+    is_plain_product,
+    scalar_out,
+);
+
+fn scalar_out(m: &mut Matcher, root: &Found) -> Outcome {
     root.member.operation.dtype.is_float().or_miss()?;
     let product = m.open(root, None).or_miss()?;
     either_side(|side| {

@@ -1,15 +1,18 @@
 //! Rules that bring exponentials and their sums to `Softmax` and log-sum-exp.
 
+use einfuse_ir::limits::Limit;
 use einfuse_ir::{Fold, Op};
 use einfuse_plan::{Affine, Axis, DType, Form, Func};
 
-use super::choices::{as_choice, may_be_huge, only_hides};
+use super::choices::{may_be_huge, only_hides};
 use super::products::as_scaled;
-use super::{Miss, OrMiss, Outcome, either_side};
 use crate::rewrite::matcher::{At, Found, Matcher, Row};
+use crate::rewrite::rule::{Miss, OrMiss, Outcome, Rule, either_side};
 
-/// How many scales, masks and biases may stand between a shift and its softmax.
-const SHIFT_DEPTH: usize = 4;
+const AFTER_SHIFT: Limit =
+    Limit::new(4, "scales, masks and biases after a shift", "subtract the maximum last");
+const BEFORE_SHIFT: Limit =
+    Limit::new(8, "values to match a shift with its scores", "subtract the maximum of the scores themselves");
 
 fn exponent(m: &mut Matcher, at: &At) -> Option<At> {
     let at = m.uncast(at);
@@ -36,53 +39,19 @@ fn softmax_of(
     Ok(At { class, index })
 }
 
-pub fn as_exp(m: &mut Matcher, root: &Found) -> Outcome {
-    let (dtype, args) = (root.member.operation.dtype, root.args());
-    dtype.is_float().or_miss()?;
-    let exponent = match root.op() {
-        Op::Map(Func::Select) => [1, 2].into_iter().find_map(|kept| {
-            m.as_number(&args[3 - kept]).filter(|&other| other == 0.0)?;
-            let ([score], hidden) = (m.as_map(Func::Exp, &args[kept])?, m.number(dtype, f64::NEG_INFINITY));
-            let [first, second] = if kept == 1 { [score, hidden] } else { [hidden, score] };
-            Some(m.apply(Func::Select, &[args[0].clone(), first, second]))
-        }),
-        Op::Map(func @ (Func::Mul | Func::Div))
-            if let (Some([a]), Some([b])) =
-                (m.as_map(Func::Exp, &args[0]), m.as_map(Func::Exp, &args[1])) =>
-        {
-            Some(m.apply(if *func == Func::Mul { Func::Add } else { Func::Sub }, &[a, b]))
-        }
-        Op::Map(Func::Div) => None,
-        Op::Map(Func::Abs) => m.as_map(Func::Exp, &args[0]).map(|[score]| score),
-        Op::Map(Func::Mul) => [0, 1].into_iter().find_map(|kept| {
-            let ([score], factor) = (m.as_map(Func::Exp, &args[kept])?, &args[1 - kept]);
-            if let Some((condition, numbers @ ([1.0, 0.0] | [0.0, 1.0]))) = as_choice(m, factor) {
-                // A factor of 0 keeps a NaN, as adding −∞ does and a choice does not.
-                let [first, second] = numbers.map(|number| m.number(dtype, number.ln()));
-                let bias = m.apply(Func::Select, &[condition, first, second]);
-                return Some(m.apply(Func::Add, &[score, bias]));
-            }
-            let factor =
-                is_table_of_weights(m, factor).then(|| m.apply(Func::Log, &args[1 - kept..][..1]))?;
-            Some(m.apply(Func::Add, &[score, factor]))
-        }),
-        _ => m.as_number(&args[0]).filter(|&base| base > 1.0 && base.is_finite()).map(|base| {
-            let scale = m.number(dtype, base.ln());
-            m.apply(Func::Mul, &[args[1].clone(), scale])
-        }),
-    };
-    Ok(m.apply(Func::Exp, &[exponent.or_miss()?]))
+fn is_quotient(op: &Op) -> bool {
+    matches!(op, Op::Map(Func::Div | Func::Mul))
 }
 
-/// Whether the element is from a constant that has a logarithm throughout, such as a triangle of ones.
-fn is_table_of_weights(m: &mut Matcher, at: &At) -> bool {
-    let at = m.uncast(at);
-    m.forms(&at).iter().any(|form| {
-        matches!(form.op(), Op::Const(table) if table.0.scalars().all(|x| (0.0..f64::INFINITY).contains(&x.to_f64())))
-    })
-}
+pub static BY_HAND: Rule = Rule::new(
+    "softmax",
+    "exp s / Σ exp s → softmax s; exp s / (c·Σ exp s) → softmax s / c",
+    is_quotient,
+    by_hand,
+)
+.superseding();
 
-pub fn by_hand(m: &mut Matcher, root: &Found) -> Outcome {
+fn by_hand(m: &mut Matcher, root: &Found) -> Outcome {
     let [numerator, denominator] = m.as_quotient(&root.at()).or_miss()?;
     exponent(m, &numerator).or_miss()?;
     // A scaled sum, such as a mean, only scales the softmax.
@@ -99,17 +68,23 @@ pub fn by_hand(m: &mut Matcher, root: &Found) -> Outcome {
 
 /// A near miss, if a denominator is a sum of exponentials with something done to it.
 fn altered_sum(m: &mut Matcher, root: &Found, denominator: &At) -> Miss {
-    let alters = |form: &Found| matches!(form.op(), Op::Map(Func::Add | Func::Max | Func::Select));
-    let terms: Vec<At> =
-        m.forms(denominator).into_iter().filter(alters).flat_map(|form| form.args()).collect();
-    if !terms.iter().any(|term| sum_of_exponentials(m, term).is_some()) {
+    let altered = m.form(denominator, |op| matches!(op, Op::Map(Func::Add | Func::Max | Func::Select)));
+    if !altered.is_some_and(|form| form.args().iter().any(|term| sum_of_exponentials(m, term).is_some())) {
         return Miss::NotThePattern;
     }
     let reason = "the denominator is not just the sum of the exponentials, so this is not a softmax";
     Miss::Near { subject: root.member.id, reason: reason.into() }
 }
 
-pub fn normalise_first(m: &mut Matcher, root: &Found) -> Outcome {
+pub static NORMALISE_FIRST: Rule = Rule::new(
+    "normalise-first",
+    "contract(exp s, v) / z → contract(softmax s, v), z = Σ exp s or exp lse s",
+    is_quotient,
+    normalise_first,
+)
+.superseding();
+
+fn normalise_first(m: &mut Matcher, root: &Found) -> Outcome {
     let by_sum = m
         .as_quotient(&root.at())
         .and_then(|[numerator, total]| Some((numerator, sum_of_exponentials(m, &total)?)));
@@ -146,7 +121,15 @@ fn itself(_: &mut Matcher, at: &At) -> Option<At> {
     Some(at.clone())
 }
 
-pub fn from_log_space(m: &mut Matcher, root: &Found) -> Outcome {
+pub static FROM_LOG_SPACE: Rule = Rule::new(
+    "softmax-from-log",
+    "exp(s − lse s) → softmax s; exp(s − lse(s − m) − m) → softmax(s − m)",
+    |op| *op == Op::Map(Func::Exp),
+    from_log_space,
+)
+.superseding();
+
+fn from_log_space(m: &mut Matcher, root: &Found) -> Outcome {
     let exponent = m.uncast(&root.arg(0));
     let [mut score, subtrahend] = m.as_difference(&exponent).or_miss()?;
     let row = match m.as_fold(Fold::LogSumExp, &subtrahend) {
@@ -163,15 +146,26 @@ pub fn from_log_space(m: &mut Matcher, root: &Found) -> Outcome {
     softmax_of(m, &row, index, itself)
 }
 
-pub fn log_sum_exp(m: &mut Matcher, root: &Found) -> Outcome {
+pub static LOG_SUM_EXP: Rule =
+    Rule::new("log-sum-exp", "log Σ exp x → lse x", |op| *op == Op::Map(Func::Log), log_sum_exp)
+        .superseding();
+
+fn log_sum_exp(m: &mut Matcher, root: &Found) -> Outcome {
     let row = m.as_fold(Fold::SUM, &root.arg(0)).or_miss()?;
     let exponent = exponent(m, &row.element).or_miss()?;
     Ok(m.fold(Fold::LogSumExp, &exponent, &[row.digit]))
 }
 
-pub fn log_of_softmax(m: &mut Matcher, root: &Found) -> Outcome {
-    let softmax =
-        m.forms(&root.arg(0)).into_iter().find(|form| matches!(form.op(), Op::Softmax(_))).or_miss()?;
+pub static LOG_OF_SOFTMAX: Rule = Rule::new(
+    "log-softmax",
+    "log softmax x → (x − m) − lse(x − m), m = max x",
+    |op| *op == Op::Map(Func::Log),
+    log_of_softmax,
+)
+.superseding();
+
+fn log_of_softmax(m: &mut Matcher, root: &Found) -> Outcome {
+    let softmax = m.form(&root.arg(0), |op| matches!(op, Op::Softmax(_))).or_miss()?;
     let (rows, column) = rows_of(m, &softmax)?;
     let scores = At { class: softmax.member.args[0], index: m.space.position(&[rows, column]) };
     let max = m.fold(Fold::MAX, &scores, &[column]);
@@ -188,7 +182,14 @@ fn rows_of(m: &mut Matcher, softmax: &Found) -> Outcome<(Axis, Axis)> {
     Ok((m.space.add(rows), m.space.add(length.clone())))
 }
 
-pub fn unshift_log_sum_exp(m: &mut Matcher, root: &Found) -> Outcome {
+pub static UNSHIFT_LOG_SUM_EXP: Rule = Rule::new(
+    "lse-unshift",
+    "m + lse(x − m) → lse x, m made from max x or lse x",
+    |op| *op == Op::Map(Func::Add),
+    unshift_log_sum_exp,
+);
+
+fn unshift_log_sum_exp(m: &mut Matcher, root: &Found) -> Outcome {
     root.member.operation.dtype.is_float().or_miss()?;
     either_side(|side| {
         let row = m.as_fold(Fold::LogSumExp, &root.arg(side)).or_miss()?;
@@ -198,10 +199,17 @@ pub fn unshift_log_sum_exp(m: &mut Matcher, root: &Found) -> Outcome {
     })
 }
 
-pub fn unshift(m: &mut Matcher, root: &Found) -> Outcome {
+pub static UNSHIFT: Rule = Rule::new(
+    "softmax-unshift",
+    "softmax f(s − m) → softmax f(s), m made from max s or lse s, f a scale, bias or mask",
+    |op| matches!(op, Op::Softmax(_)),
+    unshift,
+);
+
+fn unshift(m: &mut Matcher, root: &Found) -> Outcome {
     let (rows, column) = rows_of(m, root)?;
     let scores = At { class: root.member.args[0], index: m.space.position(&[rows, column]) };
-    let unshifted = without_shift(m, &scores, column, SHIFT_DEPTH).or_miss()?;
+    let unshifted = without_shift(m, &scores, column, 0).or_miss()?;
     let unshifted = m.convert(&unshifted, m.dtype(&scores));
     let arg = m.lay_out(&unshifted, &[rows, column]);
     let class = m.add(root.op().clone(), &[arg], m.dtype(&scores), root.member.operation.len.clone());
@@ -216,7 +224,7 @@ fn without_shift(m: &mut Matcher, scores: &At, column: Axis, depth: usize) -> Op
     {
         return Some(x);
     }
-    let depth = depth.checked_sub(1)?;
+    let depth = m.deeper(depth, AFTER_SHIFT)?;
     let scale = as_scaled(m, &scores).map(|(func, x, scale)| (func, vec![x, scale], 0));
     let mut wrappers = Vec::from_iter(scale);
     for form in m.forms(&scores) {
@@ -239,7 +247,7 @@ fn without_shift(m: &mut Matcher, scores: &At, column: Axis, depth: usize) -> Op
         if masks || !may_be_huge(m, &inner) {
             return Some(m.apply(func, &args));
         }
-        // With its shift, a row that is the lowest float throughout was 0 here.
+        // The shift made a row of the lowest float all 0. Without it, only a scale can be applied safely.
         let scale =
             m.as_number(&args[1]).filter(|&scale| scale > 0.0 && matches!(func, Func::Mul | Func::Div))?;
         let scaled = m.apply(func, &args);
@@ -263,10 +271,11 @@ fn is_shift_by_maximum(m: &mut Matcher, shift: &At, x: &At, column: Axis) -> boo
     if m.varies_along(shift, &[column]) {
         return false;
     }
-    let maxima = cores(m, shift, false);
-    let rows = maxima.iter().flat_map(|core| [Fold::MAX, Fold::LogSumExp].map(|fold| m.as_fold(fold, core)));
+    let maxima = ingredients(m, shift, false);
+    let rows =
+        maxima.iter().flat_map(|maximum| [Fold::MAX, Fold::LogSumExp].map(|fold| m.as_fold(fold, maximum)));
     let Some(row) = rows.flatten().next() else { return false };
-    let (needles, elements) = (cores(m, x, true), cores(m, &row.element, true));
+    let (needles, elements) = (ingredients(m, x, true), ingredients(m, &row.element, true));
     elements.into_iter().any(|element| {
         let row = Row { element, ..row.clone() };
         m.varies_along(&row.element, &[row.digit])
@@ -284,12 +293,14 @@ fn only_borrows_gradient(m: &mut Matcher, choice: &Found) -> bool {
 }
 
 /// An element, and what it is made from by scaling, clamping, masking and, if asked, adding.
-fn cores(m: &mut Matcher, at: &At, through_sums: bool) -> Vec<At> {
-    let mut cores = vec![m.uncast(at)];
+fn ingredients(m: &mut Matcher, at: &At, through_sums: bool) -> Vec<At> {
+    let mut ingredients = vec![m.uncast(at)];
     let mut next = 0;
-    while let Some(core) = cores.get(next).cloned().filter(|_| next < 2 * SHIFT_DEPTH) {
-        let mut inner = Vec::from_iter(as_scaled(m, &core).map(|(_, x, _)| x));
-        for form in m.forms(&core) {
+    while let Some(value) = ingredients.get(next).cloned()
+        && let Some(after) = m.deeper(next, BEFORE_SHIFT)
+    {
+        let mut inner = Vec::from_iter(as_scaled(m, &value).map(|(_, x, _)| x));
+        for form in m.forms(&value) {
             match form.op() {
                 Op::Map(Func::Add | Func::Sub) if through_sums => inner.extend(form.args()),
                 Op::Map(Func::Detach) => inner.extend(form.args()),
@@ -302,8 +313,8 @@ fn cores(m: &mut Matcher, at: &At, through_sums: bool) -> Vec<At> {
                 _ => {}
             }
         }
-        cores.extend(inner.iter().map(|at| m.uncast(at)));
-        next += 1;
+        ingredients.extend(inner.iter().map(|at| m.uncast(at)));
+        next = after;
     }
-    cores
+    ingredients
 }

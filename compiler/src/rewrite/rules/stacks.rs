@@ -1,21 +1,35 @@
 //! Rules that roll up loops: pieces that were concatenated, or summed, become one more digit.
 
+use egg::Id;
+use einfuse_ir::limits::Limit;
 use einfuse_ir::{Fold, Op};
 use einfuse_plan::{Affine, Axis, Dim, Form, Func};
 
-use super::{Miss, OrMiss, Outcome, either_side, is_plain_product};
 use crate::rewrite::matcher::{At, Found, Matcher, Product};
+use crate::rewrite::rule::{Miss, OrMiss, Outcome, Rule, either_side, is_plain_product};
 
-/// How many pieces of nested concatenations are rolled up.
-const MOST_PIECES: usize = 128;
+const PIECES: Limit = Limit::new(128, "pieces of nested concatenations", "join the pieces all at once");
 
-pub fn concat_down(m: &mut Matcher, root: &Found) -> Outcome {
+pub static CONCAT_DOWN: Rule = Rule::new(
+    "concat-down",
+    "concat(f(x₁), …, f(xₙ)) → f(concat(x₁, …, xₙ)); concat of slices → one view",
+    |op| matches!(op, Op::Concat(_)),
+    concat_down,
+);
+
+fn concat_down(m: &mut Matcher, root: &Found) -> Outcome {
     let (Op::Concat(rows), args) = (root.op(), &root.member.args) else { return Err(Miss::NotThePattern) };
     let widths = widths(m, root).or_miss()?;
     let narrowest = widths.iter().min_by_key(|width| width.generous()).or_miss()?;
     let counts = widths.iter().map(|width| usize::try_from(width.div_exact(narrowest)?.as_const()?).ok());
     let counts: Vec<usize> = counts.collect::<Option<_>>().or_miss()?;
-    counts.iter().all(|&count| count <= MOST_PIECES).or_miss()?;
+    let is_nested = |class: &Id| {
+        m.egraph.behind_views(*class).iter().any(|&id| matches!(m.egraph.operation(id).op, Op::Concat(_)))
+    };
+    args.iter().zip(&counts).all(|(class, &count)| count == 1 || is_nested(class)).or_miss()?;
+    if counts.iter().any(|&count| count > 1 && count.max(args.len()) > PIECES.most) {
+        return Err(Miss::at_limit(m.root, PIECES));
+    }
     let extents = [rows.clone(), Dim::new(counts.iter().sum::<usize>() as i64), narrowest.clone()];
     let digits @ [row, piece, column] = extents.map(|extent| m.space.add(extent));
 
@@ -26,7 +40,7 @@ pub fn concat_down(m: &mut Matcher, root: &Found) -> Outcome {
             let index = Affine::new(narrowest * part as i64, [(row, width.clone()), (column, Dim::ONE)]);
             let outer = At { class, index };
             // Each step inwards reads a whole list of operands, which would be quadratic for a long one.
-            let inner = if args.len() <= MOST_PIECES { innermost(m, &outer)? } else { None };
+            let inner = if args.len() <= PIECES.most { innermost(m, &outer)? } else { None };
             pieces.push(inner.or((count == 1).then_some(outer)).or_miss()?);
         }
     }
@@ -49,7 +63,7 @@ fn innermost(m: &mut Matcher, at: &At) -> Result<Option<At>, Miss> {
     let mut path: Vec<At> = Vec::new();
     // A concatenation that equals what it was cut from leads back to its own piece.
     while let Some(next) = within_piece(m, path.last().unwrap_or(at)).filter(|next| !path.contains(next)) {
-        (path.len() < MOST_PIECES).or_miss()?;
+        PIECES.check(path.len() + 1).map_err(|_| Miss::at_limit(m.root, PIECES))?;
         path.push(next);
     }
     Ok(path.pop())
@@ -126,7 +140,14 @@ fn stack_products(m: &mut Matcher, products: &[Product], piece: Axis) -> Product
     Product { summed: products[0].summed.clone(), operands }
 }
 
-pub fn shifted_sum(m: &mut Matcher, root: &Found) -> Outcome {
+pub static SHIFTED_SUM: Rule = Rule::new(
+    "shifted-sum",
+    "x[i + a]·w₁ + x[i + b]·w₂ + … → contract(windows of x, w), each · a product or a contraction",
+    |op| *op == Op::Map(Func::Add),
+    shifted_sum,
+);
+
+fn shifted_sum(m: &mut Matcher, root: &Found) -> Outcome {
     // Starting only from whole sums keeps the work linear along a residual stream.
     let history = m.egraph.history(root.member.id);
     (!history.is_partial_sum && history.parent.is_none()).or_miss()?;

@@ -150,6 +150,70 @@ fn attend(draw: &mut Draw, operands: &[Named], may_output_statistics: bool) -> R
     draw.product(&p, v, "j")
 }
 
+/// Relatives of attention, whose products should all end up inside attention kernels.
+pub fn attention_variant(builder: &mut Builder, seed: u64) -> Result<()> {
+    let draw = &mut Draw::new(builder, seed);
+    for (letter, extents) in [('h', [2, 3]), ('i', [0, 0]), ('j', [0, 0]), ('d', [4, 8]), ('w', [3, 8])] {
+        draw.declare(letter, &extents);
+    }
+    let (q, v) = (draw.input("q", F32, "hid")?, draw.input("v", F32, "hjw")?);
+    let mut scores_with = |name| draw.input(name, F32, "hjd").and_then(|k| draw.product(&q, &k, "d"));
+    let (scores, others) = (scores_with("k")?, scores_with("other_k")?);
+    let output = match draw.rng.u8(..5) {
+        0 => {
+            let (first, second) = (softmax(draw, &scores)?, softmax(draw, &others)?);
+            let (second, func) = (draw.scale(&second, 0.5)?, draw.pick(&[Func::Add, Func::Sub]));
+            let p = draw.map(func, &[&first, &second])?;
+            draw.product(&p, &v, "j")?
+        }
+        1 => {
+            let other_v = draw.input("other_v", F32, "hjw")?;
+            let (scores, v) = (along_keys(draw, [&scores, &others])?, along_keys(draw, [&v, &other_v])?);
+            draw.extents.insert(0, ('j', draw.size("j") * 2));
+            let p = softmax(draw, &scores)?;
+            draw.product(&p, &v, "j")?
+        }
+        2 => {
+            let p = softmax(draw, &scores)?;
+            draw.product(&p, &v, "hj")?
+        }
+        _ => {
+            let weights = changed_exponentials(draw, &scores)?;
+            let sum = draw.reduce(Reduction::Sum, &weights, "j")?;
+            let p = draw.divide(&weights, &sum)?;
+            draw.product(&p, &v, "j")?
+        }
+    };
+    draw.output("out", &output)
+}
+
+fn softmax(draw: &mut Draw, scores: &Named) -> Result<Named> {
+    Ok(scores.with(draw.b.softmax(&scores.value, &[scores.axis('j')])?))
+}
+
+fn along_keys(draw: &mut Draw, [first, second]: [&Named; 2]) -> Result<Named> {
+    let pieces = [first.value.clone(), draw.arrange(second, &first.axes)?];
+    Ok(first.with(draw.b.concat(&pieces, first.axis('j'))?))
+}
+
+/// Exponentials that are masked or biased afterwards, rather than in the scores.
+fn changed_exponentials(draw: &mut Draw, scores: &Named) -> Result<Named> {
+    let (exponentials, keep) = (draw.map(Func::Exp, &[scores])?, draw.input("keep", DType::Bool, "j")?);
+    let (func, other) = match draw.rng.u8(..4) {
+        0 => return draw.map(Func::Abs, &[&exponentials]),
+        1 => {
+            let zero = draw.number(F32, 0.0);
+            return draw.map(Func::Select, &[&keep, &exponentials, &zero]);
+        }
+        2 => (Func::Mul, draw.map(Func::Cast(F32), &[&keep])?),
+        _ => {
+            let bias = draw.input("bias", F32, "ij")?;
+            (draw.pick(&[Func::Mul, Func::Div]), draw.map(Func::Exp, &[&bias])?)
+        }
+    };
+    draw.map(func, &[&exponentials, &other])
+}
+
 fn mask(draw: &mut Draw, scores: &Named, visible: &Named, fill: f64) -> Result<Named> {
     let (zero, fill) = (draw.number(F32, 0.0), draw.number(F32, fill));
     match draw.rng.u8(..3) {

@@ -1,10 +1,12 @@
-//! The same few computations, spelled at random. A seeded one should compile to one step of its kind, and
-//! no other product.
+//! The same few computations, spelled at random. Each should compile to the same kinds of step, whatever its
+//! seed. Between them, they and the random graphs must make every rule fire.
 
 mod attention;
+mod layers;
 mod products;
 mod transformer;
 
-pub use self::attention::attention;
+pub use self::attention::{attention, attention_variant};
+pub use self::layers::{gelu, norm};
 pub use self::products::{conv, head_matmul};
 pub use self::transformer::transformer;
