@@ -77,7 +77,7 @@ impl Step {
 }
 
 impl Launch {
-    fn new(&LaunchSummary { name, ref reason, floor_us, blocks }: &LaunchSummary) -> Self {
+    fn new(&LaunchSummary { name, ref reason, floor_us, blocks, .. }: &LaunchSummary) -> Self {
         let floor = Duration::try_from_secs_f64(floor_us / 1e6).unwrap_or(Duration::MAX);
         Self { name, reason: reason.clone(), floor, blocks: blocks.map(i64::unsigned_abs) }
     }

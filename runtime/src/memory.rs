@@ -1,7 +1,5 @@
 //! Memory on the host and on a device, and how a run is given either.
 
-use std::any::Any;
-
 use einfuse_plan::human_bytes;
 
 use crate::{Error, Result, host_memory};
@@ -36,7 +34,7 @@ pub trait DeviceMemory {
 }
 
 /// Bytes on a device. It may be longer than the tensor at its start.
-pub trait DeviceBuffer: Memory + Any + Send + Sync {
+pub trait DeviceBuffer: Memory + Send + Sync {
     /// Its device's number.
     fn ordinal(&self) -> usize;
     fn write(&mut self, from: &[u8]) -> Result<()>;

@@ -83,7 +83,7 @@ impl Plan {
     }
 }
 
-fn launch_json(LaunchSummary { name, reason, floor_us, blocks }: &LaunchSummary) -> Value {
+fn launch_json(LaunchSummary { name, reason, floor_us, blocks, .. }: &LaunchSummary) -> Value {
     let mut entry = json!({"name": name, "reason": reason, "floor_us": floor_us});
     blocks.iter().for_each(|&blocks| entry["blocks"] = blocks.into());
     entry

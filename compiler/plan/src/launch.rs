@@ -13,14 +13,14 @@ pub struct LaunchSummary {
     pub floor_us: f64,
     /// For a kernel of ours: its blocks on a GPU, or its tasks on the CPU.
     pub blocks: Option<i64>,
+    /// Whether it only packs an operand or finishes a result.
+    pub is_helper: bool,
 }
 
 impl LaunchSummary {
-    /// The launch that a step is named after: a library's call, or else the kernel with the highest floor. A step has
-    /// none if another step's launch does its work.
+    /// The launch that a step is named after. A step has none if the next step's launch does its work.
     pub fn main(launches: &[Self]) -> Option<&Self> {
-        let call = launches.iter().find(|launch| launch.blocks.is_none());
-        call.or_else(|| launches.iter().max_by(|a, b| a.floor_us.total_cmp(&b.floor_us)))
+        launches.iter().rfind(|launch| !launch.is_helper)
     }
 
     /// The sum of the floors, in words.

@@ -183,7 +183,13 @@ impl Schedule {
         let summary = |&Launch { name, choice, fallback, tasks, floor_us }: &Launch| {
             let fallback = fallback.map(|fallback| format!("; falls back on gemm where {}", fallback.reason));
             let reason = choice.reason.to_owned() + &fallback.unwrap_or_default();
-            LaunchSummary { name, reason, floor_us, blocks: tasks.map(|tasks| tasks as i64) }
+            LaunchSummary {
+                name,
+                reason,
+                floor_us,
+                blocks: tasks.map(|tasks| tasks as i64),
+                is_helper: false,
+            }
         };
         self.0.iter().map(|launch| launch.iter().map(summary).collect()).collect()
     }

@@ -158,6 +158,7 @@ impl Launch {
             reason: self.reason.clone(),
             floor_us: hardware.floor_us(work, blocks),
             blocks,
+            is_helper: self.helper_bytes.is_some(),
         }
     }
 }

@@ -6,14 +6,15 @@ use std::time::Duration;
 
 use einfuse_plan::{Plan, Sizes, Target};
 use einfuse_runtime::{
-    self as runtime, Backend, Counters, DeviceMemory, Listing, Memory, Profile, Progress, Result, on_host,
+    self as runtime, Backend, Counters, DeviceMemory, Input, Listing, Memory, Output, Profile, Progress,
+    Result, on_host,
 };
 
 use crate::engine::Engine;
 use crate::error::Error;
 use crate::executable::Executable;
 use crate::listing::listing_of;
-use crate::memory::{DeviceBuffer, Input, Output};
+use crate::memory::DeviceBuffer;
 
 impl Backend for Engine {
     fn target(&self) -> Target {
@@ -55,45 +56,26 @@ impl runtime::Executable for Executable {
     }
 
     fn prepare_like(&self, earlier: &dyn runtime::Executable) -> Result<()> {
-        Ok(self.prepare_like((earlier as &dyn Any).downcast_ref().ok_or_else(foreign)?)?)
+        (earlier as &dyn Any).downcast_ref().map_or(Ok(()), |earlier| Ok(self.prepare_like(earlier)?))
     }
 
-    fn run(&self, sizes: &Sizes, inputs: &[runtime::Input], outputs: &mut [runtime::Output]) -> Result<()> {
-        let inputs = inputs.iter().map(|&input| match input {
-            runtime::Input::Host(bytes) => Some(Input::Host(bytes)),
-            runtime::Input::Device(buffer) => (buffer as &dyn Any).downcast_ref().map(Input::Device),
-        });
-        let outputs = outputs.iter_mut().map(|output| match output {
-            runtime::Output::Host(bytes) => Some(Output::Host(bytes)),
-            runtime::Output::Device(buffer) => (*buffer as &mut dyn Any).downcast_mut().map(Output::Device),
-        });
-        let ports = inputs.collect::<Option<Vec<_>>>().zip(outputs.collect::<Option<Vec<_>>>());
-        let (inputs, mut outputs) = ports.ok_or_else(foreign)?;
-        Ok(self.run_with(sizes, &inputs, &mut outputs)?)
+    fn run(&self, sizes: &Sizes, inputs: &[Input], outputs: &mut [Output]) -> Result<()> {
+        Ok(self.run_with(sizes, inputs, outputs)?)
     }
 
-    fn profile(
-        &self,
-        sizes: &Sizes,
-        inputs: &[runtime::Input],
-        outputs: &mut [runtime::Output],
-    ) -> Result<Profile> {
+    fn profile(&self, sizes: &Sizes, inputs: &[Input], outputs: &mut [Output]) -> Result<Profile> {
         on_host(inputs, outputs, |inputs, outputs| Ok(self.profile(sizes, inputs, outputs)?))
     }
 
     fn device_times(
         &self,
         sizes: &Sizes,
-        inputs: &[runtime::Input],
-        outputs: &mut [runtime::Output],
+        inputs: &[Input],
+        outputs: &mut [Output],
         runs: usize,
     ) -> Result<Vec<Duration>> {
         on_host(inputs, outputs, |inputs, outputs| Ok(self.time(sizes, inputs, outputs, runs)?))
     }
-}
-
-fn foreign() -> runtime::Error {
-    runtime::Error::Failed("a buffer or plan belongs to another back end".into())
 }
 
 impl DeviceMemory for Engine {

@@ -1,12 +1,13 @@
 //! A loaded plan, and running it.
 
 use std::num::NonZero;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use einfuse_cuda_kernels::{Candidates, Memory, Schedule};
-use einfuse_plan::{LaunchSummary, Plan, Sizes};
-use einfuse_runtime::Profile;
+use einfuse_plan::{Plan, Sizes};
+use einfuse_runtime::{Input, Output, Profile};
 use lru::LruCache;
 
 use crate::binding::{Binding, Residence};
@@ -16,9 +17,8 @@ use crate::error::{Error, Result};
 use crate::faults::Faults;
 use crate::graphs::{Key, Queue};
 use crate::lock;
-use crate::memory::{Input, Output};
-use crate::step::{Addresses, BoundStep, Implementation};
-use crate::store::{Needs, Resources};
+use crate::step::{Addresses, BoundStep};
+use crate::store::Resources;
 
 /// How many sets of sizes keep their binding.
 const KEPT_BINDINGS: NonZero<usize> = NonZero::new(64).unwrap();
@@ -36,25 +36,29 @@ pub struct Executable {
 
 impl Executable {
     /// The context must be current.
-    pub(crate) fn new(engine: Engine, id: usize, plan: Arc<Plan>, steps: Vec<Candidates>) -> Result<Self> {
-        let (shared, mut resources, mut needs) = (&*engine.0, Resources::default(), Needs::default());
+    pub(crate) fn new(engine: &Engine, plan: Arc<Plan>, steps: Vec<Candidates>) -> Result<Self> {
+        let (shared, mut resources) = (&*engine.0, Resources::default());
+        let (mut kernels, mut weights) = (Vec::new(), Vec::new());
         for step in &steps {
             if step.asks_cudnn_once() {
                 // The other alternatives would cost kernels that never run, and more layouts of the filter.
                 let (accepted, _) = shared.first_accepted(step.alternatives(&Sizes::default())?);
-                needs.add(&resources, accepted.kernels(), accepted.weights());
+                kernels.extend(accepted.kernels().cloned());
+                weights.extend(accepted.weights().cloned());
             } else {
-                needs.add(&resources, step.kernels(), step.memory().filter_map(Memory::weight));
+                kernels.extend(step.kernels().cloned());
+                weights.extend(step.memory().filter_map(Memory::weight).cloned());
             }
         }
         let may_fault =
             (0..steps.len()).filter(|&step| steps[step].memory().any(|memory| *memory == Memory::Fault));
         let mut store = lock(&shared.store);
-        store.supply(&mut resources, needs)?;
+        store.supply(&mut resources, &kernels, &weights)?;
         let faults = Faults::new(&shared.context, &store.stream, may_fault.collect())?;
         drop(store);
         let (resources, bindings) = (Mutex::new(resources), Mutex::new(LruCache::new(KEPT_BINDINGS)));
-        Ok(Self { engine, id, plan, steps, faults, resources, bindings })
+        let id = shared.plans_loaded.fetch_add(1, Ordering::Relaxed);
+        Ok(Self { engine: engine.clone(), id, plan, steps, faults, resources, bindings })
     }
 
     pub fn plan(&self) -> &Arc<Plan> {
@@ -152,22 +156,11 @@ impl Executable {
         Ok(Profile::new(steps, upload, download))
     }
 
-    /// What runs each step at these sizes, and why.
-    pub fn implementations(&self, sizes: &Sizes) -> Result<Vec<Implementation>> {
-        let _current = self.engine.0.context.enter()?;
-        Ok(self.bind(sizes)?.steps.iter().map(BoundStep::implementation).collect())
-    }
-
     /// What runs at these sizes, now that the libraries have answered. Each step has one alternative.
     pub fn schedule(&self, sizes: &Sizes) -> Result<Schedule> {
         let _current = self.engine.0.context.enter()?;
         let accepted = self.bind(sizes)?.steps.iter().map(|step| vec![step.alternative.clone()]).collect();
         Ok(Schedule::new(&self.plan, self.engine.hardware(), sizes, accepted))
-    }
-
-    /// Each step's launches in that [`schedule`](Self::schedule).
-    pub fn summary(&self, sizes: &Sizes) -> Result<Vec<Vec<LaunchSummary>>> {
-        Ok(self.schedule(sizes)?.summary())
     }
 
     /// The context must be current.
@@ -182,15 +175,16 @@ impl Executable {
         }
         let (shared, mut resources) = (&*self.engine.0, lock(&self.resources));
         let bind = |(position, step): (usize, &Candidates)| {
-            let (accepted, mut needs) = (shared.first_accepted(step.alternatives(sizes)?), Needs::default());
+            let (accepted, library_call) = shared.first_accepted(step.alternatives(sizes)?);
             // Something is lacking only if cuDNN's answer has changed since the plan was loaded, as after a failure.
-            if step.asks_cudnn_once() {
-                needs.add(&resources, accepted.0.kernels(), accepted.0.weights());
+            if step.asks_cudnn_once() && !resources.serve(&accepted) {
+                lock(&shared.store).supply(
+                    &mut resources,
+                    &Vec::from_iter(accepted.kernels().cloned()),
+                    accepted.weights(),
+                )?;
             }
-            if !needs.is_empty() {
-                lock(&shared.store).supply(&mut resources, needs)?;
-            }
-            Ok(BoundStep::new(accepted, &resources, self.faults.record(position)))
+            Ok(BoundStep::new(accepted, library_call, &resources, self.faults.record(position)))
         };
         let steps = self.steps.iter().enumerate().map(bind).collect::<Result<_>>()?;
         let binding = Arc::new(Binding::new(&self.plan, steps, sizes));
@@ -228,7 +222,7 @@ impl Executable {
         }
         let outputs = outputs.iter().map(|output| match output {
             Output::Host(bytes) => Input::Host(bytes),
-            Output::Device(buffer) => Input::Device(buffer),
+            Output::Device(buffer) => Input::Device(*buffer),
         });
         let names = plan.inputs.iter().chain(&plan.outputs).map(|port| port.name);
         let check = |((memory, name), &expected)| match memory {
@@ -237,8 +231,8 @@ impl Executable {
             Input::Device(buffer) if buffer.ordinal() != self.engine.device().ordinal => {
                 Err(Error::WrongDevice { name })
             }
-            Input::Device(buffer) if buffer.len() >= expected => Ok(Some(buffer.address())),
-            Input::Device(buffer) => Err(Error::Length { name, expected, given: buffer.len() }),
+            Input::Device(buffer) if buffer.capacity() >= expected => Ok(Some(buffer.address())),
+            Input::Device(buffer) => Err(Error::Length { name, expected, given: buffer.capacity() }),
         };
         inputs.iter().copied().chain(outputs).zip(names).zip(&binding.port_bytes).map(check).collect()
     }

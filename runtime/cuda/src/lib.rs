@@ -31,17 +31,12 @@ mod tuning;
 pub use compile::{Assembled, assemble};
 pub use cudnn::{Verdict, consult_cudnn};
 pub use driver::Device;
-pub use einfuse_runtime::{Profile, Progress};
+use einfuse_runtime::lock;
+pub use einfuse_runtime::{Input, Output, Profile, Progress};
 pub use engine::{Counters, Engine, Options};
 pub use error::{Error, LibraryError};
 pub use executable::Executable;
 pub use libraries::search_python_sites;
 pub use listing::listing;
-pub use memory::{DeviceBuffer, Input, Output};
-pub use step::Implementation;
+pub use memory::DeviceBuffer;
 pub use survey::{Found, Survey, devices, libraries, survey};
-
-/// No lock guards a state that a panic could leave half changed.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

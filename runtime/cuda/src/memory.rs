@@ -13,34 +13,12 @@ pub struct DeviceBuffer {
     memory: Allocation,
 }
 
-/// Where a run finds an input.
-#[derive(Clone, Copy, Debug)]
-pub enum Input<'a> {
-    Host(&'a [u8]),
-    Device(&'a DeviceBuffer),
-}
-
-/// Where a run leaves an output.
-#[derive(Debug)]
-pub enum Output<'a> {
-    Host(&'a mut [u8]),
-    Device(&'a mut DeviceBuffer),
-}
-
 impl Engine {
     /// A buffer of zeros.
     pub fn allocate(&self, bytes: usize) -> Result<DeviceBuffer> {
         let _current = self.0.context.enter()?;
         let memory = Allocation::new(&self.0.context, bytes)?;
         self.queue().stream.zero(&memory)?;
-        Ok(DeviceBuffer { engine: self.clone(), memory })
-    }
-
-    /// A buffer that holds a copy of `bytes`.
-    pub fn upload(&self, bytes: &[u8]) -> Result<DeviceBuffer> {
-        let _current = self.0.context.enter()?;
-        let memory = Allocation::new(&self.0.context, bytes.len())?;
-        self.queue().stream.write(&memory, bytes)?;
         Ok(DeviceBuffer { engine: self.clone(), memory })
     }
 

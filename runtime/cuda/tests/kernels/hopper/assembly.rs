@@ -85,8 +85,8 @@ fn sample<const N: usize>(sketch: &Sketch, counters: [&str; N]) -> [u64; N] {
     };
     let [inputs, mut outputs] =
         [&plan.inputs, &plan.outputs].map(|ports| ports.iter().map(zeros).collect::<Vec<_>>());
-    let inputs: Vec<_> = inputs.iter().map(Input::Device).collect();
-    let mut outputs: Vec<_> = outputs.iter_mut().map(Output::Device).collect();
+    let inputs: Vec<_> = inputs.iter().map(|buffer| Input::Device(buffer)).collect();
+    let mut outputs: Vec<_> = outputs.iter_mut().map(|buffer| Output::Device(buffer)).collect();
     let (executable, before) = (engine.load(plan.clone()).unwrap(), counters.map(count));
     set("BLOCKS", "1");
     let ran = executable.run_with(&sketch.sizes, &inputs, &mut outputs);
