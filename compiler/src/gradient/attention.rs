@@ -20,7 +20,7 @@ impl ScoreOps {
 
 impl Algebra for ScoreOps {
     fn apply(&mut self, func: Func, args: &[usize]) -> usize {
-        // A slope stays as wide as the score that it multiplies.
+        // A derivative of the score keeps the score's own type, and is not rounded to 16 bits.
         let func = if let Func::Cast(to) = func { Func::Cast(to.computed()) } else { func };
         self.push(ScoreOp::Apply(func, args.into()), func.result_type(self.dtype(args[args.len() - 1])))
     }
@@ -100,7 +100,7 @@ impl Tape<'_> {
                 ScoreOp::Operand(n) => operand_slopes.push((*n, outer)),
                 ScoreOp::Number(_) => {}
                 ScoreOp::Apply(func, of) => {
-                    // A last mask by −∞ leaves no probability to multiply its slope, which can then stay constant.
+                    // Where a final mask gives −∞ the probability is 0, so the derivative need not be masked too.
                     let hides = value == score.len() - 1
                         && *func == Func::Select
                         && of.iter().any(|&arg| is_minus_infinity(arg));

@@ -113,7 +113,7 @@ impl<'g> Lowering<'g> {
     ) -> Result<(Attention, Vec<Reg>), Refusal> {
         let (args, math) = (&self.graph[id].args, self.options.math_of(self.graph, id));
         let mut emitter = self.emitter(group, self.groups.len());
-        emitter.credit(id);
+        emitter.add_source(id);
         let mut operand = |n: usize| emitter.operand(args[n], Read::new(attention.reads[n].clone()), false);
         let (q, k, v) = (operand(0)?, operand(1)?, operand(2)?);
         let read = |emitter: &mut Emitter, n: usize| emitter.read(args[n], &attention.reads[n]);

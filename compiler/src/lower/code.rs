@@ -154,8 +154,8 @@ impl Code {
             self.as_apply(Func::Sub, x).filter(|&[x, max]| *self.op(max) == Op::Reduce(Reduction::Max, x))?;
         let sum = self.push(self.dtype(x), Op::SumExp { x, max });
         // Zero, or the NaN that shifting by an infinite maximum gives.
-        let poison = self.apply(Func::Sub, &[max, max]);
-        Some(self.apply(Func::Add, &[sum, poison]))
+        let nan_or_zero = self.apply(Func::Sub, &[max, max]);
+        Some(self.apply(Func::Add, &[sum, nan_or_zero]))
     }
 
     fn simplify(&mut self, func: Func, args: &[Reg], dtype: DType) -> Option<Reg> {

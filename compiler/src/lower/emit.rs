@@ -69,18 +69,18 @@ impl Emitter<'_, '_> {
 
     /// The element of a pointwise node, from its operands.
     pub fn compute(&mut self, id: NodeId, index: &Affine) -> Result<Reg, Refusal> {
-        let (node, tangled) = (&self.graph[id], Refusal::MustStore(id));
+        let (node, must_store) = (&self.graph[id], Refusal::MustStore(id));
         if !matches!(node.op, Op::View(_) | Op::Scalar(_) | Op::Index(_)) {
-            self.credit(id);
+            self.add_source(id);
         }
         Ok(match &node.op {
             Op::Scalar(value) => self.group.code.constant(node.dtype, *value),
             Op::Index(access) => {
-                let (value, _) = self.group.space.pull(index, access).ok_or(tangled)?;
+                let (value, _) = self.group.space.pull(index, access).ok_or(must_store)?;
                 let value = self.group.code.index(self.group.space.normal(&value));
                 self.group.code.apply(Func::Cast(node.dtype), &[value])
             }
-            Op::View(access) => match self.group.space.pull(index, access).ok_or(tangled)? {
+            Op::View(access) => match self.group.space.pull(index, access).ok_or(must_store)? {
                 (index, bounds) if bounds.is_empty() => self.read(node.args[0], &index)?,
                 (index, bounds) => {
                     self.load(Operand { buffer: node.args[0], index, bounds }, Vec::new(), Some(access.fill))?
@@ -90,15 +90,15 @@ impl Emitter<'_, '_> {
                 let args: Vec<Reg> =
                     node.args.iter().map(|&arg| self.read(arg, index)).collect::<Result<_, _>>()?;
                 // A cast to the same type only decides a layout, and so must not round a 16-bit float.
-                let is_idle = *func == Func::Cast(self.graph[node.args[0]].dtype);
-                if is_idle { args[0] } else { self.group.code.apply(*func, &args) }
+                let is_no_op = *func == Func::Cast(self.graph[node.args[0]].dtype);
+                if is_no_op { args[0] } else { self.group.code.apply(*func, &args) }
             }
             Op::Gather(addressing) => {
-                let (base, lookups) = self.address(addressing, &node.args[1..], index, tangled)?;
+                let (base, lookups) = self.address(addressing, &node.args[1..], index, must_store)?;
                 self.load(Operand::new(node.args[0], base), lookups, None)?
             }
             Op::Concat(rows) => self.choose_piece(id, rows, index)?,
-            _ => return Err(tangled),
+            _ => return Err(must_store),
         })
     }
 
@@ -108,9 +108,9 @@ impl Emitter<'_, '_> {
         addressing: &Addressing,
         positions: &[NodeId],
         index: &Affine,
-        tangled: Refusal,
+        must_store: Refusal,
     ) -> Result<(Affine, Vec<Lookup>), Refusal> {
-        let (base, _) = self.group.space.pull(index, &addressing.base).ok_or(tangled)?;
+        let (base, _) = self.group.space.pull(index, &addressing.base).ok_or(must_store)?;
         let lookups = positions.iter().zip(addressing.axes.iter().cloned());
         let lookups = lookups
             .map(|(&arg, (extent, stride))| Ok(Lookup { position: self.read(arg, index)?, extent, stride }));
@@ -145,7 +145,7 @@ impl Emitter<'_, '_> {
     }
 
     /// Names a node among the step's sources.
-    pub fn credit(&mut self, id: NodeId) {
+    pub fn add_source(&mut self, id: NodeId) {
         let Some(origin) = self.graph.origin_of(id) else { return };
         for name in
             [origin.name].iter().chain(self.graph.merged_origins.get(&origin.name).into_iter().flatten())
@@ -165,10 +165,10 @@ impl Emitter<'_, '_> {
 
     /// An element of a concatenation of equal pieces.
     fn choose_piece(&mut self, id: NodeId, rows: &Dim, index: &Affine) -> Result<Reg, Refusal> {
-        let (pieces, tangled) = (&self.graph[id].args, Refusal::MustStore(id));
-        let width = self.graph[pieces[0]].len.div_exact(rows).ok_or(tangled)?;
+        let (pieces, must_store) = (&self.graph[id].args, Refusal::MustStore(id));
+        let width = self.graph[pieces[0]].len.div_exact(rows).ok_or(must_store)?;
         let extents = [rows.clone(), Dim::new(pieces.len() as i64), width.clone()];
-        let coordinates = self.group.space.split(index, &extents).ok_or(tangled)?;
+        let coordinates = self.group.space.split(index, &extents).ok_or(must_store)?;
         let within = &coordinates[0] * width + &coordinates[2];
         let which = self.group.code.index(self.group.space.normal(&coordinates[1]));
         let mut chosen = self.read(pieces[0], &within)?;

@@ -84,10 +84,10 @@ impl Lowering<'_> {
 
     /// A plan that computes a constant node.
     fn recipe(&self, id: NodeId) -> Plan {
-        let mut cone = Rebuild::new(self.graph);
-        cone.new = einfuse_ir::Graph::default();
-        self.graph.reachable([id]).into_iter().for_each(|id| _ = cone.copy(id));
-        let (node, mut graph) = (cone.of(id), cone.new);
+        let mut ancestors = Rebuild::new(self.graph);
+        ancestors.new = einfuse_ir::Graph::default();
+        self.graph.reachable([id]).into_iter().for_each(|id| _ = ancestors.copy(id));
+        let (node, mut graph) = (ancestors.of(id), ancestors.new);
         graph.outputs.push(Binding {
             name: Symbol::new("weight"),
             shape: vec![graph[node].len.clone()],

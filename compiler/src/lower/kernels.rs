@@ -13,7 +13,7 @@ impl Lowering<'_> {
         let mut group = self.new_group(&product.extents);
         let depth = group.rows.split_off(product.kept);
         let mut emitter = self.emitter(&mut group, self.groups.len());
-        emitter.credit(id);
+        emitter.add_source(id);
         let mut operand = |side: usize| {
             let operand =
                 emitter.operand(node.args[side], product.reads[side].clone(), product.form == Form::Plain)?;
@@ -80,7 +80,7 @@ impl Lowering<'_> {
         let (node, mut group) = (&self.graph[id], self.new_group(&[]));
         let mut emitter = self.emitter(&mut group, self.groups.len());
         emitter.require_stored(node.args[0])?;
-        emitter.credit(id);
+        emitter.add_source(id);
         group.kind = Kind::Scan(
             Scan { reduction, input: node.args[0], output: id },
             [node.len.div_rem(length).0, length.clone()],

@@ -79,7 +79,8 @@ fn finder(step: &Step) -> Option<Finder> {
         _ => false,
     };
     kernel.score.insts.iter().any(may_hide).then_some(())?;
-    // A mask that the layers do not show could hide the key that outweighs those under the lowest float.
+    // A key masked by the lowest float is negligible only beside a visible key. Another mask, inside the core where
+    // the search cannot see it, could hide that visible key.
     let is_exact =
         |layer: &Layer| matches!(layer, Layer::Scale(_) | Layer::Mask { fill: f64::NEG_INFINITY, .. });
     (layers.iter().all(is_exact) || !code.program(Vec::new(), Some(core)).insts.iter().any(may_hide))
@@ -87,13 +88,13 @@ fn finder(step: &Step) -> Option<Finder> {
     let (may_count, surely_counts) = visibility(&mut code, kernel, &layers, key)?;
 
     // A row without a key that surely counts may be uniform or NaN, so it keeps all of them.
-    let is_anchored = code.reduce(Reduction::Max, surely_counts);
+    let has_visible_key = code.reduce(Reduction::Max, surely_counts);
     let [start, end] = [Dim::ZERO, keys - 1].map(|end| code.index(Affine::constant(end)));
     let ends =
         [(Reduction::Min, end, start), (Reduction::Max, start, end)].map(|(reduction, neutral, whole)| {
             let candidate = code.apply(Func::Select, &[may_count, key, neutral]);
             let found = code.reduce(reduction, candidate);
-            let chosen = code.apply(Func::Select, &[is_anchored, found, whole]);
+            let chosen = code.apply(Func::Select, &[has_visible_key, found, whole]);
             code.apply(Func::Cast(DType::I32), &[chosen])
         });
     let mut program = code.program((0..2).map(|n| Store::new(ends[n], n, Affine::default())).collect(), None);

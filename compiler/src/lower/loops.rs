@@ -42,7 +42,7 @@ impl<'g> Lowering<'g> {
         };
         self.retrying(|lowering| {
             let outcome = lowering.place_task(&task);
-            // Trying again would never end.
+            // If the node itself had to be stored first, `retrying` would loop for ever.
             assert_ne!(outcome, Err(Refusal::MustStore(id)), "a node can be computed in its own order");
             outcome
         })
@@ -75,7 +75,7 @@ impl<'g> Lowering<'g> {
             let mut group = lowering.new_group(&addressing.base.extents);
             let (index, mut emitter) =
                 (group.space.position(&group.rows), lowering.emitter(&mut group, lowering.groups.len()));
-            emitter.credit(id);
+            emitter.add_source(id);
             let (base, lookups) =
                 emitter.address(addressing, &node.args[2..], &index, Refusal::NotYetWritten)?;
             let value = emitter.read(node.args[1], &index)?;
@@ -106,7 +106,7 @@ impl<'g> Lowering<'g> {
         if matches!(task.job, Job::Rows(_)) {
             alone.columns = alone.rows.split_off(1);
         }
-        self.perform(task, &mut alone, self.groups.len(), &[0, 1].map(Affine::axis))?;
+        self.emit_task(task, &mut alone, self.groups.len(), &[0, 1].map(Affine::axis))?;
 
         let written =
             |&id: &NodeId| if let Storage::Written(home) = self.storage[id] { Some(home) } else { None };
@@ -136,7 +136,8 @@ impl<'g> Lowering<'g> {
         Ok(home)
     }
 
-    /// The group at `home` with the task done inside it. They are lined up on a node that both use whole.
+    /// The group at `home` with the task done inside it. Their loops are matched through a node that both read or
+    /// make in full, each element once.
     fn join(&self, task: &Task, alone: &Group, home: usize) -> Option<Group<'g>> {
         let host = &self.groups[home];
         if matches!(host.kind, Kind::Scatter | Kind::Scan(..)) || host.code.work() > PROGRAM_LIMIT {
@@ -159,7 +160,7 @@ impl<'g> Lowering<'g> {
             };
             let at = [0, 1].map(|axis| alone.space.normal(&Affine::axis(axis)).substitute(in_host));
             self.fit(task, &mut group, &at)?;
-            self.perform(task, &mut group, home, &at).ok()?;
+            self.emit_task(task, &mut group, home, &at).ok()?;
             let is_conv =
                 matches!(&host.kind, Kind::Kernel(Kernel::Matmul(product)) if matches!(product.form, Form::Conv(_)));
             (!is_conv || group.leaves() == host.leaves()).then_some(group)
@@ -167,7 +168,7 @@ impl<'g> Lowering<'g> {
     }
 
     /// Emits the task's work at the given row and column.
-    fn perform(
+    fn emit_task(
         &self,
         task: &Task,
         group: &mut Group<'g>,
@@ -183,7 +184,7 @@ impl<'g> Lowering<'g> {
             }
             Job::Rows(id) => {
                 let x = emitter.read(self.graph[id].args[0], &index)?;
-                emitter.credit(id);
+                emitter.add_source(id);
                 let (index, reg) = match self.graph[id].op {
                     Op::Reduce(Fold::Plain(reduction), _) => (row.clone(), group.code.reduce(reduction, x)),
                     Op::Reduce(Fold::LogSumExp, _) => (row.clone(), group.code.log_sum_exp(x)),
@@ -193,7 +194,7 @@ impl<'g> Lowering<'g> {
             }
             Job::Piece { piece, whole, ref offset, ref pitch } => {
                 let reg = emitter.read(piece, &index)?;
-                emitter.credit(whole);
+                emitter.add_source(whole);
                 group.stores.push(Store::new(reg, whole, row * pitch + column + &Affine::constant(offset)));
             }
         }

@@ -5,8 +5,8 @@ use einfuse_plan::{Affine, Attention, Axis, Band, DType, Dim, Func, Op, Program,
 
 use super::code::Code;
 
-/// Scores at or below this are hidden, provided that the row has one that is not. A smaller penalty is only a
-/// penalty: real scores could make up for it.
+/// A key whose score is at or below this has no weight, provided that its row has a key with a higher score. A milder
+/// penalty is not a mask, because a large product could make up for it.
 pub const HIDDEN: f64 = -1e37;
 
 /// One of the operations that are applied last to a score.

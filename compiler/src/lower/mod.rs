@@ -1,7 +1,7 @@
 //! Fusion: turns a graph into steps.
 //!
-//! `storage` decides which nodes get a place of their own; the rest are recomputed inside their readers. Each
-//! such root is then placed in order. It joins the latest step that it reads from, as an epilogue or as more of
+//! `storage` decides which nodes are roots, which may get a buffer; the rest are recomputed inside their readers.
+//! Each root is then placed in order. It joins the latest step that it reads from, as an epilogue or as more of
 //! a generated kernel, if it needs each of that step's values at the very point where the step computes it.
 //! Otherwise it starts a step. At the end, only what another step or an output reads is stored.
 
@@ -54,7 +54,8 @@ pub fn lower(graph: &Graph, options: &Options, sizes: &Sizes) -> Plan {
 
 impl<'g> Lowering<'g> {
     fn run(graph: &'g Graph, options: &Options, sizes: &'g Sizes, folds_constants: bool) -> Plan {
-        // A value that is stored must look the same to the readers in its own step, and only placing tells which are.
+        // A 16-bit value is rounded when it is stored, so readers in its own step must round it too. Which values are
+        // stored is known only once the nodes are placed, so placing is repeated until no more need rounding.
         let mut lowering = Self::placed(graph, options, sizes, folds_constants, FxHashSet::default());
         loop {
             let loaded = lowering.groups.iter().flat_map(|group| group.inputs.iter().copied());
@@ -96,7 +97,7 @@ impl<'g> Lowering<'g> {
         lowering
     }
 
-    /// Has some step compute a node, whose operands have been placed.
+    /// Assigns a node, whose operands have been placed, to the step that computes it: its home.
     fn place(&mut self, id: NodeId) {
         let graph = self.graph;
         let home = match &graph[id].op {
