@@ -1,6 +1,7 @@
 """Gradients where a program aliases, writes in place, or has several outputs."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -103,7 +104,8 @@ def test_what_eager_code_saves_is_not_copied():
 
 def test_an_output_without_a_gradient_contributes_nothing():
     def function(x, scale):
-        return (x * 2).sum(), x.sqrt() * scale, x.sqrt().floor()
+        y = x + 0
+        return (y * 2).sum(), y.sqrt() * scale, y.sqrt().floor()
 
     x, scale = torch.zeros(3, requires_grad=True), torch.ones(3)
     with new_plans() as plans:
@@ -158,3 +160,61 @@ def test_a_graph_that_is_planned_again_and_again_is_listed_only_so_often():
         for length in range(20, 60):
             run(torch.ones(2, 1, length))
     assert 1 <= len(plans) <= 16
+
+
+def test_a_reentrant_checkpoint_around_the_call_repeats_its_dropout():
+    def function(x):
+        first = F.dropout(x, 0.5)
+        return first, F.dropout(first.sin(), 0.5)
+
+    x, run, gradients = variable(200), compiled(function), []
+    for call in [lambda x: checkpoint(run, x, use_reentrant=True), run]:
+        torch.manual_seed(1)
+        sum(y.square().sum() for y in call(x)).backward()
+        gradients.append(x.grad)
+        x.grad = None
+    torch.testing.assert_close(*gradients)
+
+
+def test_a_parameter_that_is_unfrozen_gets_its_gradient():
+    layer, x = nn.Linear(3, 2).requires_grad_(False), torch.ones(4, 3, requires_grad=True)
+    run = compiled(layer, options={})
+    run(x)
+    layer.requires_grad_(True)
+    with warnings.catch_warnings(action="ignore"):
+        run(x).sum().backward()
+    assert layer.bias.grad.tolist() == [4, 4]
+
+
+def test_a_transposed_output_is_no_view():
+    x = variable(3, 4)
+    y = compiled(lambda x: x.t() * 2)(x)
+    y.register_hook(lambda gradient: gradient * 5)
+    assert y.stride() == (1, 4) and not y._is_view()
+    assert torch.autograd.grad(y.add_(1).sum(), x)[0].eq(10).all()
+
+
+def test_independent_losses_each_have_a_backward_pass():
+    x, a, b = torch.ones(3), torch.zeros(3, requires_grad=True), torch.ones(3, requires_grad=True)
+    first, second = compiled(lambda x, a, b: ((x * a).sin().sum(), (x * b * a.detach()).cos().sum()))(x, a, b)
+    first.backward()
+    assert a.grad.tolist() == [1, 1, 1] and b.grad is None
+    second.backward()
+    assert b.grad.tolist() == [0, 0, 0]
+
+
+def test_data_is_assigned():
+    def function(x, weight):
+        weight.data = weight.data.sign()
+        return x * weight
+
+    x, weight = variable(3), nn.Parameter(torch.tensor([-2.0, 3.0, 4.0]).double())
+    old = weight.detach()
+    with warnings.catch_warnings(action="ignore"):
+        compiled(function, options={}, fullgraph=False)(x, weight).sum().backward()
+    assert x.grad.tolist() == weight.tolist() == [-1, 1, 1] and old.tolist() == [-2, 3, 4]
+
+
+def test_an_infinite_target_has_a_finite_gradient():
+    target = torch.tensor([0.25, torch.inf, -3.0], dtype=torch.float64)
+    check(lambda x: [F.huber_loss(x, target, reduction="none"), F.smooth_l1_loss(x, target, beta=0.5)], variable(3))

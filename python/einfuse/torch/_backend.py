@@ -41,6 +41,9 @@ class Backend:
         if _nodes.uses_transform(module):
             fall_back("a graph under `torch.func` or forward-mode differentiation", "einfuse lacks those transforms")
             return module.forward
+        if _nodes.reshapes_input(module.graph, examples):
+            fall_back("a whole graph", "it changes the shape of an input")
+            return module.forward
         return CompiledGraph(module, fall_back).run
 
     def reset(self) -> None:

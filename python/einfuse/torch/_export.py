@@ -26,14 +26,20 @@ class _Port:
     value: Value
     # The tensor, if code outside the segments can reach it.
     tensor: FakeTensor | None
+    # The tensor's axes in that order.
+    order: tuple[int, ...] = ()
 
 
 class Exporter:
     def __init__(
-        self, trace: Trace, outer: fx.Graph, tensors: dict[int, fx.Node], attach: Callable[[Segment], fx.Node]
+        self,
+        trace: Trace,
+        outer: fx.Graph,
+        tensors: dict[int, fx.Node],
+        call: Callable[[Segment, list[fx.Node]], fx.Node],
     ) -> None:
         """`tensors` has the outer graph's node for each fake's identity, and gains those that are exported."""
-        self._trace, self._outer, self._tensors, self._attach = trace, outer, tensors, attach
+        self._trace, self._outer, self._tensors, self._call_segment = trace, outer, tensors, call
         # By the name of a value: the tensor that it is, and the outer graph's node once a segment has given it.
         self._found: dict[str, Base | View] = {}
         self._results: dict[str, fx.Node] = {}
@@ -48,7 +54,8 @@ class Exporter:
         bases = [*dict.fromkeys(each.base for each in wanted if not each.base.is_input), *trace.written_inputs]
         results = [trace.contents[base].value for base in bases]
         self._found = {value.name: base for value, base in zip(results, bases, strict=True)}
-        stages = cut(trace.graph, results, self._taps(returned), trace.speller.costly)
+        visible = {trace.contents[found.base].value.name for found in returned}
+        stages = cut(trace.graph, results, visible, self._taps(returned), trace.speller.costly)
         for stage, relied in zip(stages, self._relied_on(stages), strict=True):
             self._call(stage, relied)
         for base, is_counted in trace.written_inputs.items():
@@ -91,10 +98,12 @@ class Exporter:
             encode(trace.graph, taken, [*first, *stage.nodes, *last], given),
             taken,
             {outputs[y].value.name: {inputs[x].value.name for x in sources[y]} for y in outputs},
+            {port.value.name: port.order for port in outputs.values() if list(port.order) != sorted(port.order)},
             self._volatile(stage, inputs | outputs, relied),
             trace.speller.device,
+            is_random=any(node.operator == "Dropout" for node in stage.nodes),
         )
-        results = outer.call_method("run", (self._attach(segment), *map(self._argument, stage.inputs)))
+        results = self._call_segment(segment, [self._argument(name) for name in stage.inputs])
         self._results |= {name: outer.call_method("__getitem__", (results, n)) for n, name in enumerate(outputs)}
 
     def _volatile(self, stage: Stage, ports: dict[str, _Port], relied: dict[str, set[int]]) -> set[str]:
@@ -112,21 +121,21 @@ class Exporter:
     def _input(self, value: Value, nodes: list[Node]) -> _Port:
         if given := self._trace.graph.inputs.get(value.name):
             return _Port(value, given.origin if isinstance(given.origin, FakeTensor) else None)
-        port, order = self._port(value, f"from {value.name}")
-        nodes.append(Node(port.value.name, "Transpose", [port.value], [value], _permutation(inverse(order))))
+        port = self._port(value, f"from {value.name}")
+        nodes.append(Node(port.value.name, "Transpose", [port.value], [value], _permutation(inverse(port.order))))
         return port
 
     def _output(self, value: Value, nodes: list[Node]) -> _Port:
-        port, order = self._port(value, f"output:{len(nodes)}")
-        nodes.append(Node(port.value.name, "Transpose", [value], [port.value], _permutation(order)))
+        port = self._port(value, f"output:{len(nodes)}")
+        nodes.append(Node(port.value.name, "Transpose", [value], [port.value], _permutation(port.order)))
         return port
 
-    def _port(self, value: Value, name: str) -> tuple[_Port, tuple[int, ...]]:
+    def _port(self, value: Value, name: str) -> _Port:
         found = self._found.get(value.name)
         shape = found.shape if found else self._trace.speller.costly[value.name].shape
         order = found.order if found else tuple(range(len(shape)))
         stored = replace(value, name=name, shape=tuple(shape[axis] for axis in order))
-        return _Port(stored, found.tensor if found else None), order
+        return _Port(stored, found.tensor if found else None, order)
 
     def _argument(self, name: str) -> fx.Node:
         """What the outer graph gives a segment for an input."""
@@ -150,9 +159,7 @@ class Exporter:
         contents = self._trace.contents[base]
         node = self._results[contents.value.name]
         if base.is_input or contents.owner not in self._nodes:
-            node = self._moved(
-                self._permuted(node, inverse(base.order)), self._trace.speller.device, base.tensor.fake_device
-            )
+            node = self._moved(node, self._trace.speller.device, base.tensor.fake_device)
         return node if base.is_input else self._nodes.setdefault(contents.owner, node)
 
     def _node(self, found: Base | View) -> fx.Node:

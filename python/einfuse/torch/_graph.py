@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -172,8 +172,9 @@ class Node(NamedTuple):
 
 
 class Graph:
-    def __init__(self, symbols: Symbols) -> None:
-        self.symbols = symbols
+    def __init__(self, symbols: Symbols, streams: Iterator[int]) -> None:
+        """Each dropout takes the next of the `streams` of random numbers."""
+        self.symbols, self.streams = symbols, streams
         self.inputs: dict[str, Input] = {}
         # What the nodes made from now on are named after.
         self.label = "node"

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeGuard
 
@@ -197,6 +197,11 @@ def memory_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def changes_view(operator: Any) -> bool:
+    """Whether it changes which memory a tensor shows, and how, rather than what that memory holds."""
+    return torch.Tag.inplace_view in operator.tags or str(operator).startswith("aten.shallow_copy_data_")
+
+
 def reshaped_in_place(graph: fx.Graph) -> set[int]:
     """The identities of Dynamo's fakes whose shapes the graph changes. Dynamo keeps only the last shape."""
     operators = (
@@ -209,6 +214,17 @@ def reshaped_in_place(graph: fx.Graph) -> set[int]:
         for node, packet in operators
         if packet and any(torch.Tag.inplace_view in getattr(packet, each).tags for each in packet.overloads())
     }
+
+
+def reshapes_input(graph: fx.Graph, inputs: Sequence[Any]) -> bool:
+    """Dynamo's fake then has the shape that the input will end with."""
+    fakes = (node.meta.get("example_value") for node in graph.find_nodes(op="placeholder"))
+    pairs = ((fake, real) for fake, real in zip(fakes, inputs, strict=False) if has_memory(fake) and has_memory(real))
+    return any(
+        fake.dim() != real.dim()
+        or any(type(a) is type(b) is int and a != b for a, b in zip(fake.shape, real.shape, strict=True))
+        for fake, real in pairs
+    )
 
 
 def memories(nodes: Iterable[fx.Node]) -> set[int]:
@@ -224,7 +240,12 @@ def tracing() -> Iterator[None]:
     # A cast that autocast remembered would be hidden from the trace.
     torch.set_autocast_cache_enabled(False)
     try:
-        with torch.set_grad_enabled(torch.is_grad_enabled()), _disable_saved_tensors_hooks_during_tracing():
+        with (
+            torch.set_grad_enabled(torch.is_grad_enabled()),
+            # The trace takes its being off as the sign of an autograd.Function within the graph, not around it.
+            torch.autograd.forward_ad._set_fwd_grad_enabled(True),
+            _disable_saved_tensors_hooks_during_tracing(),
+        ):
             yield
     finally:
         torch.set_autocast_cache_enabled(was_cached)

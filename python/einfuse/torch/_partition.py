@@ -6,8 +6,8 @@ node that needs nothing from it runs before it, and does not cut it.
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,8 +23,9 @@ from torch.utils.checkpoint import checkpoint
 from . import _nodes
 from ._export import Exporter
 from ._functional import NOT_COMPUTED
+from ._graph import Graph
 from ._saved import saved_memory
-from ._segment import Segment, Uncompilable
+from ._segment import Segment, Uncompilable, draw_seed
 from ._symbols import SYMBOLIC, Symbols
 from ._trace import DATA, Base, Trace, View
 
@@ -45,6 +46,9 @@ class CompiledGraph:
             self._outer = module
         # The positions of the inputs that it writes to.
         self.written = partition.written_inputs()
+        examples = (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder"))
+        frozen = [n for n, x in enumerate(examples) if torch.is_tensor(x) and not x.requires_grad]
+        self._frozen = frozen if partition.has_gradients else []
 
     def run(self, *inputs: Any) -> Any:
         # Fake tensors have no memory.
@@ -52,6 +56,11 @@ class CompiledGraph:
             return self._module.forward(*inputs)
         if self.written and _shares_memory(inputs, self.written):
             self._fall_back("a call whose inputs share memory", "it writes to one of them")
+            return self._module.forward(*inputs)
+        # Before 2.16, Dynamo does not guard on this.
+        if any(inputs[position].requires_grad for position in self._frozen):
+            reason = "it was frozen when the graph was compiled; `torch.compiler.reset()` compiles it again"
+            self._fall_back("a graph whose parameter now needs a gradient", reason)
             return self._module.forward(*inputs)
         return self._outer.forward(*inputs)
 
@@ -65,10 +74,17 @@ class CompiledGraph:
         return checkpoint(run, *(None if n in changing else x for n, x in enumerate(inputs)), use_reentrant=False)
 
 
-def _shares_memory(inputs: Sequence[Any], positions: Sequence[int]) -> bool:
+def _shares_memory(inputs: Sequence[Any], positions: set[int]) -> bool:
     """Dynamo does not guard on this, and a segment delays its writes."""
-    owners = Counter(map(_nodes.memory_of, filter(_nodes.has_memory, inputs)))
-    return any(owners[_nodes.memory_of(inputs[position])] > 1 for position in positions)
+    storages = ((x.untyped_storage(), n in positions) for n, x in enumerate(inputs) if _nodes.has_memory(x))
+    spans = sorted((each.data_ptr(), each.nbytes(), is_written) for each, is_written in storages)
+    end = end_of_written = 0
+    for start, length, is_written in spans:
+        if length and start < (end if is_written else end_of_written):
+            return True
+        end = max(end, start + length)
+        end_of_written = max(end_of_written, start + length) if is_written else end_of_written
+    return False
 
 
 class Partition:
@@ -90,6 +106,12 @@ class Partition:
         self.segments: list[Segment] = []
         # The memory of what the graph returns, in Dynamo's fakes.
         self._returned = _nodes.memories(module.graph.output_node().all_input_nodes)
+        # A mask must not depend on where the graph is cut, which `no_grad` changes, or a reentrant checkpoint would
+        # differentiate another. So a call draws one seed for each device, and the dropouts are numbered throughout.
+        self._seeds: dict[torch.device, fx.Node] = {}
+        self._streams = itertools.count()
+        # Whether any node is run with gradients enabled.
+        self.has_gradients = False
         self._reshaped = _nodes.reshaped_in_place(module.graph)
         # The memory that `.data` has been taken of.
         self._unversioned: set[int] = set()
@@ -105,9 +127,9 @@ class Partition:
                 self._visit(node)
         return fx.GraphModule(self._root, self._outer)
 
-    def written_inputs(self) -> list[int]:
+    def written_inputs(self) -> set[int]:
         inputs = map(self._values.get, self._module.graph.find_nodes(op="placeholder"))
-        return [n for n, x in enumerate(inputs) if _nodes.has_memory(x) and _nodes.memory_of(x) in self._written]
+        return {n for n, x in enumerate(inputs) if _nodes.has_memory(x) and _nodes.memory_of(x) in self._written}
 
     def _take_placeholders(self) -> None:
         """They come first, since a tensor may precede the symbols of its shape, or be their only source."""
@@ -124,6 +146,7 @@ class Partition:
     def _visit(self, node: fx.Node) -> None:
         example = node.meta.get("example_value")
         self._had_gradients = torch.is_grad_enabled()
+        self.has_gradients |= self._had_gradients
         if node.op == "output":
             self._close(node)
             self._copy(node)
@@ -265,7 +288,7 @@ class Partition:
         def name_of(tensor: FakeTensor) -> str | None:
             return _nodes.readable(self._tensors[id(tensor)].name) if id(tensor) in self._tensors else None
 
-        self._trace = Trace(self._symbols, name_of, self._private)
+        self._trace = Trace(Graph(self._symbols, self._streams), name_of, self._private)
         self._absorbed: list[fx.Node] = []
         self._uses_gradients = False
 
@@ -278,7 +301,7 @@ class Partition:
         switches = self._uses_gradients and not self._had_gradients
         if switches:
             self._outer.call_function(torch._C._set_grad_enabled, (True,))
-        Exporter(trace, self._outer, self._tensors, self._add_segment).run(wanted, returned)
+        Exporter(trace, self._outer, self._tensors, self._call_segment).run(wanted, returned)
         if switches:
             self._outer.call_function(torch._C._set_grad_enabled, (False,))
         self._private.difference_update(id(each.base.tensor) for each in wanted)
@@ -289,6 +312,11 @@ class Partition:
         trace, tensors = self._trace, filter(torch.is_tensor, tree_leaves([self._values[node] for node in nodes]))
         return [trace.tensors[id(x)] for x in tensors if id(x) not in self._tensors and trace.computes(x)]
 
-    def _add_segment(self, segment: Segment) -> fx.Node:
+    def _call_segment(self, segment: Segment, arguments: list[fx.Node]) -> fx.Node:
         self.segments.append(segment)
-        return self._attach(f"segment_{len(self.segments)}", segment)
+        attached = self._attach(f"segment_{len(self.segments)}", segment)
+        if segment.is_random and segment.device not in self._seeds:
+            with self._outer.inserting_before(next(x for x in self._outer.nodes if x.op != "placeholder")):
+                self._seeds[segment.device] = self._outer.call_function(draw_seed, (segment.device,))
+        seed = self._seeds[segment.device] if segment.is_random else None
+        return self._outer.call_method("run", (attached, seed, *arguments))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from .. import _native
 from . import _reports
 from ._batches import for_each_in_batch
-from ._graph import Value
+from ._graph import Value, inverse
 from ._symbols import hint
 
 # How many sets of shapes keep their ports, for each segment.
@@ -32,6 +33,11 @@ def settings(device: torch.device) -> Settings:
     products, convolutions = torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
     is_deterministic = torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
     return str(device), 0, (products == "tf32", convolutions == "tf32"), is_deterministic
+
+
+def draw_seed(device: torch.device) -> torch.Tensor:
+    """It comes from PyTorch's generator, so `manual_seed` and checkpoints repeat it."""
+    return torch.empty((), dtype=torch.int64, device=device).random_(-(2**63), None).view(torch.uint64)
 
 
 class _Pass:
@@ -97,15 +103,18 @@ class Segment:
         onnx: bytes,
         inputs: Sequence[Value],
         outputs: Mapping[str, set[str]],
+        orders: Mapping[str, Sequence[int]],
         volatile: set[str],
         device: torch.device,
+        is_random: bool,
     ) -> None:
         """Each output comes with the inputs that it passes a gradient to.
 
+        The plan gives the outputs in `orders` with their axes in that order, which is the order of their memory.
         The `volatile` inputs and outputs may be changed after the call, so the backward pass needs copies of them.
         """
         self.device, self.inputs, self.outputs, self.volatile = device, [x.name for x in inputs], outputs, volatile
-        self._onnx = onnx
+        self._onnx, self.orders, self.is_random = onnx, orders, is_random
         self._trained = [name for name in self.inputs if any(name in sources for sources in outputs.values())]
         self._examples = {x.name: torch.Size(map(hint, x.shape)) for x in inputs}
         self._changing = [x.name for x in inputs if not all(isinstance(length, int) for length in x.shape)]
@@ -120,20 +129,24 @@ class Segment:
         except (NotImplementedError, ValueError) as error:
             raise Uncompilable(str(error)) from error
 
-    def run(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def run(self, seed: torch.Tensor | None, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         if self._trained:
-            return _Differentiable.apply(self, *tensors)
-        known = self.forward(tensors)[0]
-        return tuple(known[name] for name in self.outputs)
+            return _Differentiable.apply(self, seed, *tensors)
+        return self.results(self.forward(seed, tensors)[0])
 
-    def forward(self, tensors: Sequence[torch.Tensor]) -> tuple[dict[str, torch.Tensor], list[_Pass]]:
+    def results(self, known: Mapping[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        """Each is detached from the tensor that it permutes, since autograd forbids much to a view."""
+        orders = self.orders
+        return tuple(known[y].permute(inverse(orders[y])).detach() if y in orders else known[y] for y in self.outputs)
+
+    def forward(
+        self, seed: torch.Tensor | None, tensors: Sequence[torch.Tensor]
+    ) -> tuple[dict[str, torch.Tensor], list[_Pass]]:
         """Every input and output of the forward pass by name, and the passes."""
         known = dict(zip(self.inputs, tensors, strict=True))
         passes = self._passes(settings(self.device), *(known[name].shape for name in self._changing))
-        if passes[0].inputs and passes[0].inputs[-1][0] == _native.SEED_INPUT:
-            # It comes from PyTorch's generator, so `manual_seed` and checkpoints repeat it.
-            seed = torch.empty((), dtype=torch.int64, device=self.device).random_(-(2**63), None)
-            known[_native.SEED_INPUT] = seed.view(torch.uint64)
+        if seed is not None:
+            known[_native.SEED_INPUT] = seed
         return known | passes[0].run(known), passes
 
     def _bind(self, chosen: Settings, *changing: torch.Size) -> list[_Pass]:
@@ -148,16 +161,19 @@ class Segment:
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, segment: Segment, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        known, (_, backward) = segment.forward(tensors)
+    def forward(
+        context: Any, segment: Segment, seed: torch.Tensor | None, *tensors: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
+        known, (_, backward) = segment.forward(seed, tensors)
         names = [name for name, _, _ in backward.inputs if not name.startswith(_OUTPUT_GRADIENT)]
         saved = [known[name].clone() if name in segment.volatile else known[name] for name in names]
         context.segment, context.backward_pass, context.names = segment, backward, names
         context.shapes, context.versions = [(x.shape, x.dtype) for x in tensors], [x._version for x in saved]
         context.save_for_backward(*saved)
-        context.mark_non_differentiable(*(known[name] for name, sources in segment.outputs.items() if not sources))
+        results = segment.results(known)
+        context.mark_non_differentiable(*compress(results, (not sources for sources in segment.outputs.values())))
         context.set_materialize_grads(False)
-        return tuple(known[name] for name in segment.outputs)
+        return results
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
@@ -168,14 +184,15 @@ class _Differentiable(torch.autograd.Function):
         # As in eager code, an input that only unused outputs depend on has no gradient, so optimisers pass it over.
         reached = set().union(*(segment.outputs[y] for y in given))
         if not reached:
-            return (None,) * (1 + len(segment.inputs))
+            return (None,) * (2 + len(segment.inputs))
         absent = tuple(_OUTPUT_GRADIENT + y for y, sources in segment.outputs.items() if sources and y not in given)
         backward = context.backward_pass.without(absent) if absent else context.backward_pass
         saved = _unpack(context, {name for name, _, _ in backward.inputs})
 
         def run(*gradients: torch.Tensor) -> list[torch.Tensor]:
-            seeds = {_OUTPUT_GRADIENT + y: gradient.to_dense() for y, gradient in zip(given, gradients, strict=True)}
-            results = backward.run(saved | seeds)
+            seeds = {y: gradient.to_dense() for y, gradient in zip(given, gradients, strict=True)}
+            seeds |= {y: seeds[y].permute(order) for y, order in segment.orders.items() if y in seeds}
+            results = backward.run(saved | {_OUTPUT_GRADIENT + y: seed for y, seed in seeds.items()})
             return [
                 results[key]
                 if (key := f"grad.{x}") in results
@@ -185,7 +202,7 @@ class _Differentiable(torch.autograd.Function):
             ]
 
         results = iter(for_each_in_batch(run, list(given.values())))
-        return None, *(next(results) if x in reached else None for x in segment.inputs)
+        return None, None, *(next(results) if x in reached else None for x in segment.inputs)
 
 
 def _unpack(context: Any, needed: set[str]) -> dict[str, torch.Tensor]:

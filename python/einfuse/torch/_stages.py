@@ -1,10 +1,13 @@
-"""Cuts a graph wherever one of its results feeds another.
+"""Cuts a graph wherever one of its results feeds another, and between results that have nothing to do with each other.
 
 A plan is one node to autograd. So a gradient with respect to a result, or a hook on it, sees only the paths that leave
-the plan through that result. Each node goes to the first stage that needs it, which keeps a pattern such as attention
-whole unless a part of it is a result, and so is stored anyway.
+the plan through that result, and the gradient of any result sets off and frees all that lies behind the plan.
+
+Each node goes to the first stage that needs it, which keeps a pattern such as attention whole unless a part of it is a
+result, and so is stored anyway.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -37,13 +40,25 @@ class Stage:
 
 
 def cut(
-    graph: Graph, results: Sequence[Value], taps: Mapping[str, Value | None], costly: Container[str]
+    graph: Graph,
+    results: Sequence[Value],
+    visible: Container[str],
+    taps: Mapping[str, Value | None],
+    costly: Container[str],
 ) -> list[Stage]:
-    """Stages that compute the results, in order.
+    """Stages that compute the results, in order. The caller gets those that are `visible`.
 
     A tap is a value whose readers must take it from PyTorch. Each is given with the result that it is a view of, if
     any. Another value that several stages need is passed on if it is `costly`, and is otherwise computed again.
     """
+    # The edges that some result's gradient passes along. A count of right answers, say, need not wait for a tap.
+    edges: dict[str, list[Value]] = {}
+    has_gradient = {result.name for result in results}
+    for node in reversed(graph.nodes):
+        if any(y.name in has_gradient for y in node.results):
+            edges[node.name] = _differentiable(node)
+            has_gradient.update(x.name for x in edges[node.name])
+
     levels: dict[str, int] = defaultdict(int)
 
     def ready(name: str) -> int:
@@ -51,22 +66,20 @@ def cut(
         result = taps[name]
         return levels[result.name] + 1 if result else 0
 
-    # A tap's reader need not wait for it if no result's gradient comes that way, as with a count of right answers.
-    has_gradient = {result.name for result in results}
-    for node in reversed(graph.nodes):
-        if any(y.name in has_gradient for y in node.results):
-            has_gradient.update(x.name for x in _differentiable(node))
-
     for node in graph.nodes:
-        is_on_path = any(y.name in has_gradient for y in node.results)
-        after = [ready(x.name) for x in _differentiable(node) if is_on_path and x.name in taps]
+        after = [ready(x.name) for x in edges.get(node.name, []) if x.name in taps]
         level = max([0, *after, *(levels[x.name] for x in node.operands if x)])
         levels.update((result.name, level) for result in node.results)
 
+    groups = _groups(graph, edges, results, visible, costly)
+    places = {y.name: (levels[y.name], group) for y, group in zip(results, groups, strict=True)}
     stages: list[Stage] = []
     makers: dict[str, Stage] = {}
-    for level in sorted({levels[result.name] for result in results}):
-        stage = Stage(outputs={y.name: y for y in results if levels[y.name] == level})
+    for level, group in sorted(set(places.values())):
+        # An earlier stage may have had to compute one, to read it detached.
+        for y in (y for y in results if places[y.name] == (level, group) and y.name in makers):
+            makers[y.name].outputs.setdefault(y.name, y)
+        stage = Stage(outputs={y.name: y for y in results if places[y.name] == (level, group) and y.name not in makers})
         needed = dict(stage.outputs)
         for node in reversed(graph.nodes):
             wanted = [needed[y.name] for y in node.results if y.name in needed]
@@ -82,7 +95,43 @@ def cut(
         makers |= {name: stage for name in needed if name not in stage.inputs and name in costly}
         makers |= dict.fromkeys(stage.outputs, stage)
         stages.append(stage)
-    return stages
+    return [stage for stage in stages if stage.outputs]
+
+
+def _groups(
+    graph: Graph,
+    edges: Mapping[str, list[Value]],
+    results: Sequence[Value],
+    visible: Container[str],
+    costly: Container[str],
+) -> list[int]:
+    """A number for each result. Two differ only if their gradients share no work and go to different inputs."""
+    # For each value that takes work, a bit for each costly value that its gradient passes through.
+    work: dict[str, int] = defaultdict(int)
+    # The same through any operand, for a result with no gradient to join the work that it reads.
+    reads: dict[str, int] = defaultdict(int)
+    for position, node in enumerate(graph.nodes):
+        passed = functools.reduce(int.__or__, (work[x.name] for x in edges.get(node.name, [])), 0)
+        read = functools.reduce(int.__or__, (reads[x.name] for x in node.operands if x), 0)
+        for y in node.results:
+            work[y.name] = passed | (y.name in costly and bool(edges.get(node.name))) << position
+            reads[y.name] = read | work[y.name]
+
+    # The results that only PyTorch's nodes read have a bit in common, so that they stay together.
+    components: list[tuple[int, int]] = []
+    for y in (y for y in results if y.sources):
+        mask, sources = work[y.name] | (y.name not in visible) << len(graph.nodes), y.sources
+        for other in [other for other in components if other[0] & mask]:
+            components.remove(other)
+            mask, sources = mask | other[0], sources | other[1]
+        components.append((mask, sources))
+    order = list(dict.fromkeys(sources for _, sources in components))
+
+    def group(y: Value) -> int:
+        own = work[y.name] if y.sources else reads[y.name]
+        return max((order.index(sources) for mask, sources in components if mask & own), default=0)
+
+    return [group(y) for y in results]
 
 
 def _differentiable(node: Node) -> list[Value]:

@@ -24,9 +24,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from . import _operators
 from ._functional import NOT_COMPUTED, QUESTIONS, LeftToPyTorch, Speller, listed, literal
 from ._graph import Graph, Length, Unsupported, Value, inverse
-from ._nodes import history
+from ._nodes import changes_view, history
 from ._operators import views
-from ._symbols import Symbols, hint
+from ._symbols import hint
 
 aten = torch.ops.aten
 
@@ -107,10 +107,10 @@ class Outcome:
 
 
 class Trace(TorchDispatchMode):
-    def __init__(self, symbols: Symbols, name_of: Callable[[FakeTensor], str | None], private: set[int]) -> None:
+    def __init__(self, graph: Graph, name_of: Callable[[FakeTensor], str | None], private: set[int]) -> None:
         """`name_of` knows the tensors made before, and `private` the identities of those that may be written."""
         super().__init__()
-        self.graph = Graph(symbols)
+        self.graph = graph
         self.speller = Speller(self.graph)
         # By name in the graph. One that a refused node read stays, since a length may be taken from it.
         self.inputs: dict[str, Base] = {}
@@ -190,7 +190,7 @@ class Trace(TorchDispatchMode):
             self._compute(operator, args, kwargs, results, written)
 
     def _compute(self, operator: Any, args: Any, kwargs: Any, results: list[Any], written: list[FakeTensor]) -> None:
-        if operator.is_view or torch.Tag.inplace_view in operator.tags or operator.namespace != "aten":
+        if operator.is_view or changes_view(operator) or operator.namespace != "aten":
             raise Unsupported("einfuse lacks it")
         targets = [self._writable(tensor) for tensor in written]
         twins = map_aggregate((args, kwargs), self._twin)

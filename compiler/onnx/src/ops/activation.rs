@@ -36,7 +36,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Gelu", 1..=1, "approximate", |c| c.eval(chosen_gelu(c)?)),
     one("GeGLU", 2..=2, "approximate", |c| gated(c, chosen_gelu(c)?)),
     one("SwiGLU", 2..=2, "alpha", |c| gated(c, swish(&e(c.input(0)?), c.attrs.float_or("alpha", 1.0)?))),
-    many("Dropout", 1..=3, "is_test ratio seed", dropout).note(
+    many("Dropout", 1..=3, "is_test ratio seed einfuse.stream", dropout).note(
         "Does nothing unless `training_mode` is true. Each run then has a new mask, whatever `seed` says.",
     ),
     one("PRelu", 2..=2, "", prelu),
@@ -78,7 +78,9 @@ fn dropout(c: &mut Call) -> Result<Vec<Value>> {
     if ratio == 0.0 && !c.wants(1) {
         return Ok(vec![x.clone()]);
     }
-    let stream = c.new_stream();
+    // `torch.compile` numbers the streams itself, since it cuts one graph into several models.
+    let next = c.new_stream();
+    let stream = c.attrs.int_or("einfuse.stream", next as i64)? as u64;
     let mut results = vec![c.dropout(x, ratio, stream)?];
     if c.wants(1) {
         let ones = c.full(x.dtype, Scalar::Float(1.0), &x.shape)?;

@@ -18,8 +18,8 @@ __all__ = ["elementwise", "indexing", "layers", "reductions", "tensors", "transf
 # These are the ones that are safe to differentiate.
 _DECOMPOSED = """
     _adaptive_avg_pool2d _unsafe_masked_index _weight_norm_interface addcdiv addcmul addr
-    binary_cross_entropy_with_logits channel_shuffle diag_embed eye glu huber_loss im2col lerp
-    mse_loss pixel_shuffle pixel_unshuffle roll rot90 smooth_l1_loss upsample_bicubic2d upsample_bilinear2d
+    binary_cross_entropy_with_logits channel_shuffle diag_embed eye glu im2col lerp
+    mse_loss pixel_shuffle pixel_unshuffle roll rot90 upsample_bicubic2d upsample_bilinear2d
     upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
 """
 

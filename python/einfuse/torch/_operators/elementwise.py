@@ -303,7 +303,8 @@ def _log_sigmoid(c: Call, x: Value) -> Results:
 def dropout(x: Value, probability: Number) -> Value:
     if float(probability) == 0:
         return x
-    return x.op("Dropout", x.graph.value(float(probability), torch.float64), x.graph.value(True, torch.bool))
+    operands = x.graph.value(float(probability), torch.float64), x.graph.value(True, torch.bool)
+    return x.op("Dropout", *operands, **{"einfuse.stream": next(x.graph.streams)})
 
 
 @spells("native_dropout")

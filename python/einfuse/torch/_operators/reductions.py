@@ -141,3 +141,22 @@ def softmax(c: Call, x: Value, dim: int, half_to_float: bool = False) -> Value:
 @spells("_log_softmax")
 def _log_softmax(c: Call, x: Value, dim: int, half_to_float: bool) -> Value:
     return with_axis(c.value(x)).op("LogSoftmax", axis=dim).reshape(c.shape)
+
+
+@spells("huber_loss.default")
+def _huber_loss(c: Call, x: Value, target: Value, reduction: int = 1, delta: Number = 1.0) -> Value:
+    distance = (c.value(x).widen() - c.value(target).widen()).op("Abs")
+    # An infinite distance stays out of the square, whose slope would be NaN.
+    near = distance.where(distance < delta, 0)
+    losses = (near * near * 0.5).where(distance < delta, (distance - 0.5 * delta) * delta)
+    if not reduction:
+        return losses
+    axes = list(range(max(x.rank, target.rank)))
+    return fold(losses, "ReduceMean" if reduction == 1 else "ReduceSum", axes).reshape([])
+
+
+@spells("smooth_l1_loss.default")
+def _smooth_l1_loss(c: Call, x: Value, target: Value, reduction: int = 1, beta: Number = 1.0) -> Value:
+    if beta == 0:
+        raise Unsupported("its `beta` is 0")
+    return _huber_loss(c, x, target, reduction, beta) / beta
