@@ -43,6 +43,16 @@ def test_attention_is_fused_and_right():
     assert session.explain().startswith("fused      attention")
 
 
+def test_a_plan_lists_its_launches(doubler):
+    session = doubler()
+    session.run({"X": np.ones((2, 3), np.float32)})
+    [step] = session.plan()["steps"]
+    assert [(launch["name"], launch["blocks"]) for launch in step["launches"]] == [("pointwise", 1)]
+    assert session.kernels() == ""
+    with pytest.raises(ValueError, match="cuda or ptx"):
+        session.kernels(format="sass")
+
+
 def test_the_plan_is_for_given_inputs_or_the_latest_run(doubler):
     session = doubler()
     assert session.plan()["dims"] == {"m": 1, "n": 1}

@@ -47,6 +47,26 @@ fn check_on_tensor_cores(family: &Family) {
 
 #[test]
 #[ignore = "needs NVRTC"]
+fn a_session_launches_and_prints_the_kernels_that_its_plan_lists() {
+    let model = Model::load("examples/attention.ein").unwrap();
+    for arch in ["sm_80", "sm_90"] {
+        let options = simulated(arch).precision(Precision::Bf16).dim("heads", 1).dim("tokens", 40);
+        let session = Session::with_options(&model, &options).unwrap();
+        let plan = session.plan(&Shapes::new()).unwrap();
+        let launches: Vec<_> = plan.steps().into_iter().flat_map(|step| step.launches).collect();
+        let before = control::count("launches");
+        session.run(&plan.random_inputs(0).unwrap()).unwrap();
+        assert_eq!(control::count("launches") - before, launches.len() as u64);
+        let (cuda, ptx) = (plan.to_cuda().unwrap(), plan.to_ptx().unwrap());
+        for launch in launches {
+            assert!(cuda.contains(&format!("// {} for {arch}: ", launch.name)), "{cuda}");
+            assert!(ptx.contains(&format!(".entry {}", launch.name)), "{}", launch.name);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
 fn bert() {
     check_on_tensor_cores(&BERT);
 }

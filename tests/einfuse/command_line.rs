@@ -84,6 +84,25 @@ fn plan_needs_no_device() {
 }
 
 #[test]
+fn plan_lists_launches_and_prints_their_source() {
+    let folder = Folder::new();
+    let step = &folder.json("plan attention.ein")["steps"][0];
+    let launch = &step["launches"][0];
+    assert_eq!((&step["kernel"], &launch["name"]), (&"flash_attention".into(), &"flash_attention".into()));
+    assert!(
+        launch["reason"].is_string()
+            && launch["blocks"].as_u64() > Some(0)
+            && launch["floor_us"].as_f64() > Some(0.0)
+    );
+    for format in ["text", "html", "svg", "dot"] {
+        let shown = folder.expect(&format!("plan attention.ein --format {format}"), 0, "").results;
+        assert!(shown.contains("in 1 launch") && shown.contains("not a measurement"), "{shown}");
+    }
+    assert!(folder.expect("plan attention.ein --format cuda", 0, "").results.contains("__global__"));
+    folder.expect("plan attention.ein --format ptx --target cpu", 1, "the CPU has no generated kernels");
+}
+
+#[test]
 fn expectations_guard_a_plan() {
     let folder = Folder::new();
     folder.expect("plan attention.ein --expect attention=1 --expect steps<=1 --expect conv<1", 0, "");

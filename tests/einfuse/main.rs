@@ -16,6 +16,7 @@ mod models;
 mod onnx;
 #[cfg(target_os = "linux")]
 mod saving;
+mod schedules;
 mod session;
 
 use einfuse::{Device, Model, Session, SessionOptions, Tensor};
