@@ -18,7 +18,7 @@
 //   HAS_SLOPE, slope(batch, query, key, product)   a constant slope is left to `finish_deep`
 //   keep_operands(batch, query, key, product, dS)
 //   row_max(), row_log_sum(), row_dot()            of a batch and a query
-//   laps(), distinct_laps()                        how many neighbouring batches share their keys, as grouped heads
+//   sharers(), distinct_sharers()                  how many neighbouring batches share their keys, as grouped heads
 //                                                  do; and how many of those to ask which keys they need
 //
 // A head of any size works. Unless it is WHOLE, it is read a piece at a time, and each piece of the results has a
@@ -89,7 +89,7 @@ template <class S> struct Gradient {
         // Under a causal mask the first keys and the last queries have the most to do, so they start first.
         const int tiles = tiles_in(own_extent(), OWN), tile = take_digit(block, tiles);
         first_own = (FOR_KEYS ? tile : tiles - 1 - tile) * OWN;
-        first_batch = block * step.laps();
+        first_batch = block * step.sharers();
         first_row = threadIdx.x / 32 % S::WARPS * WARP_ROWS;
         if constexpr (FOR_KEYS) {
             reach.visited = queries_that_need();
@@ -108,10 +108,10 @@ template <class S> struct Gradient {
         if constexpr (!S::SKIPS) return {0, step.queries()};
         const Span keys = {first_own, first_own + OWN};
         Span found = {step.queries(), 0};
-        ROLLED for (int lap = 0; lap < step.distinct_laps(); ++lap) {
+        ROLLED for (int sharer = 0; sharer < step.distinct_sharers(); ++sharer) {
 #pragma unroll 4
             for (int query = threadIdx.x; query < step.queries(); query += THREADS) {
-                const Span common = Intersect()(step.needed(first_batch + lap, query), keys);
+                const Span common = Intersect()(step.needed(first_batch + sharer, query), keys);
                 if (common.begin < common.end) found = Cover()(found, Span{query, query + 1});
             }
         }
@@ -195,11 +195,11 @@ template <class S> struct Gradient {
     }
 
     DEVICE Stop after(Stop stop) const {
-        const bool laps = FOR_KEYS && stop.first + OTHER >= reach.visited.end;
-        return laps ? Stop{stop.batch + 1, reach.visited.begin} : Stop{stop.batch, stop.first + OTHER};
+        const bool wraps = FOR_KEYS && stop.first + OTHER >= reach.visited.end;
+        return wraps ? Stop{stop.batch + 1, reach.visited.begin} : Stop{stop.batch, stop.first + OTHER};
     }
     DEVICE bool is_visited(Stop stop) const {
-        return stop.first < reach.visited.end && stop.batch < first_batch + step.laps();
+        return stop.first < reach.visited.end && stop.batch < first_batch + step.sharers();
     }
 
     // One stage is fetched while the other is used.

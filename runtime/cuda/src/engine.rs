@@ -1,7 +1,7 @@
 //! One device, with the kernels, weights and arena that all plans on it share.
 
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use einfuse_cuda_kernels::tuning::cudnn_engines;
@@ -106,7 +106,7 @@ pub(crate) struct Shared {
     /// Locked apart from the queue, so that loading one plan does not stall runs of another.
     pub store: Mutex<Store>,
     queue: Mutex<Queue>,
-    plans_loaded: AtomicUsize,
+    pub plans_loaded: AtomicUsize,
 }
 
 impl Engine {
@@ -173,12 +173,7 @@ impl Engine {
     pub fn load_with(&self, plan: Arc<Plan>, tuning: &Tuning) -> Result<Executable> {
         let _current = self.0.context.enter()?;
         let steps = self.0.candidates(&plan, tuning)?;
-        self.load_candidates(plan, steps)
-    }
-
-    /// The context must be current.
-    pub(crate) fn load_candidates(&self, plan: Arc<Plan>, steps: Vec<Candidates>) -> Result<Executable> {
-        Executable::new(self.clone(), self.0.plans_loaded.fetch_add(1, Ordering::Relaxed), plan, steps)
+        Executable::new(self, plan, steps)
     }
 
     pub fn counters(&self) -> Counters {

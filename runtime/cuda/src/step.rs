@@ -1,6 +1,5 @@
 //! One step of a schedule on the device: the alternative that the libraries accept, and putting it on the stream.
 
-use std::fmt;
 use std::sync::Arc;
 
 use einfuse_cuda_kernels::{Alternative, Call, Launch, Memory, Pointer, Value};
@@ -11,20 +10,6 @@ use crate::cudnn::Execution;
 use crate::driver::{Address, Allocation, Function, Parameter, Stream, encode_map};
 use crate::error::{Error, LibraryResult, Result};
 use crate::store::Resources;
-
-/// The launch that stands for a step at given sizes, and why it was chosen.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Implementation {
-    /// A kernel or a library, such as `flash_attention`.
-    pub name: &'static str,
-    pub reason: String,
-}
-
-impl fmt::Display for Implementation {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.name, self.reason)
-    }
-}
 
 /// Where one run keeps things.
 pub(crate) struct Addresses {
@@ -110,7 +95,8 @@ impl Word {
 impl BoundStep {
     /// `fault` is the step's record, as memory and an offset in it.
     pub fn new(
-        (mut alternative, library_call): (Alternative, Option<LibraryCall>),
+        mut alternative: Alternative,
+        library_call: Option<LibraryCall>,
         resources: &Resources,
         fault: (&Arc<Allocation>, u64),
     ) -> Self {
@@ -134,15 +120,6 @@ impl BoundStep {
             alternative.remark("slowed, since NVRTC serialised its wgmma: try tuning, or a newer NVRTC");
         }
         Self { alternative, launches, library_call }
-    }
-
-    pub fn implementation(&self) -> Implementation {
-        match self.alternative.main() {
-            Some(launch) => Implementation { name: launch.name(), reason: launch.reason.clone() },
-            None => {
-                Implementation { name: "none", reason: "it is empty, or the next step does its work".into() }
-            }
-        }
     }
 
     pub fn workspace_bytes(&self) -> usize {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
-use einfuse_cuda_kernels::KernelSource;
+use einfuse_cuda_kernels::{Alternative, KernelSource};
 use einfuse_plan::{Tensor, Weight};
 use indexmap::IndexMap;
 
@@ -62,13 +62,17 @@ impl Store {
     }
 
     /// Gives a plan the kernels and weights that it needs.
-    pub fn supply(&mut self, to: &mut Resources, needs: Needs) -> Result<()> {
+    pub fn supply<'a>(
+        &mut self,
+        to: &mut Resources,
+        kernels: &[Arc<KernelSource>],
+        weights: impl IntoIterator<Item = &'a Weight>,
+    ) -> Result<()> {
         self.weights.retain(|_, memory| memory.strong_count() > 0);
-        self.compile(&needs.kernels)?;
-        to.functions.extend(
-            needs.kernels.iter().map(|source| (identity(source), self.functions[&source.text].clone())),
-        );
-        for weight in needs.weights {
+        self.compile(kernels)?;
+        to.functions
+            .extend(kernels.iter().map(|source| (identity(source), self.functions[&source.text].clone())));
+        for weight in weights {
             to.weights.insert(weight.clone(), self.upload(weight)?);
         }
         let is_idle = |function: &Arc<Function>| Arc::strong_count(function) == 1;
@@ -78,14 +82,14 @@ impl Store {
         Ok(())
     }
 
-    fn upload(&mut self, weight: Weight) -> Result<Arc<Allocation>> {
-        if let Some(memory) = self.weights.get(&weight).and_then(Weak::upgrade) {
+    fn upload(&mut self, weight: &Weight) -> Result<Arc<Allocation>> {
+        if let Some(memory) = self.weights.get(weight).and_then(Weak::upgrade) {
             return Ok(memory);
         }
-        let tensor = (self.evaluate)(&weight)?;
+        let tensor = (self.evaluate)(weight)?;
         let memory = Arc::new(Allocation::new(&self.context, tensor.bytes().len())?);
         self.stream.write(&memory, tensor.bytes())?;
-        self.weights.insert(weight, Arc::downgrade(&memory));
+        self.weights.insert(weight.clone(), Arc::downgrade(&memory));
         self.weights_uploaded += 1;
         Ok(memory)
     }
@@ -108,33 +112,15 @@ pub(crate) struct Resources {
     pub weights: HashMap<Weight, Arc<Allocation>>,
 }
 
-/// What a plan lacks.
-#[derive(Default)]
-pub(crate) struct Needs {
-    kernels: Vec<Arc<KernelSource>>,
-    weights: Vec<Weight>,
-}
-
 impl Resources {
     pub fn function(&self, source: &Arc<KernelSource>) -> &Arc<Function> {
         &self.functions[&identity(source)]
     }
-}
 
-impl Needs {
-    /// Adds the kernels and weights that the plan does not have yet.
-    pub fn add<'a>(
-        &mut self,
-        has: &Resources,
-        kernels: impl Iterator<Item = &'a Arc<KernelSource>>,
-        weights: impl Iterator<Item = &'a Weight>,
-    ) {
-        self.kernels.extend(kernels.filter(|source| !has.functions.contains_key(&identity(source))).cloned());
-        self.weights.extend(weights.filter(|weight| !has.weights.contains_key(weight)).cloned());
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.kernels.is_empty() && self.weights.is_empty()
+    /// Whether it has all that an alternative needs.
+    pub fn serve(&self, alternative: &Alternative) -> bool {
+        alternative.kernels().all(|source| self.functions.contains_key(&identity(source)))
+            && alternative.weights().all(|weight| self.weights.contains_key(weight))
     }
 }
 

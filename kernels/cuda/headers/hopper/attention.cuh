@@ -40,23 +40,23 @@ template <class S> struct HopperFlash {
     DEVICE void produce() const {
         u32 used = 0;
         scheduler().each([&](int wave, int batch, int query_tile) {
-            const Sweep<S::KEYS> sweep(block_reach(step, batch, query_tile * S::QUERIES));
+            const TileRange<S::KEYS> range(block_reach(step, batch, query_tile * S::QUERIES));
             const auto fetch_keys = [&](int tile) {
                 Keys::fill(used + tile, [&](int slot, Barrier barrier) {
-                    KTile{slot}.fill(step, typename S::K{}, barrier, batch, sweep.start(tile), 0);
+                    KTile{slot}.fill(step, typename S::K{}, barrier, batch, range.start(tile), 0);
                 });
             };
             fetch_keys(0);
             Queries::fill(wave, [&](int slot, Barrier barrier) {
                 QTile{slot}.fill(step, typename S::Q{}, barrier, batch, query_tile * S::QUERIES, 0);
             });
-            ROLLED for (int tile = 0; tile < sweep.count; ++tile) {
-                if (tile + 1 < sweep.count) fetch_keys(tile + 1);
+            ROLLED for (int tile = 0; tile < range.count; ++tile) {
+                if (tile + 1 < range.count) fetch_keys(tile + 1);
                 Values::fill(used + tile, [&](int slot, Barrier barrier) {
-                    VTile{slot}.fill(step, typename S::V{}, barrier, batch, 0, sweep.start(tile));
+                    VTile{slot}.fill(step, typename S::V{}, barrier, batch, 0, range.start(tile));
                 });
             }
-            used += sweep.count;
+            used += range.count;
         });
     }
 
@@ -89,7 +89,7 @@ template <class S> struct HopperFlash {
         turns.begin();
         u32 used = 0;
         scheduler().each([&](int wave, int batch, int query_tile) {
-            const Sweep<S::KEYS> sweep(block_reach(step, batch, query_tile * S::QUERIES));
+            const TileRange<S::KEYS> range(block_reach(step, batch, query_tile * S::QUERIES));
             const int first_query = query_tile * S::QUERIES + 64 * group;
             Row<f32> rows[2];
             Results results = Results::zeros();
@@ -112,11 +112,11 @@ template <class S> struct HopperFlash {
             const auto weigh = [&](Scores& scores, int tile) {
                 scores.pin();
                 Keys::release(used + tile);
-                Queries::release(wave, tile == sweep.count - 1);
-                if (sweep.is_masked(tile)) modify<true>(scores, batch, first_query, sweep.start(tile));
-                else modify<false>(scores, batch, first_query, sweep.start(tile));
+                Queries::release(wave, tile == range.count - 1);
+                if (range.is_masked(tile)) modify<true>(scores, batch, first_query, range.start(tile));
+                else modify<false>(scores, batch, first_query, range.start(tile));
                 const auto shrink = absorb(rows, scores.value, step.scale());
-                if constexpr (S::DROPS) drop(scores, batch, first_query, sweep.start(tile));
+                if constexpr (S::DROPS) drop(scores, batch, first_query, range.start(tile));
                 scores.pin();
                 return shrink;
             };
@@ -136,7 +136,7 @@ template <class S> struct HopperFlash {
             first.round_into(weights);
             results.pin();
             weights.pin();
-            ROLLED for (int tile = 1; tile < sweep.count; ++tile) {
+            ROLLED for (int tile = 1; tile < range.count; ++tile) {
                 Scores scores;
                 start_scores(scores, tile);
                 start_values(tile - 1);
@@ -151,10 +151,10 @@ template <class S> struct HopperFlash {
                 results.pin();
                 weights.pin();
             }
-            start_values(sweep.count - 1);
+            start_values(range.count - 1);
             EACH(2) rows[e].complete();
-            end_values(sweep.count - 1);
-            used += sweep.count;
+            end_values(range.count - 1);
+            used += range.count;
             finish(results, rows, batch, first_query);
         });
         turns.end();

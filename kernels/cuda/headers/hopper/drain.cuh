@@ -20,7 +20,7 @@ template <int PAIRS, int COUNT> DEVICE void trade_pairs(f32 (&values)[COUNT]) {
     }
 }
 
-// Calls `finish(row, column, run)` on those of the sums that lie within `rows` x `columns`, and leaves them jumbled.
+// Calls `finish(row, column, run)` on those of the sums that lie within `rows` x `columns`, and reorders them.
 template <int RUN, class Sums, class Finish>
 DEVICE void drain(Sums& sums, int first_row, int first_column, int rows, int columns, Finish finish) {
     constexpr int PAIRS = greatest(RUN / 2, 1);

@@ -12,20 +12,20 @@
 #include "probability.cuh"
 
 // All that a query's probabilities and their gradients depend on.
-struct QueryFacts {
+struct QueryStats {
     f32 max, log_sum, dot;
     Span band;
 
     // A query past the end sees no key.
-    template <class S> static DEVICE QueryFacts of(const S& step, int batch, int query) {
+    template <class S> static DEVICE QueryStats of(const S& step, int batch, int query) {
         const int last = least(query, step.queries() - 1);
-        QueryFacts facts = {step.row_max(batch, last), step.row_log_sum(batch, last), step.row_dot(batch, last),
+        QueryStats stats = {step.row_max(batch, last), step.row_log_sum(batch, last), step.row_dot(batch, last),
                             step.band(batch, last)};
-        const bool is_nan = !(fabs(facts.max) < infinity<f32>());
-        if (is_cleared<S::CLEARED>(facts.max) || query != last) facts.band = {0, 0};
-        if (is_nan) facts.max -= facts.max;
-        if (is_nan || query != last) facts.dot = 0;
-        return facts;
+        const bool is_nan = !(fabs(stats.max) < infinity<f32>());
+        if (is_cleared<S::CLEARED>(stats.max) || query != last) stats.band = {0, 0};
+        if (is_nan) stats.max -= stats.max;
+        if (is_nan || query != last) stats.dot = 0;
+        return stats;
     }
 
     // Whether both statistics may be rounded into one `offset`; see `exponentiate`.
@@ -33,7 +33,7 @@ struct QueryFacts {
     DEVICE f32 offset() const { return -(max + log_sum) * LOG2_E; }
 };
 
-// A probability, and it times the score's slope.
+// A probability, and its product with the score's slope.
 struct Weight {
     f32 plain, sloped;
 
@@ -44,7 +44,7 @@ struct Weight {
     }
 
     // For a moderate query whose band holds the key.
-    template <class S> static DEVICE Weight quickly(const S& step, int batch, int query, int key, f32 product, f32 offset) {
+    template <class S> static DEVICE Weight fast(const S& step, int batch, int query, int key, f32 product, f32 offset) {
         const f32 score = step.score(batch, query, key, splat<1>(product));
         const f32 weight = power_of_two(fmaf(score, step.scale() * LOG2_E, offset));
         return of(step, batch, query, key, product, weight);
@@ -52,12 +52,12 @@ struct Weight {
 
     // For any query and key, even past the end.
     template <class S>
-    static DEVICE Weight carefully(const S& step, int batch, int query, int key, f32 product, const QueryFacts& facts) {
-        const bool seen = facts.band.holds(key);
+    static DEVICE Weight general(const S& step, int batch, int query, int key, f32 product, const QueryStats& stats) {
+        const bool seen = stats.band.holds(key);
         query = least(query, step.queries() - 1), key = least(key, step.keys() - 1);
         const f32 score = __fmul_rn(step.score(batch, query, key, splat<1>(product)), step.scale());
         // A huge score that the forward pass rounded otherwise must not give a probability above 1.
-        const f32 exponent = op::sub(op::min(op::sub(score, facts.max), 0.0f), facts.log_sum);
+        const f32 exponent = op::sub(op::min(op::sub(score, stats.max), 0.0f), stats.log_sum);
         return of(step, batch, query, key, product, seen ? power_of_two(exponent * LOG2_E) : 0);
     }
 };

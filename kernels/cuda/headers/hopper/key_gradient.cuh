@@ -19,17 +19,19 @@ template <class S> struct KeyGradient {
     using Stream = Ring<Own::END, SLOT, S::STAGES, Own::BARRIERS_END>;
     using Scores = GroupSums<S, S::QUERIES>;
 
-    // What the producer's own lanes add to each slot of the stream. Consumers learn all of the sweep from it.
-    struct alignas(16) Notes {
+    // What the producer's own lanes add to each slot of the stream. Consumers learn all of the range from it.
+    struct alignas(16) SlotHeader {
         f32 offset[S::QUERIES], dot[S::QUERIES], max[S::QUERIES], log_sum[S::QUERIES];
         int band_begin[S::QUERIES], band_end[S::QUERIES];
         int batch, first_query, is_plain, is_last;
     };
-    static_assert(Stream::BARRIERS_END + S::STAGES * sizeof(Notes) <= S::SHARED_BYTES && S::QUERIES % 32 == 0);
+    static_assert(Stream::BARRIERS_END + S::STAGES * sizeof(SlotHeader) <= S::SHARED_BYTES && S::QUERIES % 32 == 0);
 
     const S& step;
 
-    static DEVICE Notes& notes_of(u32 use) { return shared_pointer<Notes>(Stream::BARRIERS_END)[use % S::STAGES]; }
+    static DEVICE SlotHeader& header_of(u32 use) {
+        return shared_pointer<SlotHeader>(Stream::BARRIERS_END)[use % S::STAGES];
+    }
 
     DEVICE TileScheduler<S::LONGEST> scheduler() const {
         return {quotient(step.batches(), step.sharers()), tiles_in(step.keys(), S::KEYS)};
@@ -63,20 +65,20 @@ template <class S> struct KeyGradient {
             QTile{slot}.fill(step, typename S::Q{}, barrier, batch, first_query, 0);
             OTile{slot + QTile::BYTES}.fill(step, typename S::O{}, barrier, batch, first_query, 0);
         });
-        Notes& notes = notes_of(use);
+        SlotHeader& header = header_of(use);
         bool is_plain = true;
 #pragma unroll 2
         for (int at = own_lane(); at < S::QUERIES + own_lane(); at += 32) {
-            const QueryFacts facts = QueryFacts::of(step, batch, first_query + at);
-            is_plain &= facts.is_moderate() && facts.band.holds(keys);
-            notes.offset[at] = facts.offset(), notes.dot[at] = facts.dot;
-            notes.max[at] = facts.max, notes.log_sum[at] = facts.log_sum;
-            notes.band_begin[at] = facts.band.begin, notes.band_end[at] = facts.band.end;
+            const QueryStats stats = QueryStats::of(step, batch, first_query + at);
+            is_plain &= stats.is_moderate() && stats.band.holds(keys);
+            header.offset[at] = stats.offset(), header.dot[at] = stats.dot;
+            header.max[at] = stats.max, header.log_sum[at] = stats.log_sum;
+            header.band_begin[at] = stats.band.begin, header.band_end[at] = stats.band.end;
         }
         is_plain = __all_sync(WHOLE_WARP, is_plain);
         if (own_lane() == 0) {
-            notes.batch = batch, notes.first_query = first_query;
-            notes.is_plain = is_plain, notes.is_last = is_last;
+            header.batch = batch, header.first_query = first_query;
+            header.is_plain = is_plain, header.is_last = is_last;
         }
         Stream::full(use).arrive_if(true);
     }
@@ -86,11 +88,11 @@ template <class S> struct KeyGradient {
         scheduler().each([&](int wave, int shared_batch, int key_tile) {
             const int first_batch = shared_batch * step.sharers();
             const Span keys = {key_tile * S::KEYS, (key_tile + 1) * S::KEYS};
-            const Sweep<S::QUERIES> sweep({visitors(first_batch, keys), {}});
+            const TileRange<S::QUERIES> range({visitors(first_batch, keys), {}});
             ROLLED for (int sharer = 0; sharer < step.sharers(); ++sharer) {
-                ROLLED for (int tile = 0; tile < sweep.count; ++tile) {
-                    const bool is_last = sharer == step.sharers() - 1 && tile == sweep.count - 1;
-                    fetch_queries(use++, first_batch + sharer, sweep.start(tile), keys, is_last);
+                ROLLED for (int tile = 0; tile < range.count; ++tile) {
+                    const bool is_last = sharer == step.sharers() - 1 && tile == range.count - 1;
+                    fetch_queries(use++, first_batch + sharer, range.start(tile), keys, is_last);
                     if (sharer > 0 || tile > 0) continue;
                     Own::fill(wave, [&](int slot, Barrier barrier) {
                         KTile{slot}.fill(step, typename S::K{}, barrier, first_batch, keys.begin, 0);
@@ -104,15 +106,16 @@ template <class S> struct KeyGradient {
     // Rounds P times its dropout into `kept`, and leaves P times its slope in `scores`. With dropout, `gradients`
     // must have landed, and takes the factor too, so that it is drawn only once.
     template <bool PLAIN>
-    DEVICE void weigh(Scores& scores, Scores& gradients, Fragments<S::QUERIES>& kept, const Notes& notes,
+    DEVICE void weigh(Scores& scores, Scores& gradients, Fragments<S::QUERIES>& kept, const SlotHeader& header,
                       int first_key) const {
-        const int batch = notes.batch, first_query = notes.first_query;
+        const int batch = header.batch, first_query = header.first_query;
         Scores weights;
         scores.each([&](f32& score, int i, int j) {
             const int at = Scores::column(j), query = first_query + at, key = first_key + Scores::row(i);
-            const QueryFacts facts = {notes.max[at], notes.log_sum[at], 0, {notes.band_begin[at], notes.band_end[at]}};
-            const Weight weight = PLAIN ? Weight::quickly(step, batch, query, key, score, notes.offset[at])
-                                        : Weight::carefully(step, batch, query, key, score, facts);
+            const QueryStats stats = {header.max[at], header.log_sum[at], 0,
+                                      {header.band_begin[at], header.band_end[at]}};
+            const Weight weight = PLAIN ? Weight::fast(step, batch, query, key, score, header.offset[at])
+                                        : Weight::general(step, batch, query, key, score, stats);
             const f32 dropout = dropout_or_one(step, batch, query, key);
             if constexpr (S::DROPS && S::WANTS_K) gradients.value[i][j] *= dropout;
             weights.value[i][j] = weight.plain * dropout;
@@ -133,7 +136,7 @@ template <class S> struct KeyGradient {
             ROLLED for (bool begun = false, ended = false; !ended; begun = true, ++use) {
                 const QTile queries{Stream::slot(use)};
                 const OTile outputs{queries.start + QTile::BYTES};
-                const Notes& notes = notes_of(use);
+                const SlotHeader& header = header_of(use);
                 Scores scores, gradients;
                 scores.pin();
                 gradients.pin();
@@ -143,15 +146,15 @@ template <class S> struct KeyGradient {
                 commit_products();
                 if constexpr (S::WANTS_K) gradients.multiply(VTile{KTile::BYTES}, 64 * group, outputs, false);
                 commit_products();
-                ended = uniform(notes.is_last);
-                const bool is_plain = uniform(notes.is_plain);
+                ended = uniform(header.is_last);
+                const bool is_plain = uniform(header.is_plain);
 
                 await_products<S::DROPS ? 0 : 1>();
                 scores.pin();
                 if constexpr (S::DROPS) gradients.pin();
                 Fragments<S::QUERIES> kept, sloped;
-                if (is_plain) weigh<true>(scores, gradients, kept, notes, first_key);
-                else weigh<false>(scores, gradients, kept, notes, first_key);
+                if (is_plain) weigh<true>(scores, gradients, kept, header, first_key);
+                else weigh<false>(scores, gradients, kept, header, first_key);
                 kept.pin();
 
                 await_products<0>();
@@ -164,7 +167,7 @@ template <class S> struct KeyGradient {
                 }
                 if constexpr (S::WANTS_K) {
                     scores.each([&](f32& score, int i, int j) {
-                        score *= gradients.value[i][j] - notes.dot[Scores::column(j)];
+                        score *= gradients.value[i][j] - header.dot[Scores::column(j)];
                     });
                     scores.round_into(sloped);
                     sloped.pin();
@@ -177,7 +180,7 @@ template <class S> struct KeyGradient {
                 dv.pin();
                 kept.pin();
                 sloped.pin();
-                // The release speaks for every lane's reads of the notes.
+                // The release speaks for every lane's reads of the header.
                 __syncwarp();
                 Stream::release(use);
             }

@@ -34,13 +34,13 @@ template <class S> struct QueryGradient {
         u32 use = 0;
         scheduler().each([&](int wave, int batch, int query_tile) {
             const int first_query = query_tile * S::QUERIES;
-            const Sweep<S::KEYS> sweep(block_reach(step, batch, first_query));
-            ROLLED for (int tile = 0; tile < sweep.count; ++tile, ++use) {
+            const TileRange<S::KEYS> range(block_reach(step, batch, first_query));
+            ROLLED for (int tile = 0; tile < range.count; ++tile, ++use) {
                 Keys::fill(use, [&](int slot, Barrier barrier) {
-                    KTile{slot}.fill(step, typename S::K{}, barrier, batch, sweep.start(tile), 0);
+                    KTile{slot}.fill(step, typename S::K{}, barrier, batch, range.start(tile), 0);
                 });
                 Values::fill(use, [&](int slot, Barrier barrier) {
-                    VTile{slot}.fill(step, typename S::V{}, barrier, batch, sweep.start(tile), 0);
+                    VTile{slot}.fill(step, typename S::V{}, barrier, batch, range.start(tile), 0);
                 });
                 if (tile > 0) continue;
                 Own::fill(wave, [&](int slot, Barrier barrier) {
@@ -55,15 +55,15 @@ template <class S> struct QueryGradient {
         u32 use = 0;
         scheduler().each([&](int wave, int batch, int query_tile) {
             const int first_query = query_tile * S::QUERIES + 64 * group;
-            const Sweep<S::KEYS> sweep(block_reach(step, batch, query_tile * S::QUERIES));
+            const TileRange<S::KEYS> range(block_reach(step, batch, query_tile * S::QUERIES));
             const int queries[2] = {first_query + Scores::row(0), first_query + Scores::row(1)};
-            const QueryFacts facts[2] = {QueryFacts::of(step, batch, queries[0]), QueryFacts::of(step, batch, queries[1])};
+            const QueryStats stats[2] = {QueryStats::of(step, batch, queries[0]), QueryStats::of(step, batch, queries[1])};
             // A query past the end may take the quick way: its row is not stored.
-            const bool moderate = __all_sync(WHOLE_WARP, facts[0].is_moderate() && facts[1].is_moderate());
+            const bool moderate = __all_sync(WHOLE_WARP, stats[0].is_moderate() && stats[1].is_moderate());
             Results results = Results::zeros();
             results.pin();
             Own::await(wave);
-            ROLLED for (int tile = 0; tile < sweep.count; ++tile, ++use) {
+            ROLLED for (int tile = 0; tile < range.count; ++tile, ++use) {
                 const KTile keys{Keys::slot(use)};
                 Scores scores, gradients;
                 scores.pin();
@@ -79,15 +79,15 @@ template <class S> struct QueryGradient {
 
                 await_products<1>();
                 scores.pin();
-                const auto key = [&](int j) { return sweep.start(tile) + Scores::column(j); };
-                if (moderate && !sweep.is_masked(tile)) {
+                const auto key = [&](int j) { return range.start(tile) + Scores::column(j); };
+                if (moderate && !range.is_masked(tile)) {
                     scores.each([&](f32& score, int i, int j) {
                         const int query = least(queries[i], step.queries() - 1);
-                        score = Weight::quickly(step, batch, query, key(j), score, facts[i].offset()).sloped;
+                        score = Weight::fast(step, batch, query, key(j), score, stats[i].offset()).sloped;
                     });
                 } else {
                     scores.each([&](f32& score, int i, int j) {
-                        score = Weight::carefully(step, batch, queries[i], key(j), score, facts[i]).sloped;
+                        score = Weight::general(step, batch, queries[i], key(j), score, stats[i]).sloped;
                     });
                 }
                 scores.pin();
@@ -95,9 +95,9 @@ template <class S> struct QueryGradient {
                 await_products<0>();
                 gradients.pin();
                 Values::release(use);
-                Own::release(wave, tile == sweep.count - 1);
+                Own::release(wave, tile == range.count - 1);
                 scores.each([&](f32& score, int i, int j) {
-                    score *= dropout_or_one(step, batch, queries[i], key(j)) * gradients.value[i][j] - facts[i].dot;
+                    score *= dropout_or_one(step, batch, queries[i], key(j)) * gradients.value[i][j] - stats[i].dot;
                 });
                 Fragments<S::KEYS> rounded;
                 scores.round_into(rounded);

@@ -1,9 +1,9 @@
-// The tiles of attention that a block takes. It stays on its multiprocessor for all of them.
+// Gives out attention's tiles to persistent blocks. In each wave, every block takes one tile.
 //
-// Under a causal mask tiles differ in cost. They are then listed from the longest to the shortest, and dealt to the
-// blocks forwards and backwards in turn, which evens out their shares with no counter in memory. The list covers only
-// a section of the batches at a time, so that what is streamed stays in L2. Sections fall and rise in turn, so that
-// cost never jumps within a wave, and the last one falls, so that the shortest tiles end the launch.
+// Under a causal mask tiles differ in cost. They are then listed from the longest to the shortest, and the waves go
+// through the blocks forwards and backwards in turn, which evens out their shares with no counter in memory. The list
+// covers only a section of the batches at a time, so that what is streamed stays in L2. Sections fall and rise in
+// turn, so that cost never jumps within a wave, and the last one falls, so that the shortest tiles end the launch.
 #pragma once
 #include "hopper/pipeline.cuh"
 #include "mask.cuh"
@@ -55,11 +55,11 @@ template <class S> DEVICE Reach block_reach(const S& step, int batch, int first_
 
 // The tiles of SIZE that cover what a block must visit. TMA lets them start anywhere. There is always one, which
 // spares the pipeline a special case: what a block need not visit, it still may.
-template <int SIZE> struct Sweep {
+template <int SIZE> struct TileRange {
     int first, count;
     Span unmasked;
 
-    DEVICE explicit Sweep(Reach reach)
+    DEVICE explicit TileRange(Reach reach)
         : first(reach.visited.begin < reach.visited.end ? reach.visited.begin : 0),
           count(tiles_in(greatest(reach.visited.end - first, 1), SIZE)),
           unmasked(reach.unmasked) {}

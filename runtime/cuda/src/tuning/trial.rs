@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use einfuse_cuda_kernels::cublaslt::Gemm;
 use einfuse_cuda_kernels::tuning::{Bucket, Choice, Record};
-use einfuse_cuda_kernels::{Availability, Candidates, Tuning};
+use einfuse_cuda_kernels::{Availability, Candidates, Launch, Tuning};
 use einfuse_plan::{Plan, Sizes, Tensor};
 
 use super::agreement;
@@ -15,8 +15,8 @@ use crate::binding::Binding;
 use crate::driver::{Graph, Stream};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
+use crate::executable::Executable;
 use crate::lock;
-use crate::step::{BoundStep, Implementation};
 
 /// A short step is repeated in one graph for about this long, so that launching it does not count.
 const SAMPLE: Duration = Duration::from_micros(500);
@@ -109,16 +109,16 @@ fn winner(runners: &[&Runner], dropped: &str) -> Result<Record> {
 struct Candidate {
     choice: Choice,
     binding: Arc<Binding>,
-    /// For each step.
-    implementations: Vec<Implementation>,
+    /// The name and reason of each step's main launch.
+    mains: Vec<(&'static str, String)>,
 }
 
 impl std::fmt::Display for Candidate {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let brief = |Implementation { name, reason }: &Implementation| {
+        let brief = |(name, reason): &(&str, String)| {
             format!("{name} ({})", reason.split(';').next().unwrap_or_default())
         };
-        f.write_str(&self.implementations.iter().map(brief).collect::<Vec<_>>().join(" and "))
+        f.write_str(&self.mains.iter().map(brief).collect::<Vec<_>>().join(" and "))
     }
 }
 
@@ -144,7 +144,7 @@ fn candidates(
 
     let mut candidates: Vec<Candidate> = Vec::new();
     for (steps, choice) in generated {
-        let binding = match engine.load_candidates(plan.clone(), steps).and_then(|steps| steps.bind(sizes)) {
+        let binding = match Executable::new(engine, plan.clone(), steps).and_then(|steps| steps.bind(sizes)) {
             Ok(binding) => binding,
             Err(error) if choice == Choice::BASELINE => return Err(error),
             Err(error) => {
@@ -152,14 +152,16 @@ fn candidates(
                 continue;
             }
         };
-        let implementations: Vec<_> = binding.steps.iter().map(BoundStep::implementation).collect();
+        let describe = |launch: &Launch| (launch.name(), launch.reason.clone());
+        let mains: Vec<_> =
+            binding.steps.iter().filter_map(|step| step.alternative.main().map(describe)).collect();
         let is_declined =
-            choice.library().is_some_and(|library| implementations.iter().all(|ran| ran.name != library));
+            choice.library().is_some_and(|library| mains.iter().all(|(name, _)| *name != library));
         // One of cuDNN's engines may be offered several times, with settings that its description leaves out.
-        let twin = candidates.iter_mut().find(|other| other.implementations == implementations);
+        let twin = candidates.iter_mut().find(|other| other.mains == mains);
         match twin.filter(|_| !matches!(choice, Choice::Cudnn(1..))) {
             Some(twin) if choice == Choice::Untuned => twin.choice = choice,
-            None if !is_declined => candidates.push(Candidate { choice, binding, implementations }),
+            None if !is_declined => candidates.push(Candidate { choice, binding, mains }),
             _ => {}
         }
     }

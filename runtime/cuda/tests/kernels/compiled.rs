@@ -6,7 +6,7 @@ use einfuse_plan::{Affine, DType, Dim, Func, Math, Reduction, Scalar, Sizes, Ten
 
 use einfuse_testkit::{check_run, random_graph, random_inputs, request, respell};
 
-use crate::harness::{engine, run, tolerance};
+use crate::harness::{Implementations, engine, run, tolerance};
 use crate::sketch::random;
 
 const WIDTH: i64 = 64;

@@ -1,10 +1,12 @@
 //! Products through cuBLASLt. The simulator computes them from the descriptors and pointers alone.
 
-use einfuse_cuda::{Engine, Implementation, Options};
+use einfuse_cuda::{Engine, Options};
 use einfuse_plan::*;
 use einfuse_simulator::control::{count, set};
 
-use crate::harness::{assert_close, inputs, on_cpu, options, run, tolerance};
+use crate::harness::{
+    Implementation, Implementations, assert_close, inputs, on_cpu, options, run, tolerance,
+};
 use crate::sketch::{Sketch, apply, with_constant};
 
 /// Just large enough to be offered, on one multiprocessor.

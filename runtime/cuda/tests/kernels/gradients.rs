@@ -8,7 +8,9 @@ use einfuse_simulator::control::count;
 use einfuse_testkit::{check_run, random_inputs, request, respell};
 
 use crate::attention::{attention_kernel, band, bias, extreme_rows};
-use crate::harness::{assemble_plan, assert_close, call, check, engine, inputs, options, run, tolerance};
+use crate::harness::{
+    Implementations, assemble_plan, assert_close, call, check, engine, inputs, options, run, tolerance,
+};
 use crate::sketch::{Sketch, apply, with_constant};
 
 /// Attention and both launches of its gradient. `adjust` changes the first, and `regrade` the launch for queries

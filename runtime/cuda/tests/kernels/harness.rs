@@ -1,9 +1,10 @@
 //! Opens an engine on the simulator, and compares its results with the CPU's.
 
+use std::fmt;
 use std::sync::Once;
 
 use einfuse_cuda::{Assembled, Engine, Executable, Options};
-use einfuse_cuda_kernels::{Libraries, Tuning, candidates, select};
+use einfuse_cuda_kernels::{Alternative, Libraries, Tuning, candidates, select};
 use einfuse_plan::{DType, Hardware, Math, Plan, Sizes, Target, Tensor};
 use einfuse_simulator::control;
 
@@ -29,6 +30,35 @@ pub fn open(options: Options) -> Result<Engine, einfuse_cuda::Error> {
 
 pub fn engine(multiprocessors: u32) -> Engine {
     open(options(multiprocessors)).unwrap_or_else(|error| panic!("{error}"))
+}
+
+/// The launch that stands for a step at given sizes, and why it was chosen.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Implementation {
+    /// A kernel or a library, such as `flash_attention`.
+    pub name: &'static str,
+    pub reason: String,
+}
+
+impl fmt::Display for Implementation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.name, self.reason)
+    }
+}
+
+pub trait Implementations {
+    fn implementations(&self, sizes: &Sizes) -> Result<Vec<Implementation>, einfuse_cuda::Error>;
+}
+
+impl Implementations for Executable {
+    /// A step that launches nothing has the name `none`.
+    fn implementations(&self, sizes: &Sizes) -> Result<Vec<Implementation>, einfuse_cuda::Error> {
+        let of_step = |alternatives: &Vec<Alternative>| match alternatives[0].main() {
+            Some(launch) => Implementation { name: launch.name(), reason: launch.reason.clone() },
+            None => Implementation { name: "none", reason: String::new() },
+        };
+        Ok(self.schedule(sizes)?.steps.iter().map(of_step).collect())
+    }
 }
 
 fn no_libraries() -> Libraries {

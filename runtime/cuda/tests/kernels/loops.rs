@@ -4,7 +4,7 @@ use einfuse_cuda::Error;
 use einfuse_plan::*;
 use einfuse_simulator::control::count;
 
-use crate::harness::{assert_close, check, engine, inputs, on_cpu, run};
+use crate::harness::{Implementations, assert_close, check, engine, inputs, on_cpu, run};
 use crate::sketch::{Sketch, apply, reduce, with_constant};
 
 const REDUCTIONS: [Reduction; 4] = [Reduction::Sum, Reduction::Product, Reduction::Max, Reduction::Min];

@@ -121,7 +121,9 @@ fn tensors_stay_on_the_device_under_a_graph() {
     let executable = engine.load(s.plan()).unwrap();
     let mut on_host = inputs(&s, &sizes);
     // The second buffer has room to spare, as a cache would.
-    let (mut state, mut next) = (engine.upload(on_host[0].bytes()).unwrap(), engine.allocate(1000).unwrap());
+    let (mut state, mut next) =
+        (engine.allocate(on_host[0].bytes().len()).unwrap(), engine.allocate(1000).unwrap());
+    state.write(on_host[0].bytes()).unwrap();
     for _ in 0..6 {
         executable.run_with(&sizes, &[Input::Device(&state)], &mut [Output::Device(&mut next)]).unwrap();
         std::mem::swap(&mut state, &mut next);

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use einfuse_cuda::{Engine, Implementation, Options, Progress};
+use einfuse_cuda::{Engine, Options, Progress};
 use einfuse_plan::*;
 use einfuse_simulator::control::{count, set};
 use tempfile::TempDir;
@@ -11,7 +11,9 @@ use tempfile::TempDir;
 use crate::attention::band;
 use crate::cublaslt::{biased, product};
 use crate::gradients::gradients;
-use crate::harness::{assert_close, inputs, on_cpu, options, run, tolerance};
+use crate::harness::{
+    Implementation, Implementations, assert_close, inputs, on_cpu, options, run, tolerance,
+};
 use crate::sketch::Sketch;
 
 /// A cache with no choices, but with the kernels that other tests have compiled.

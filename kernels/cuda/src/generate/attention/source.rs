@@ -1,6 +1,6 @@
 //! The generated part of the attention kernels.
 
-use einfuse_plan::{Affine, Attention, Operand, Program, Reg, Scalar};
+use einfuse_plan::{Affine, Attention, AttentionGrad, Op, Operand, Program, Reg, Scalar};
 
 use super::tile::{MERGE_THREADS, Tile, WARPS};
 use crate::generate::index::{Role, Run, role};
@@ -14,7 +14,7 @@ pub(super) fn flash(scope: &Scope, kernel: &Attention, tile: &Tile, splits: bool
     let Attention { batch, queries, keys, depth, width, math, .. } = kernel;
     let finish = Finish::new(scope, &kernel.epilogue, [batch, queries, width]);
     let shared_bytes = tile.shared_bytes(*math, &finish);
-    let skips = kernel.band.is_some() || kernel.key_range.is_some();
+    let skips = skips(kernel);
 
     let mut out = Writer::new(scope);
     write_common(&mut out, kernel, &finish);
@@ -66,24 +66,53 @@ pub(super) fn merge(scope: &Scope, kernel: &Attention) -> KernelSource {
     })
 }
 
+/// Whether a mask lets blocks skip tiles.
+pub fn skips(kernel: &Attention) -> bool {
+    kernel.band.is_some() || kernel.key_range.is_some()
+}
+
+/// The derivative of the score, if it is a finite constant.
+pub fn constant_slope(kernel: &AttentionGrad) -> Option<Scalar> {
+    match kernel.slope.insts.last()?.op {
+        Op::Const(slope) => Some(slope).filter(|slope| slope.to_f64().is_finite()),
+        _ => None,
+    }
+}
+
+/// Adds the functions that read a query's statistics in the backward pass.
+pub fn write_row_inputs(out: &mut Writer, kernel: &AttentionGrad, forward: &Attention) {
+    let sum = forward.math.accumulator();
+    for (name, from) in [("max", &kernel.row_max), ("log_sum", &kernel.row_log_sum), ("dot", &kernel.row_dot)]
+    {
+        let (buffer, index) =
+            (out.source(from.buffer), out.affine(&from.index, &row_roles(forward), Run::SINGLE));
+        emit!(out, "DEVICE {sum} row_{name}(int batch, int query) const {{ return {buffer}[{index}]; }}");
+    }
+}
+
+/// Adds what the kernels need to know of the softmax, besides its scores.
+pub fn write_softmax(out: &mut Writer, kernel: &Attention) {
+    let sum = kernel.math.accumulator();
+    write_math(out, kernel.math);
+    emit!(out, "static constexpr auto CLEARED = ClearedRows::{:?};", kernel.cleared);
+    emit!(
+        out,
+        "DEVICE {sum} scale() const {{ return {}; }}",
+        constant(Scalar::Float(kernel.softmax_input().1), sum)
+    );
+}
+
 pub fn row_roles(kernel: &Attention) -> [Role<'_>; 2] {
     [role("batch", &kernel.batch), role("query", &kernel.queries)]
 }
 
 /// What both launches need.
 fn write_common(out: &mut Writer, kernel: &Attention, finish: &Finish) {
-    let sum = kernel.math.accumulator();
-    write_math(out, kernel.math);
-    emit!(out, "static constexpr auto CLEARED = ClearedRows::{:?};", kernel.cleared);
+    write_softmax(out, kernel);
     out.extent_function("queries", &kernel.queries);
     out.extent_function("width", &kernel.width);
-    emit!(
-        out,
-        "DEVICE {sum} scale() const {{ return {}; }}",
-        constant(Scalar::Float(kernel.softmax_input().1), sum)
-    );
     write_statistics(out, kernel);
-    finish.write(out, sum);
+    finish.write(out, kernel.math.accumulator());
 }
 
 pub fn write_statistics(out: &mut Writer, kernel: &Attention) {

@@ -1,18 +1,16 @@
 //! Specialises `hopper/attention.cuh`, and has what the gradient's kernels share with it.
 
-use einfuse_plan::{Attention, DType, Dim, Func, Hardware, Op, Operand, Program, Reg, Scalar};
+use einfuse_plan::{Attention, DType, Dim, Func, Hardware, Op, Operand, Program, Reg};
 
 use super::design::{Design, Size, Tiling, fitted};
 use super::mapped::{Mapped, PANEL, continuous, tile_bytes};
 use super::packing::{Along, Packing};
 use super::source::{BARRIER_BYTES, First, write_epilogue, write_operands, write_value, write_wgmma};
 use crate::generate::attention::arranged;
-use crate::generate::attention::source::{row_roles, write_spans, write_statistics};
+use crate::generate::attention::source::{row_roles, skips, write_softmax, write_spans, write_statistics};
 use crate::generate::index::{Run, role};
 use crate::generate::launch::tiles;
-use crate::generate::operand::write_math;
 use crate::generate::program::Printer;
-use crate::generate::scalar::constant;
 use crate::generate::writer::{Entry, Scope, Writer, emit};
 use crate::source::KernelSource;
 
@@ -77,12 +75,11 @@ impl Shape {
     /// the most to do.
     pub fn write(&self, out: &mut Writer, [queries, keys]: [usize; 2], stages: usize, longest: &str) {
         let (kernel, Self { depth, width, .. }) = (&self.kernel, self);
-        write_math(out, kernel.math);
+        write_softmax(out, kernel);
         emit!(out, "static constexpr int QUERIES = {queries}, KEYS = {keys}, STAGES = {stages};");
         emit!(out, "static constexpr int DEPTH = {depth}, WIDTH = {width};");
         emit!(out, "static constexpr bool SKIPS = {}, DROPS = {};", skips(kernel), kernel.dropout.is_some());
         emit!(out, "static constexpr bool RANGED = {};", kernel.key_range.is_some());
-        emit!(out, "static constexpr auto CLEARED = ClearedRows::{:?};", kernel.cleared);
         emit!(
             out,
             "static constexpr Longest LONGEST = Longest::{};",
@@ -94,9 +91,7 @@ impl Shape {
         out.extent_function("depth", &kernel.depth);
         out.extent_function("width", &kernel.width);
         write_spans(out, kernel);
-        let (score, scale) = kernel.softmax_input();
-        write_constant(out, "scale", scale);
-        self.write_modifier(out, "score", &kernel.score, score);
+        self.write_modifier(out, "score", &kernel.score, kernel.softmax_input().0);
         if let Some(dropout) = &kernel.dropout {
             self.write_modifier(out, "dropout", dropout, dropout.insts.len() - 1);
         }
@@ -126,15 +121,6 @@ fn converted_distance(program: &Program, reg: Reg) -> Option<Reg> {
     let Op::Index(index) = &program.insts[args[0]].op else { return None };
     let strides: Vec<_> = index.terms().iter().map(|(_, stride)| stride.as_const()).collect::<Option<_>>()?;
     (index.offset.is_zero() && matches!(strides[..], [1 | -1] | [1, -1] | [-1, 1])).then_some(args[0])
-}
-
-pub(super) fn write_constant(out: &mut Writer, name: &str, value: f64) {
-    let value = constant(Scalar::Float(value), DType::F32);
-    emit!(out, "DEVICE f32 {name}() const {{ return {value}; }}");
-}
-
-fn skips(kernel: &Attention) -> bool {
-    kernel.band.is_some() || kernel.key_range.is_some()
 }
 
 pub(super) struct Forward {

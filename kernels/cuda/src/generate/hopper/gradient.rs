@@ -1,17 +1,17 @@
 //! Specialises `hopper/query_gradient.cuh` and `hopper/key_gradient.cuh`.
 
 use einfuse_plan::{
-    Attention, AttentionGrad, Axis, DType, Dim, Grads, Hardware, Op, Operand, Program, Store,
+    Attention, AttentionGrad, Axis, DType, Dim, Grads, Hardware, Op, Operand, Program, Scalar, Store,
 };
 
-use super::attention::{FEW_QUERIES, Shape, write_constant};
+use super::attention::{FEW_QUERIES, Shape};
 use super::design::{Design, Size, Tiling, fitted};
 use super::mapped::{Mapped, PANEL, tile_bytes};
 use super::packing::{Along, Packing};
 use super::source::{BARRIER_BYTES, First, write_epilogue, write_operands, write_wgmma};
-use crate::generate::attention::source::row_roles;
-use crate::generate::index::Run;
+use crate::generate::attention::source::{constant_slope, write_row_inputs};
 use crate::generate::launch::tiles;
+use crate::generate::scalar::constant;
 use crate::generate::writer::{Entry, Scope, Writer, emit};
 use crate::source::KernelSource;
 
@@ -47,21 +47,13 @@ impl Backward {
         matches!(self.kernel.grads, Grads::Keys { .. })
     }
 
-    /// The slope, if it is the same everywhere.
-    fn constant_slope(&self) -> Option<f64> {
-        match self.kernel.slope.insts.last()?.op {
-            Op::Const(value) => Some(value.to_f64()).filter(|slope| slope.is_finite()),
-            _ => None,
-        }
-    }
-
     fn shared_bytes(&self, &Tiling { rows, columns, stages, .. }: &Tiling) -> usize {
-        let notes = if self.keeps_keys() { stages * (24 * columns + 16) } else { 0 };
+        let slot_headers = if self.keeps_keys() { stages * (24 * columns + 16) } else { 0 };
         let all_rows = rows + stages * columns;
         tile_bytes(all_rows, self.shape.depth)
             + tile_bytes(all_rows, self.shape.width)
             + BARRIER_BYTES
-            + notes
+            + slot_headers
     }
 
     /// How many tiles blocks keep, and how many positions they stream past each.
@@ -92,7 +84,7 @@ impl Backward {
 
     fn write_inputs(&self, out: &mut Writer, [queries, keys]: [usize; 2]) {
         let (&Shape { depth, width, .. }, [q, k, v, output_grad]) = (&self.shape, &self.operands);
-        let AttentionGrad { slope, row_max, row_log_sum, row_dot, .. } = &self.kernel;
+        let (slope, gain) = (&self.kernel.slope, constant_slope(&self.kernel));
         write_operands(
             out,
             &[
@@ -102,17 +94,14 @@ impl Backward {
                 (output_grad, "O", queries, width),
             ],
         );
-        for (name, from) in [("row_max", row_max), ("row_log_sum", row_log_sum), ("row_dot", row_dot)] {
-            let index = out.affine(&from.index, &row_roles(&self.shape.kernel), Run::SINGLE);
-            emit!(
-                out,
-                "DEVICE f32 {name}(int batch, int query) const {{ return {}[{index}]; }}",
-                out.source(from.buffer)
-            );
-        }
-        write_constant(out, "gain", self.constant_slope().unwrap_or(1.0));
-        emit!(out, "static constexpr bool SLOPES = {};", self.constant_slope().is_none());
-        if self.constant_slope().is_none() {
+        write_row_inputs(out, &self.kernel, &self.shape.kernel);
+        emit!(
+            out,
+            "DEVICE f32 gain() const {{ return {}; }}",
+            constant(gain.unwrap_or(Scalar::Float(1.0)), DType::F32)
+        );
+        emit!(out, "static constexpr bool SLOPES = {};", gain.is_none());
+        if gain.is_none() {
             self.shape.write_modifier(out, "slope", slope, slope.insts.len() - 1);
         }
     }
@@ -129,7 +118,7 @@ impl Design for Backward {
 
     /// A thread holds its share of the gradients, and of two tiles of scores.
     fn tilings(&self) -> [Vec<Tiling>; 2] {
-        let is_heavy = self.shape.is_heavy() || self.constant_slope().is_none();
+        let is_heavy = self.shape.is_heavy() || constant_slope(&self.kernel).is_none();
         let is_wide = self.shape.depth.max(self.shape.width) > PANEL;
         let (streamed, other) = match (self.keeps_keys(), is_wide, is_heavy) {
             (true, true, true) => (32, 64),

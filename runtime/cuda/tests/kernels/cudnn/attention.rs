@@ -1,7 +1,7 @@
 //! Attention through cuDNN: blocks that between them take every route, and those that must not be offered.
 
 use einfuse_compiler::{Compiled, Options, compile_gradients_with, compile_with};
-use einfuse_cuda::{Engine, Implementation};
+use einfuse_cuda::Engine;
 use einfuse_ir::{Builder, Result, Value};
 use einfuse_plan::{Affine, ClearedRows, DType, Dim, Func, Math, Scalar, Symbol, Target};
 use einfuse_simulator::control;
@@ -9,7 +9,7 @@ use einfuse_testkit::{LENGTH, request};
 
 use super::simulated::{tolerance, try_run};
 use super::{route_of, sizes};
-use crate::harness::{assert_close, inputs, on_cpu, options, run};
+use crate::harness::{Implementation, Implementations, assert_close, inputs, on_cpu, options, run};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Twist {

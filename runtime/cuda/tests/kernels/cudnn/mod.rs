@@ -7,11 +7,13 @@ mod resnet;
 mod simulated;
 
 use einfuse_compiler::{Compiled, Options, compile_with};
-use einfuse_cuda::{Engine, Executable, Implementation};
+use einfuse_cuda::{Engine, Executable};
 use einfuse_ir::{Builder, Result};
 use einfuse_plan::{Math, Sizes, Target};
 use einfuse_simulator::control;
 use einfuse_testkit::request;
+
+use crate::harness::{Implementation, Implementations};
 
 /// An engine whose cuDNN offers `engines`, as `EINFUSE_SIMULATOR_CUDNN` names them.
 fn engine(engines: &str) -> Engine {

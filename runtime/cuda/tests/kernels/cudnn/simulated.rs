@@ -6,6 +6,8 @@ use einfuse_plan::{DType, Dim, Func, Math, Scalar, Sizes, Tensor};
 use einfuse_simulator::control;
 use einfuse_testkit::{LENGTH, check_run, random_inputs, respell};
 
+use crate::harness::Implementations;
+
 use super::layers::{self, Finish, Layer, axis};
 use super::{choices, compile, engine, resnet, sizes};
 use crate::sketch::random;

@@ -14,7 +14,7 @@ use super::engine;
 use super::gradient::{constant_slope, gradient};
 use super::machine_code::hazard;
 use crate::attention::band;
-use crate::harness::options;
+use crate::harness::{Implementations, assemble_steps, options};
 use crate::sketch::Sketch;
 
 /// 32 heads of 128 by 128, whose results lie as their inputs do.
@@ -100,7 +100,7 @@ fn assert_clean(cases: impl IntoIterator<Item = (String, Sketch)>) {
     for (case, sketch) in cases {
         let [products, conflicts] = sample(&sketch, ["wgmma", "bank_conflicts_in_loops"]);
         assert!(products > 0 && conflicts == 0, "{case}: {products} products, {conflicts} bank conflicts");
-        let mut steps = crate::harness::assemble_steps(&sketch.plan(), 90).unwrap();
+        let mut steps = assemble_steps(&sketch.plan(), 90).unwrap();
         steps.iter_mut().for_each(|kernels| kernels.retain(|kernel| kernel.ptx.contains("wgmma")));
         assert!(steps.iter().all(|kernels| !kernels.is_empty()), "{case}");
         for (n, kernel) in steps.iter().flatten().enumerate() {

@@ -13,7 +13,7 @@ use einfuse_cuda_kernels::{Tuning, tilings};
 use einfuse_plan::Tensor;
 use einfuse_simulator::control::{count, set};
 
-use crate::harness::{assert_close, inputs, on_cpu, options, run};
+use crate::harness::{Implementations, assert_close, inputs, on_cpu, options, run};
 use crate::sketch::Sketch;
 
 fn engine(multiprocessors: u32) -> Engine {

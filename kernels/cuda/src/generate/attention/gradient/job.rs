@@ -1,9 +1,8 @@
 //! What one launch of `gradient.cuh` computes, and the tiles that fit it.
 
-use einfuse_plan::{
-    Attention, AttentionGrad, Axis, Func, Hardware, Math, Op, Operand, Program, Scalar, Store,
-};
+use einfuse_plan::{Attention, AttentionGrad, Axis, Func, Hardware, Math, Op, Operand, Program, Store};
 
+use crate::generate::attention::source::constant_slope;
 use crate::generate::operand::Finish;
 use crate::generate::writer::Scope;
 
@@ -14,10 +13,10 @@ const RESERVED_BYTES: usize = 1536;
 #[derive(Clone)]
 pub(super) struct Job<'a> {
     pub kernel: &'a AttentionGrad,
-    /// With the laps as its innermost batch axes.
+    /// With the sharers as its innermost batch axes.
     pub forward: &'a Attention,
-    /// Outer query axes, such as grouped heads, that a block for keys goes through one after another.
-    pub laps: &'a [Axis],
+    /// Outer query axes that share their keys, such as grouped heads. A block for keys takes them one after another.
+    pub sharers: &'a [Axis],
     pub for_keys: bool,
     /// The gradient of the queries or keys, that of the values, and those of the score's operands.
     pub deep: Option<&'a Operand>,
@@ -47,13 +46,6 @@ pub(super) struct Sum<'a> {
 }
 
 impl Job<'_> {
-    pub fn constant_slope(&self) -> Option<Scalar> {
-        match self.kernel.slope.insts.last()?.op {
-            Op::Const(slope) => Some(slope),
-            _ => None,
-        }
-    }
-
     pub fn sums(&self) -> impl Iterator<Item = Sum<'_>> {
         let Attention { batch, queries, keys, depth, width, math, .. } = self.forward;
         let (own, dtype) = (if self.for_keys { keys } else { queries }, math.accumulator());
@@ -61,7 +53,7 @@ impl Job<'_> {
             move |(is_deep, to, columns)| {
                 let (to, mut program) = (to?, Program::default());
                 let mut value = program.push(dtype, Op::Product);
-                if let Some(slope) = self.constant_slope().filter(|_| is_deep) {
+                if let Some(slope) = constant_slope(self.kernel).filter(|_| is_deep) {
                     let slope = program.push(dtype, Op::Const(slope));
                     value = program.push(dtype, Op::Apply(Func::Mul, [value, slope][..].into()));
                 }

@@ -12,8 +12,8 @@ use crate::generate::launch::{EXTREMES, Grid, Kernels, Launches, tiles};
 use crate::generate::operand::describe_math;
 use crate::generate::writer::Scope;
 
-/// With fewer queries than this in a lap, streamed tiles would be mostly padding.
-const SHORTEST_LAP: i64 = 64;
+/// If each sharer had fewer queries than this, streamed tiles would be mostly padding.
+const FEWEST_QUERIES: i64 = 64;
 
 /// A job's kernel with one tile.
 struct Variant {
@@ -46,8 +46,8 @@ pub(in crate::generate) fn kernels(
         Grads::Keys { k, v } => (true, k.as_ref(), v.as_ref(), &[][..]),
     };
     let batches = scope.extent(&forward.batch);
-    let laps = if for_keys { take_laps(scope, &mut forward) } else { Vec::new() };
-    let job = Job { kernel, forward: &forward, laps: &laps, for_keys, deep, wide, operands };
+    let sharers = if for_keys { take_sharers(scope, &mut forward) } else { Vec::new() };
+    let job = Job { kernel, forward: &forward, sharers: &sharers, for_keys, deep, wide, operands };
 
     // When the sums for keys and values do not fit together, a launch for each repeats only the scores.
     let apart = [Job { wide: None, ..job.clone() }, Job { deep: None, ..job.clone() }];
@@ -108,10 +108,10 @@ impl Geometry {
 }
 
 /// Moves the outer query axes to the batch. Then a band skips tiles in each of them, and no copy has to divide.
-fn take_laps(scope: &Scope, forward: &mut Attention) -> Vec<Axis> {
-    let is_long = |&outer: &usize| scope.extent(&forward.queries[outer..]).generous() >= SHORTEST_LAP;
+fn take_sharers(scope: &Scope, forward: &mut Attention) -> Vec<Axis> {
+    let is_long = |&outer: &usize| scope.extent(&forward.queries[outer..]).generous() >= FEWEST_QUERIES;
     let outer = (0..forward.queries.len()).rev().find(is_long).unwrap_or(0);
-    let laps: Vec<_> = forward.queries.drain(..outer).collect();
-    forward.batch.extend(&laps);
-    laps
+    let sharers: Vec<_> = forward.queries.drain(..outer).collect();
+    forward.batch.extend(&sharers);
+    sharers
 }

@@ -1,15 +1,16 @@
 //! The generated part of the kernels for attention's gradients.
 
-use einfuse_plan::{Attention, Operand, Scalar};
+use einfuse_plan::{Attention, Operand};
 
 use super::job::{Job, Tile};
 use crate::generate::attention::source::{
-    point_roles, row_roles, write_dropout, write_modifier, write_score, write_spans,
+    constant_slope, point_roles, skips, write_dropout, write_modifier, write_row_inputs, write_score,
+    write_softmax, write_spans,
 };
 use crate::generate::index::Run;
-use crate::generate::operand::{Finish, Tiled, uses_tensor_cores, write_math};
+use crate::generate::operand::{Finish, Tiled, uses_tensor_cores};
 use crate::generate::program::Printer;
-use crate::generate::scalar::{constant, stored_type};
+use crate::generate::scalar::stored_type;
 use crate::generate::writer::{Entry, Scope, Writer, emit};
 use crate::source::KernelSource;
 
@@ -19,30 +20,24 @@ pub(super) fn gradient(scope: &Scope, job: &Job, tile: &Tile) -> KernelSource {
     let (queries, keys) = if job.for_keys { (tile.other, tile.own) } else { (tile.own, tile.other) };
 
     let mut out = Writer::new(scope);
-    write_math(&mut out, forward.math);
+    write_softmax(&mut out, forward);
     let Tile { warps, depth, width, whole, .. } = *tile;
     emit!(out, "static constexpr int QUERIES = {queries}, KEYS = {keys}, DEPTH = {depth}, WIDTH = {width};");
     emit!(out, "static constexpr int WARPS = {warps}, SHARED_BYTES = {shared_bytes};");
     for (name, value) in [
         ("FOR_KEYS", job.for_keys),
         ("WHOLE", whole),
-        ("SKIPS", forward.band.is_some() || forward.key_range.is_some()),
+        ("SKIPS", skips(forward)),
         ("SUMS_DEEP", job.deep.is_some()),
         ("SUMS_WIDE", job.wide.is_some()),
         ("KEEPS_OPERANDS", !job.operands.is_empty()),
-        ("HAS_SLOPE", job.deep.is_some() && job.constant_slope().is_none()),
+        ("HAS_SLOPE", job.deep.is_some() && constant_slope(job.kernel).is_none()),
     ] {
         emit!(out, "static constexpr bool {name} = {value};");
     }
-    emit!(out, "static constexpr auto CLEARED = ClearedRows::{:?};", forward.cleared);
     write_extents(&mut out, job);
     write_operands(&mut out, job);
     write_spans(&mut out, forward);
-    emit!(
-        out,
-        "DEVICE {dtype} scale() const {{ return {}; }}",
-        constant(Scalar::Float(forward.softmax_input().1), dtype)
-    );
     write_score(&mut out, forward);
     write_dropout(&mut out, forward);
     write_modifier(&mut out, forward, "slope", &job.kernel.slope, job.kernel.slope.insts.len() - 1);
@@ -61,11 +56,11 @@ fn write_extents(out: &mut Writer, job: &Job) {
     for (name, role) in [("queries", queries), ("keys", keys), ("depth", depth), ("width", width)] {
         out.extent_function(name, role);
     }
-    out.extent_function("laps", job.laps);
+    out.extent_function("sharers", job.sharers);
     let ends = band.iter().flat_map(|band| band.first.iter().chain(&band.last));
     let mut ends = ends.chain(key_range.iter().flat_map(|range| [&range.first.index, &range.last.index]));
-    let differ = ends.any(|end| job.laps.iter().any(|&axis| end.varies_along(axis)));
-    out.extent_function("distinct_laps", if differ { job.laps } else { &[] });
+    let differ = ends.any(|end| job.sharers.iter().any(|&axis| end.varies_along(axis)));
+    out.extent_function("distinct_sharers", if differ { job.sharers } else { &[] });
     let deep = job.deep.map_or("1", |_| "tiles_in(depth(), DEPTH)");
     let wide = job.wide.map_or("1", |_| "tiles_in(width(), WIDTH)");
     emit!(out, "DEVICE int pieces() const {{ return greatest({deep}, {wide}); }}");
@@ -87,13 +82,7 @@ fn write_operands(out: &mut Writer, job: &Job) {
         };
         tiled.write(out, &format!("{side}{shape}"));
     }
-    for (name, from) in [("max", &kernel.row_max), ("log_sum", &kernel.row_log_sum), ("dot", &kernel.row_dot)]
-    {
-        let (buffer, index) =
-            (out.source(from.buffer), out.affine(&from.index, &row_roles(job.forward), Run::SINGLE));
-        let dtype = math.accumulator();
-        emit!(out, "DEVICE {dtype} row_{name}(int batch, int query) const {{ return {buffer}[{index}]; }}");
-    }
+    write_row_inputs(out, kernel, job.forward);
 }
 
 fn write_score_operands(out: &mut Writer, job: &Job) {
