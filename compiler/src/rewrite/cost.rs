@@ -12,9 +12,9 @@ use einfuse_plan::{Affine, Dim, Form, Hardware, Math, Sizes, Work};
 use super::egraph::{EGraph, Member};
 use crate::options::{Options, enlarged};
 
-/// A softmax's arithmetic for each element. An exponential takes as long as eight multiply-adds, and the scale, the
-/// maximum, the shift, the sum and the division as long as one each.
-const SOFTMAX_FLOPS: u64 = 2 * (8 + 5);
+/// A softmax's arithmetic for each element. On a GPU an exponential takes as long as eight multiply-adds, and the
+/// rest (a scale, a mask, the maximum, the shift, the sum, the division and conversions) about as long again.
+const SOFTMAX_FLOPS: u64 = 2 * (8 + 8);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Cost {
@@ -38,7 +38,7 @@ impl Cost {
     /// Compares at the request's sizes. The gain there must be safe at all others: at large sizes it may lose an
     /// eighth of the time at most, and must store no more scores, whose number is quadratic in a sequence.
     pub fn is_lower_now(&self, other: &Self) -> bool {
-        self.now < other.now
+        (self.now < other.now || (self.now == other.now && self.is_lower(other)))
             && self.large <= other.large + other.large / 8
             && self.fused_scores >= other.fused_scores
     }
