@@ -56,16 +56,16 @@ pub fn partial(
         (Func::Log10, _) => build!((Div g (Mul x {LN_10}))),
         (Func::Erf, _) => build!((Mul g (Mul (Exp (Neg (Mul x x))) {FRAC_2_SQRT_PI}))),
         (Func::Gelu, _) => {
-            let u = build!((Mul x {FRAC_1_SQRT_2}));
-            let slope_of_erf = build!((Mul (Exp (Neg (Mul u u))) {FRAC_2_SQRT_PI}));
-            build!((Mul g (Mul (Add (Add (Erf u) {1.0}) (Mul u slope_of_erf)) {0.5})))
+            let cumulative = build!((Mul (Add (Erf (Mul x {FRAC_1_SQRT_2})) {1.0}) {0.5}));
+            let density = build!((Mul (Exp (Mul (Mul x x) {-0.5})) {FRAC_1_SQRT_2 * FRAC_2_SQRT_PI / 2.0}));
+            build!((Mul g (Add cumulative (Mul x density))))
         }
         (Func::GeluTanh, _) => {
             let [linear, cubic] = Func::GELU_CUBIC;
             let t = build!((Tanh (Mul x (Add (Mul (Mul x x) {cubic}) {linear}))));
-            // This is 0 wherever x² would overflow, so it is multiplied by one x at a time.
-            let s = build!((Mul x (Sub {1.0} (Mul t t))));
-            let through_tanh = build!((Add (Mul s {linear}) (Mul (Mul (Mul s x) x) {3.0 * cubic})));
+            // Far out, 1 − t² is exactly 0. The cap keeps an infinite x² from making that NaN.
+            let slope_of_cubic = build!((Add (Min (Mul (Mul x {3.0 * cubic}) x) {100.0}) {linear}));
+            let through_tanh = build!((Mul (Mul x (Sub {1.0} (Mul t t))) slope_of_cubic));
             build!((Mul g (Mul (Add (Add t {1.0}) through_tanh) {0.5})))
         }
         (Func::Sigmoid, _) => build!((Mul g (Mul y (Sub {1.0} y)))),

@@ -41,7 +41,6 @@ fn softmax_by_parts(m: &mut Matcher, root: &Found) -> Outcome {
         let softmax = probability.softmax;
         let Op::Softmax(length) = softmax.op() else { return None.or_miss() };
         let lengths = part_lengths(m, &softmax, length).or_miss()?;
-        PARTS.check(lengths.len()).map_err(|_| Miss::at_limit(softmax.member.id, PARTS))?;
         let (row, column) = m.space.divide(&softmax.index, length).or_miss()?;
         let [key] = m.space.leaves(&product.summed)[..] else { return None.or_miss() };
         let first = column.offset.clone();
@@ -54,6 +53,7 @@ fn softmax_by_parts(m: &mut Matcher, root: &Found) -> Outcome {
             let position = Affine::new(&start, [(own_key, Dim::ONE)]);
             let scores = m.uncast(&At { class: softmax.member.args[0], index: &row * length + &position });
             let scores = within_piece(m, &scores).or_miss()?;
+            PARTS.check(parts.len() + 1).map_err(|_| Miss::at_limit(softmax.member.id, PARTS))?;
             let scores = m.convert(&scores, softmax.member.operation.dtype);
 
             let is_read = start == &first + &read && read != *m.space.extent(key);
