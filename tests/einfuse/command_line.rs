@@ -96,7 +96,7 @@ fn plan_lists_launches_and_prints_their_source() {
     );
     for format in ["text", "html", "svg", "dot"] {
         let shown = folder.expect(&format!("plan attention.ein --format {format}"), 0, "").results;
-        assert!(shown.contains("in 1 launch") && shown.contains("not a measurement"), "{shown}");
+        assert!(shown.contains("blocks, floor") && shown.contains("not a measurement"), "{shown}");
     }
     assert!(folder.expect("plan attention.ein --format cuda", 0, "").results.contains("__global__"));
     folder.expect("plan attention.ein --format ptx --target cpu", 1, "the CPU has no generated kernels");
