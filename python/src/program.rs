@@ -19,7 +19,7 @@ pub struct Program {
 }
 
 #[pyclass(frozen)]
-pub struct Pass(foreign::Pass);
+pub struct Pass(foreign::LoadedPass);
 
 #[pymethods]
 impl Program {

@@ -27,7 +27,7 @@ pub struct Listing(Arc<foreign::Listing>);
 pub struct Tensor(einfuse::Tensor);
 
 #[derive(FromPyObject)]
-enum Source {
+enum ModelSource {
     Onnx(PyBackedBytes),
     File(PathBuf),
 }
@@ -43,7 +43,7 @@ impl Session {
     #[new]
     fn new(
         py: Python,
-        source: Source,
+        source: ModelSource,
         device: &str,
         precision: Option<&str>,
         threads: usize,
@@ -54,8 +54,8 @@ impl Session {
             let options = SessionOptions::new().device(device.parse()?).precision(precision).threads(threads);
             let options = dims.into_iter().fold(options, |options, (name, size)| options.dim(name, size));
             let model = match source {
-                Source::Onnx(bytes) => Model::from_onnx(bytes)?,
-                Source::File(path) => Model::load(path)?,
+                ModelSource::Onnx(bytes) => Model::from_onnx(bytes)?,
+                ModelSource::File(path) => Model::load(path)?,
             };
             einfuse::Session::with_options(&model, &options).map(Self)
         })

@@ -20,7 +20,7 @@ struct Idle<M> {
     /// Oldest first.
     buffers: VecDeque<M>,
     bytes: usize,
-    /// What the outputs of the last two runs took, which is as much as is kept.
+    /// The bytes of the last two runs' outputs. No more than their sum is kept idle.
     recent: [usize; 2],
 }
 

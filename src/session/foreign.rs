@@ -126,7 +126,7 @@ pub fn listing(plan: &Plan) -> Result<Arc<Listing>> {
 }
 
 /// The forward or the backward plan of a model, at given sizes.
-pub struct Pass {
+pub struct LoadedPass {
     loaded: Arc<Loaded>,
     direction: Direction,
     sizes: Sizes,
@@ -141,15 +141,15 @@ enum Direction {
 }
 
 /// The forward pass at these shapes, and then the backward pass if the model has gradients.
-pub fn passes(session: &Session, shapes: &Shapes) -> Result<Vec<Pass>> {
+pub fn passes(session: &Session, shapes: &Shapes) -> Result<Vec<LoadedPass>> {
     let (sizes, inputs) = shapes.bind(&session.model, &session.options.dims)?;
     let passes = if session.model.gradients().is_empty() { Passes::Together } else { Passes::Apart };
     let loaded = session.loaded(&sizes, &inputs, passes)?;
     let directions = once(Direction::Forward).chain(loaded.backward.as_ref().map(|_| Direction::Backward));
-    Ok(directions.map(|direction| Pass::new(&loaded, direction, &sizes)).collect())
+    Ok(directions.map(|direction| LoadedPass::new(&loaded, direction, &sizes)).collect())
 }
 
-impl Pass {
+impl LoadedPass {
     fn new(loaded: &Arc<Loaded>, direction: Direction, sizes: &Sizes) -> Self {
         let plan = &direction.of(loaded).plan;
         let [inputs, outputs] = [&plan.inputs, &plan.outputs].map(|side| ports(plan, side, sizes));

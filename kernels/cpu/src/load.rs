@@ -15,7 +15,7 @@ use crate::matmul::{as_loop, gemm, winograd};
 use crate::scan::LoadedScan;
 use crate::select::{Choice, Processor};
 use crate::simd::Isa;
-use crate::step::{Bound, Loaded, Method, Needs, Run};
+use crate::step::{Binder, Bound, Loaded, Method, Run};
 
 /// A step with its programs lowered and its weight packed.
 pub struct LoadedStep {
@@ -89,11 +89,13 @@ impl LoadedStep {
             }
             entry.1
         };
-        let (extents, mut needs) = (extents(&plan.steps[self.position], size)?, Needs::default());
+        let extents = extents(&plan.steps[self.position], size)?;
         let space = Space { buffers: &plan.buffers, size, extents: &extents, roles: [&[]; 3] };
         let method = self.choice.at(plan, self.position, space, processor).method;
-        let bound = self.loaded.bind(method, space, processor.threads(), &mut needs)?;
-        let (common_bytes, scratch_bytes) = (needs.common.bytes, needs.scratch.bytes);
+        let (scratch, common) = Default::default();
+        let mut binder = Binder { method, threads: processor.threads(), scratch, common };
+        let bound = self.loaded.bind(space, &mut binder)?;
+        let (common_bytes, scratch_bytes) = (binder.common.bytes, binder.scratch.bytes);
         Ok(BoundStep { common_bytes, scratch_bytes, bound, depends_on: depends_on.into_inner() })
     }
 }

@@ -12,7 +12,7 @@ use crate::program::fold::Direction;
 use crate::program::{Code, Ending, MAX_TILE, Routine, TILE, lower, unroll};
 use crate::scratch::Scratch;
 use crate::simd::Isa;
-use crate::step::{Bound, Loaded, Method, Needs, Run, task_count};
+use crate::step::{Binder, Bound, Loaded, Run, task_count};
 use crate::view::View;
 
 type Axes = SmallVec<[Axis; 6]>;
@@ -214,19 +214,14 @@ impl Nest {
 }
 
 impl Loaded for LoadedLoop {
-    fn bind(
-        &self,
-        _: Method,
-        space: Space,
-        threads: usize,
-        needs: &mut Needs,
-    ) -> Result<Box<dyn Bound>, Error> {
+    fn bind(&self, space: Space, binder: &mut Binder) -> Result<Box<dyn Bound>, Error> {
         let tiling = self.nest.tiling(space);
         let Tiling { ref outer, ref rows, ref columns, height, width, folds } = tiling;
         if let (Some(Direction::Across), Some(unrolled)) = (folds, &self.unrolled) {
-            return unrolled.bind(Method::Loop, space, threads, needs);
+            return unrolled.bind(space, binder);
         }
-        let (grid, (units, tasks)) = (tiling.grid(space), self.nest.units_and_tasks(&tiling, space, threads));
+        let (grid, (units, tasks)) =
+            (tiling.grid(space), self.nest.units_and_tasks(&tiling, space, binder.threads));
         let space = space.with(outer, rows, columns);
         let (rows, columns) = (space.count(rows), space.count(columns));
         let long = match folds {
@@ -236,15 +231,15 @@ impl Loaded for LoadedLoop {
         };
         let code = self.long_code.as_ref().filter(|_| long).unwrap_or(&self.code);
         let direction = folds.unwrap_or(Direction::Along);
-        let routine = code.bind(space, direction, &mut needs.scratch)?;
+        let routine = code.bind(space, direction, &mut binder.scratch)?;
         let long =
-            long.then(|| Passes { direction, count: code.passes(), stores_vary: routine.stores_vary() });
+            long.then(|| LongRows { direction, count: code.passes(), stores_vary: routine.stores_vary() });
         Ok(Box::new(BoundLoop { routine, rows, columns, height, width, grid, units, tasks, long }))
     }
 }
 
 /// How rows that are longer than a tile are done.
-struct Passes {
+struct LongRows {
     direction: Direction,
     count: usize,
     stores_vary: bool,
@@ -259,7 +254,7 @@ struct BoundLoop {
     grid: (usize, usize),
     units: usize,
     tasks: usize,
-    long: Option<Passes>,
+    long: Option<LongRows>,
 }
 
 impl BoundLoop {

@@ -9,7 +9,7 @@ use crate::program::kernel::{Call, Kernel, held};
 use crate::program::{TILE, convert};
 use crate::scratch::Scratch;
 use crate::simd::{Isa, dispatch};
-use crate::step::{Bound, Loaded, Method, Needs, Run, task_count};
+use crate::step::{Binder, Bound, Loaded, Run, task_count};
 use crate::view::View;
 
 #[derive(Clone, Copy)]
@@ -48,13 +48,7 @@ pub(crate) fn tasks(space: Space, threads: usize) -> usize {
 }
 
 impl Loaded for LoadedScan {
-    fn bind(
-        &self,
-        _: Method,
-        space: Space,
-        threads: usize,
-        needs: &mut Needs,
-    ) -> Result<Box<dyn Bound>, Error> {
+    fn bind(&self, space: Space, binder: &mut Binder) -> Result<Box<dyn Bound>, Error> {
         let fits = |rows: usize, columns: usize, buffer: BufferId| {
             let Buffer { dtype, len, .. } = &space.buffers[buffer];
             *dtype == dtype.computed()
@@ -63,7 +57,7 @@ impl Loaded for LoadedScan {
         };
         match *space.extents {
             [rows, columns] if fits(rows, columns, self.input) && fits(rows, columns, self.output) => {
-                let (tasks, totals) = (tasks(space, threads), needs.scratch.reserve::<u64>(1 + TILE));
+                let (tasks, totals) = (tasks(space, binder.threads), binder.scratch.reserve::<u64>(1 + TILE));
                 Ok(Box::new(BoundScan { step: *self, rows, columns, tasks, totals }))
             }
             _ => Err(Error::InvalidPlan("a scan does not match its buffers".into())),

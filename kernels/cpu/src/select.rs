@@ -77,7 +77,7 @@ impl Choice {
     /// What takes over from Winograd's method.
     pub(crate) const DIRECT: Self = Self {
         method: Method::Gemm { packs: true },
-        reason: "values that differ widely in size would lose accuracy in Winograd's method",
+        reason: "the values differ too widely in size for Winograd's method",
     };
 
     /// The part of the choice that holds at all sizes.
@@ -209,7 +209,7 @@ fn name(method: Method, step: &Step) -> Option<&'static str> {
     })
 }
 
-/// Each kernel is bound by the same function that is asked here.
+/// Binding divides a kernel's work by these same functions, so the count is what runs.
 fn tasks(method: Method, step: &Step, space: Space, processor: &Processor) -> usize {
     let (TileWidth { lanes, panel }, threads) = (processor.tile_for(step), processor.threads());
     match &step.kernel {

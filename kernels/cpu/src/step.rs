@@ -53,19 +53,15 @@ pub struct WinogradAxes {
 
 /// A step with all the work done that does not depend on sizes.
 pub(crate) trait Loaded: Send + Sync {
-    /// Fixes addresses and tiles, for the method that was chosen at these sizes. The space has no roles yet.
-    fn bind(
-        &self,
-        method: Method,
-        space: Space,
-        threads: usize,
-        needs: &mut Needs,
-    ) -> Result<Box<dyn Bound>, Error>;
+    /// Fixes addresses and tiles. The space has no roles yet.
+    fn bind(&self, space: Space, binder: &mut Binder) -> Result<Box<dyn Bound>, Error>;
 }
 
-/// The working memory of a step.
-#[derive(Default)]
-pub(crate) struct Needs {
+/// What binding a step is told, and the working memory that it reserves.
+pub(crate) struct Binder {
+    /// As chosen at these sizes.
+    pub method: Method,
+    pub threads: usize,
     /// Each thread has its own.
     pub scratch: Layout,
     /// All threads see this.

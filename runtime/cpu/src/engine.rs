@@ -20,7 +20,7 @@ pub struct Engine {
     isa: Isa,
     pool: Arc<Pool>,
     weights: Arc<Mutex<Weights>>,
-    /// Those not in use. There is one, unless runs have overlapped.
+    /// The idle workspaces. There is only one, unless runs have overlapped.
     workspaces: Arc<Mutex<Vec<Workspace>>>,
 }
 

@@ -28,19 +28,19 @@ struct Job<'a> {
 /// Keeps what different threads write on different cache lines.
 #[derive(Default)]
 #[repr(align(128))]
-struct Apart<T>(T);
+struct CachePadded<T>(T);
 
 #[derive(Default)]
 struct Shared {
     /// Counts the jobs posted.
-    epoch: Apart<AtomicUsize>,
+    epoch: CachePadded<AtomicUsize>,
     /// The open job, or null.
     job: AtomicPtr<()>,
     /// The workers that may be looking at the job.
     inside: AtomicUsize,
     closing: AtomicBool,
     /// For each thread, how many tasks of its share have been started.
-    started: Vec<Apart<AtomicUsize>>,
+    started: Vec<CachePadded<AtomicUsize>>,
 }
 
 pub(crate) struct Pool {
@@ -85,9 +85,9 @@ unsafe impl Threads for Pool {
 }
 
 impl Workers {
-    /// A worker that the system refuses is done without: the others take its share.
+    /// If the system refuses to start a worker, the others take its share.
     fn spawn(threads: usize) -> Self {
-        let started = (0..threads).map(|_| Apart::default()).collect();
+        let started = (0..threads).map(|_| CachePadded::default()).collect();
         let shared = Arc::new(Shared { started, ..Shared::default() });
         let spawn = |thread| {
             let shared = Arc::clone(&shared);

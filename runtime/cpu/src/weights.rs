@@ -19,7 +19,7 @@ pub fn evaluate(weight: &Weight) -> Result<Tensor, Error> {
     }
 }
 
-/// The engine must be one that is then dropped, with whatever the recipe needed along the way.
+/// The engine must be a temporary one, so that the recipe's own weights and memory are freed with it.
 fn derive(recipe: &Arc<Plan>, engine: &Engine, files: &MappedFiles) -> Result<Tensor, Error> {
     let invalid =
         || Error::InvalidPlan("a weight's recipe must have one output, of the length it states".into());

@@ -22,7 +22,7 @@ use crate::program::{Code, Ending, Routine, lower};
 use crate::scratch::Layout;
 use crate::simd::portable::Portable;
 use crate::simd::{Isa, dispatch};
-use crate::step::{Bound, Loaded, Method, Needs, Run};
+use crate::step::{Binder, Bound, Loaded, Method, Run};
 
 /// Multiplications that are worth handing to another thread.
 const TASK_GRAIN: usize = 1 << 15;
@@ -91,31 +91,19 @@ fn times_product(mut program: Program) -> Program {
 }
 
 impl Loaded for Arc<LoadedAttention<f32>> {
-    fn bind(
-        &self,
-        method: Method,
-        space: Space,
-        threads: usize,
-        needs: &mut Needs,
-    ) -> Result<Box<dyn Bound>, Error> {
-        let common = Common::new(self, space, &mut needs.scratch)?;
-        if method == Method::PanelAttention {
-            panels::bind(common, space, threads, needs)
+    fn bind(&self, space: Space, binder: &mut Binder) -> Result<Box<dyn Bound>, Error> {
+        let common = BoundAttention::new(self, space, &mut binder.scratch)?;
+        if binder.method == Method::PanelAttention {
+            panels::bind(common, space, binder)
         } else {
-            rows::bind(common, space, threads, needs)
+            rows::bind(common, space, binder)
         }
     }
 }
 
 impl Loaded for Arc<LoadedAttention<f64>> {
-    fn bind(
-        &self,
-        _: Method,
-        space: Space,
-        threads: usize,
-        needs: &mut Needs,
-    ) -> Result<Box<dyn Bound>, Error> {
-        rows::bind(Common::new(self, space, &mut needs.scratch)?, space, threads, needs)
+    fn bind(&self, space: Space, binder: &mut Binder) -> Result<Box<dyn Bound>, Error> {
+        rows::bind(BoundAttention::new(self, space, &mut binder.scratch)?, space, binder)
     }
 }
 
@@ -126,7 +114,7 @@ fn worthwhile_tasks(kernel: &Attention, space: Space) -> usize {
 }
 
 /// What both kernels share, at given sizes.
-struct Common<T> {
+struct BoundAttention<T> {
     loaded: Arc<LoadedAttention<T>>,
     batches: usize,
     queries: usize,
@@ -140,7 +128,7 @@ struct Common<T> {
     epilogue: Routine,
 }
 
-impl<T: Float> Common<T> {
+impl<T: Float> BoundAttention<T> {
     fn new(loaded: &Arc<LoadedAttention<T>>, space: Space, layout: &mut Layout) -> Result<Self, Error> {
         let kernel = &loaded.kernel;
         let space = space.with(&kernel.batch, &kernel.queries, &kernel.width);

@@ -9,7 +9,7 @@ use einfuse_plan::{Attention, DType};
 use smallvec::SmallVec;
 
 use super::softmax::{PanelKernels, Scores, within};
-use super::{Common, hull, worthwhile_tasks};
+use super::{BoundAttention, hull, worthwhile_tasks};
 use crate::Error;
 use crate::access::{Space, Tile, chunks, share};
 use crate::multiply::{Ahead, Before, Finish, Left, MAX_PANEL, Product};
@@ -18,7 +18,7 @@ use crate::program::fold::Direction;
 use crate::reader::Reader;
 use crate::scratch::Scratch;
 use crate::simd::dispatch;
-use crate::step::{Bound, Needs, Run};
+use crate::step::{Binder, Bound, Run};
 use crate::view::{Copier, View, copier};
 
 /// The most scores at a time, which stay in the first-level cache.
@@ -26,11 +26,11 @@ const SCORES: usize = 66 * MAX_PANEL;
 /// The most queries that share one pass over the keys, and the most panels.
 const GROUP_QUERIES: usize = 256;
 const GROUP_PANELS: usize = 16;
-/// So few do not repay a copy of the keys and values.
+/// With so few panels, copying the keys and values would cost more than it saves.
 const FEW_PANELS: usize = 4;
 
 struct Panels {
-    common: Common<f32>,
+    common: BoundAttention<f32>,
     q: Reader,
     k: Reader,
     v: Reader,
@@ -79,14 +79,13 @@ pub(crate) fn split(kernel: &Attention, space: Space, panel: usize, threads: usi
 }
 
 pub(super) fn bind(
-    common: Common<f32>,
+    common: BoundAttention<f32>,
     space: Space,
-    threads: usize,
-    needs: &mut Needs,
+    binder: &mut Binder,
 ) -> Result<Box<dyn Bound>, Error> {
-    let Common { ref loaded, depth, width, .. } = common;
+    let BoundAttention { ref loaded, depth, width, .. } = common;
     let (kernel, isa, panel, layout) =
-        (&loaded.kernel, loaded.isa, loaded.multiplier.panel, &mut needs.scratch);
+        (&loaded.kernel, loaded.isa, loaded.multiplier.panel, &mut binder.scratch);
     let (key_block, group) = (SCORES / panel, group_panels(panel));
     let mut reader = |operand, rows, columns, capacity| {
         Reader::new(space.with(&kernel.batch, rows, columns), operand, DType::F32, isa, capacity, layout)
@@ -98,7 +97,7 @@ pub(super) fn bind(
     let [score, dropout] = [&loaded.score, &loaded.dropout]
         .map(|code| code.as_ref().map(|code| code.bind(score_space, Direction::Along, layout)).transpose());
 
-    let (groups, tasks) = split(kernel, space, panel, threads);
+    let (groups, tasks) = split(kernel, space, panel, binder.threads);
     Ok(Box::new(Panels {
         q,
         k,
@@ -173,7 +172,7 @@ impl Panels {
         keys: Range<usize>,
         panels: usize,
     ) -> [View; 2] {
-        let (Common { depth, width, .. }, shared) = (&self.common, panels > FEW_PANELS);
+        let (BoundAttention { depth, width, .. }, shared) = (&self.common, panels > FEW_PANELS);
         let read = |reader: &Reader, room: usize, columns: usize, may_be_far_apart: bool| {
             let (base, tile) = (run.base(reader.access.buffer), Tile::new(batch, keys.clone(), 0..columns));
             // SAFETY: as for the group.
@@ -221,7 +220,7 @@ impl Panels {
         queries: Range<usize>,
         place: usize,
     ) -> Panel {
-        let Common { ref loaded, depth, width, .. } = self.common;
+        let BoundAttention { ref loaded, depth, width, .. } = self.common;
         let (pitch, room) = (loaded.multiplier.padded(queries.len()), place * loaded.multiplier.panel);
         let bands = queries
             .clone()

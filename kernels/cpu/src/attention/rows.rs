@@ -8,7 +8,7 @@ use std::slice;
 use einfuse_plan::Attention;
 
 use super::softmax::{Float, raise, within};
-use super::{Common, worthwhile_tasks};
+use super::{BoundAttention, worthwhile_tasks};
 use crate::Error;
 use crate::access::{Space, Tile, chunks, share};
 use crate::multiply::{Ahead, Before, Finish, Left, Product};
@@ -16,14 +16,14 @@ use crate::program::Routine;
 use crate::program::fold::Direction;
 use crate::reader::Reader;
 use crate::scratch::Scratch;
-use crate::step::{Bound, Needs, Run};
+use crate::step::{Binder, Bound, Run};
 use crate::view::View;
 
 const QUERY_BLOCK: usize = 8;
 const KEY_BLOCK: usize = 128;
 
 struct Rows<T> {
-    common: Common<T>,
+    common: BoundAttention<T>,
     q: Reader,
     k: Reader,
     v: Reader,
@@ -64,13 +64,12 @@ pub(crate) fn split(kernel: &Attention, space: Space, threads: usize) -> [usize;
 }
 
 pub(super) fn bind<T: Float>(
-    common: Common<T>,
+    common: BoundAttention<T>,
     space: Space,
-    threads: usize,
-    needs: &mut Needs,
+    binder: &mut Binder,
 ) -> Result<Box<dyn Bound>, Error> {
-    let Common { ref loaded, depth, width, .. } = common;
-    let (kernel, layout, pitch) = (&loaded.kernel, &mut needs.scratch, loaded.multiplier.padded(width));
+    let BoundAttention { ref loaded, depth, width, .. } = common;
+    let (kernel, layout, pitch) = (&loaded.kernel, &mut binder.scratch, loaded.multiplier.padded(width));
     let mut reader = |operand, rows, columns, capacity| {
         Reader::new(
             space.with(&kernel.batch, rows, columns),
@@ -88,10 +87,10 @@ pub(super) fn bind<T: Float>(
     let [score, dropout] = [&loaded.score, &loaded.dropout]
         .map(|code| code.as_ref().map(|code| code.bind(score_space, Direction::Along, layout)).transpose());
 
-    let [units, splits, tasks] = split(kernel, space, threads);
+    let [units, splits, tasks] = split(kernel, space, binder.threads);
     let partials = match splits {
         1 => layout.reserve::<T>(partial_len(pitch)),
-        _ => needs.common.reserve::<T>(units * splits * partial_len(pitch)),
+        _ => binder.common.reserve::<T>(units * splits * partial_len(pitch)),
     };
     Ok(Box::new(Rows {
         q,
@@ -115,7 +114,7 @@ pub(super) fn bind<T: Float>(
 impl<T: Float> Rows<T> {
     /// A unit's batch and queries, with the width for columns.
     fn tile_of(&self, unit: usize) -> Tile {
-        let Common { queries, width, .. } = self.common;
+        let BoundAttention { queries, width, .. } = self.common;
         let (batch, block) = (unit / queries.div_ceil(QUERY_BLOCK), unit % queries.div_ceil(QUERY_BLOCK));
         Tile::new(batch, block * QUERY_BLOCK..queries.min((block + 1) * QUERY_BLOCK), 0..width)
     }
@@ -136,7 +135,7 @@ impl<T: Float> Rows<T> {
     }
 
     unsafe fn part(&self, run: &Run, scratch: Scratch, part: usize) -> Result<(), Error> {
-        let Common { ref loaded, depth, .. } = self.common;
+        let BoundAttention { ref loaded, depth, .. } = self.common;
         let tile = self.tile_of(part / self.splits);
         // SAFETY: every tile lies within the step's axes, and binding reserved room for the largest.
         unsafe {
@@ -167,7 +166,7 @@ impl<T: Float> Rows<T> {
         keys: Range<usize>,
         partial: &mut Partial<T>,
     ) -> Result<(), Error> {
-        let Common { ref loaded, depth, width, .. } = self.common;
+        let BoundAttention { ref loaded, depth, width, .. } = self.common;
         let count = keys.len();
         // SAFETY: as for the part.
         unsafe {

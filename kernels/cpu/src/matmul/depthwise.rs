@@ -15,7 +15,7 @@ use crate::program::{Code, Ending, Routine, lower};
 use crate::reader::Reader;
 use crate::scratch::Scratch;
 use crate::simd::{Isa, Lanes, MAX_LANES, dispatch, inlined};
-use crate::step::{Bound, Loaded, Method, Needs, Run, task_count};
+use crate::step::{Binder, Bound, Loaded, Run, task_count};
 use crate::view::View;
 
 const MAX_TAPS: usize = 256;
@@ -70,17 +70,11 @@ impl Depthwise {
 }
 
 impl Loaded for Depthwise {
-    fn bind(
-        &self,
-        _: Method,
-        space: Space,
-        threads: usize,
-        needs: &mut Needs,
-    ) -> Result<Box<dyn Bound>, Error> {
-        let (Self { kernel, channel, outer, isa, .. }, layout) = (self, &mut needs.scratch);
+    fn bind(&self, space: Space, binder: &mut Binder) -> Result<Box<dyn Bound>, Error> {
+        let (Self { kernel, channel, outer, isa, .. }, layout) = (self, &mut binder.scratch);
         let [pixels, taps, channels] =
             [&kernel.rows, &kernel.depth, &channel[..]].map(|role| space.count(role));
-        let (units, tasks) = split(kernel, channel[0], space, threads);
+        let (units, tasks) = split(kernel, channel[0], space, binder.threads);
         Ok(Box::new(BoundDepthwise {
             image: space.with(outer, &kernel.rows, &kernel.depth).operand(&kernel.a)?,
             filter: Reader::new(

@@ -24,7 +24,7 @@ use crate::reader::Reader;
 use crate::scratch::Scratch;
 use crate::simd::portable::{Portable, Ring};
 use crate::simd::{Isa, Lanes, dispatch};
-use crate::step::{Bound, Loaded, Method, Needs, Run};
+use crate::step::{Binder, Bound, Loaded, Method, Run};
 use crate::view::View;
 
 const SLICE_DEPTH: usize = 512;
@@ -149,18 +149,12 @@ pub(super) fn sides(kernel: &Matmul, space: Space) -> [usize; 4] {
 }
 
 impl<T: Ring> Loaded for Arc<Gemm<T>> {
-    fn bind(
-        &self,
-        method: Method,
-        space: Space,
-        threads: usize,
-        needs: &mut Needs,
-    ) -> Result<Box<dyn Bound>, Error> {
-        if method == Method::Streamed {
-            return streamed::bind(self, space, threads, needs);
+    fn bind(&self, space: Space, binder: &mut Binder) -> Result<Box<dyn Bound>, Error> {
+        if binder.method == Method::Streamed {
+            return streamed::bind(self, space, binder);
         }
         let Gemm { kernel, multiplier, isa, .. } = &**self;
-        let (layout, panel, accumulator) = (&mut needs.scratch, multiplier.panel, kernel.math.accumulator());
+        let (layout, panel, accumulator) = (&mut binder.scratch, multiplier.panel, kernel.math.accumulator());
         let [batches, rows, columns, depth] = sides(kernel, space);
         let most_rows = rows.min(TASK_ROWS);
         let deepest = if depth <= MAX_RUN || rows <= TILE_ROWS { MAX_RUN } else { SLICE_DEPTH };
@@ -198,7 +192,8 @@ impl<T: Ring> Loaded for Arc<Gemm<T>> {
         let epilogue = self.epilogue.bind(space, Direction::Along, layout)?;
         let fused = self.fused.as_ref().map(|fused| fused.bind(space)).transpose()?;
         let sums = layout.reserve::<T>(most_rows * if slice < depth { TASK_COLUMNS } else { panel });
-        let (grid, bundles) = split(kernel, space, panel, threads, matches!(left, LeftSource::Copied { .. }));
+        let (grid, bundles) =
+            split(kernel, space, panel, binder.threads, matches!(left, LeftSource::Copied { .. }));
         Ok(Box::new(BoundGemm {
             gemm: Arc::clone(self),
             a,

@@ -5,7 +5,7 @@ use crate::multiply::TILE_ROWS;
 /// The most rows and columns in a task: a slice of `A`, two of `B` and the sums share the second-level cache.
 pub(super) const TASK_ROWS: usize = 256;
 pub(super) const TASK_COLUMNS: usize = 512;
-/// The tasks for each thread, when more of them are free.
+/// The tasks for each thread, when cutting the work more finely costs nothing.
 const FINE_TASKS: usize = 24;
 
 /// How one batch is cut into tasks.

@@ -18,7 +18,7 @@ use crate::reader::Reader;
 use crate::scratch::Scratch;
 use crate::simd::portable::Ring;
 use crate::simd::{Lanes, inlined};
-use crate::step::{Bound, Needs, Run, task_count};
+use crate::step::{Binder, Bound, Run, task_count};
 use crate::view::View;
 
 const MOST_ROWS: usize = 4;
@@ -123,16 +123,15 @@ struct Streamed<T> {
 pub(super) fn bind<T: Ring>(
     gemm: &Arc<Gemm<T>>,
     space: Space,
-    threads: usize,
-    needs: &mut Needs,
+    binder: &mut Binder,
 ) -> Result<Box<dyn Bound>, Error> {
     let Gemm { kernel, multiplier, packed: Some(packed), streams: Some(kernels), .. } = &**gemm else {
         unreachable!("selection streams only packed weights with narrow panels");
     };
-    let ([batches, rows, columns, depth], layout) = (sides(kernel, space), &mut needs.scratch);
+    let ([batches, rows, columns, depth], layout) = (sides(kernel, space), &mut binder.scratch);
     let seen_from = |rows, columns| space.with(&kernel.batch, rows, columns);
     let (a_space, accumulator) = (seen_from(&kernel.rows, &kernel.depth), kernel.math.accumulator());
-    let (groups, tasks) = split(kernel, space, multiplier.panel, threads);
+    let (groups, tasks) = split(kernel, space, multiplier.panel, binder.threads);
     Ok(Box::new(Streamed {
         gemm: Arc::clone(gemm),
         multiply: kernels[rows - 1],

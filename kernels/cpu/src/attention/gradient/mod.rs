@@ -24,7 +24,7 @@ use crate::multiply::Multiplier;
 use crate::program::{Code, Ending, lower};
 use crate::simd::portable::Portable;
 use crate::simd::{Isa, dispatch};
-use crate::step::{Bound, Loaded, Method, Needs, Run};
+use crate::step::{Binder, Bound, Loaded, Method, Run};
 use crate::view::{Copier, copier};
 
 /// One of the plan's two steps: the one for the queries, or the one for the keys and values.
@@ -166,21 +166,15 @@ fn store_program(to: &Operand, dtype: DType, factor: Option<f64>) -> Program {
 }
 
 impl<T: Float> Loaded for LoadedGradient<T> {
-    fn bind(
-        &self,
-        method: Method,
-        space: Space,
-        threads: usize,
-        needs: &mut Needs,
-    ) -> Result<Box<dyn Bound>, Error> {
+    fn bind(&self, space: Space, binder: &mut Binder) -> Result<Box<dyn Bound>, Error> {
         let own = (&self.own, space);
-        let Some(queries) = &self.queries else { return pass::bind(own, own, threads, needs) };
+        let Some(queries) = &self.queries else { return pass::bind(own, own, binder) };
         let extents: Vec<_> = queries.extents.iter().map(|extent| space.eval(extent) as usize).collect();
         let before = (queries, Space { extents: &extents, ..space });
-        if method == Method::MergedGradients {
-            return pass::bind(own, before, threads, needs);
+        if binder.method == Method::MergedGradients {
+            return pass::bind(own, before, binder);
         }
-        let passes = [before, own].map(|half| pass::bind(half, half, threads, needs));
+        let passes = [before, own].map(|half| pass::bind(half, half, binder));
         Ok(Box::new(Sequence(passes.into_iter().collect::<Result<_, _>>()?)))
     }
 }
@@ -192,7 +186,7 @@ struct Sequence(Vec<Box<dyn Bound>>);
 pub(crate) struct Deferred;
 
 impl Loaded for Deferred {
-    fn bind(&self, _: Method, _: Space, _: usize, _: &mut Needs) -> Result<Box<dyn Bound>, Error> {
+    fn bind(&self, _: Space, _: &mut Binder) -> Result<Box<dyn Bound>, Error> {
         Ok(Box::new(Sequence(Vec::new())))
     }
 }

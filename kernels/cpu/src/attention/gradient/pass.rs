@@ -1,4 +1,4 @@
-//! One pass over the queries and keys: who does what, and where the sums are kept.
+//! One pass over the queries and keys: how it is divided among threads, and where the sums are kept.
 //!
 //! A task packs a group of panels of queries, and takes the keys past them a block at a time. The queries'
 //! gradients are then complete, and the keys' and values' have grown. When there are too few heads to occupy the
@@ -15,13 +15,13 @@ use super::kernels::Statistics;
 use crate::Error;
 use crate::access::{Access, Space, Tile, chunks, share};
 use crate::attention::softmax::{Float, within};
-use crate::attention::{Common, hull, worthwhile_tasks};
+use crate::attention::{BoundAttention, hull, worthwhile_tasks};
 use crate::multiply::MAX_PANEL;
 use crate::program::fold::Direction;
 use crate::program::{Code, Routine};
 use crate::reader::Reader;
 use crate::scratch::Scratch;
-use crate::step::{Bound, Needs, Run};
+use crate::step::{Binder, Bound, Run};
 use crate::view::View;
 
 const KEY_BLOCK: usize = 66;
@@ -33,8 +33,8 @@ const GROUP: usize = 4;
 const SUMS_BUDGET: usize = 96 << 20;
 const FEW_PARTS: usize = 8;
 
-pub(super) struct Pass<T> {
-    pub common: Common<T>,
+pub(super) struct GradientPass<T> {
+    pub common: BoundAttention<T>,
     pub half: Arc<GradientHalf<T>>,
     q: Reader,
     k: Reader,
@@ -97,12 +97,11 @@ type HalfInSpace<'a, T> = (&'a Arc<GradientHalf<T>>, Space<'a>);
 pub(super) fn bind<T: Float>(
     (half, space): HalfInSpace<T>,
     queries: HalfInSpace<T>,
-    threads: usize,
-    needs: &mut Needs,
+    binder: &mut Binder,
 ) -> Result<Box<dyn Bound>, Error> {
-    let (kernel, forward, layout) = (&half.kernel, &half.kernel.forward, &mut needs.scratch);
-    let common = Common::new(&half.forward, space, layout)?;
-    let Common { ref loaded, batches, depth, width, .. } = common;
+    let (kernel, forward, layout) = (&half.kernel, &half.kernel.forward, &mut binder.scratch);
+    let common = BoundAttention::new(&half.forward, space, layout)?;
+    let BoundAttention { ref loaded, batches, depth, width, .. } = common;
     let (panel, pitches) = (PANEL, [depth, width].map(|count| loaded.multiplier.padded(count)));
     let seen_from = |rows, columns| space.with(&forward.batch, rows, columns);
 
@@ -137,8 +136,8 @@ pub(super) fn bind<T: Float>(
     let store_k = routine(&half.k, seen_from(&forward.keys, &forward.depth))?;
     let store_v = routine(&half.v, seen_from(&forward.keys, &forward.width))?;
 
-    let [sums, parts, tasks] = split(kernel, space, loaded.multiplier.lanes, threads);
-    Ok(Box::new(Pass {
+    let [sums, parts, tasks] = split(kernel, space, loaded.multiplier.lanes, binder.threads);
+    Ok(Box::new(GradientPass {
         half: Arc::clone(half),
         q,
         k,
@@ -161,7 +160,7 @@ pub(super) fn bind<T: Float>(
         tiles: [(); 4].map(|()| layout.reserve::<T>(KEY_BLOCK * panel)),
         sums: match parts {
             1 => layout.reserve::<T>(sums),
-            _ => needs.common.reserve::<T>(batches * parts * sums),
+            _ => binder.common.reserve::<T>(batches * parts * sums),
         },
         common,
     }))
@@ -192,7 +191,7 @@ fn parts(batches: usize, threads: usize, bytes_each: usize) -> usize {
     (1..affordable).find(|parts| even(batches * parts)).unwrap_or(affordable)
 }
 
-impl<T: Float> Pass<T> {
+impl<T: Float> GradientPass<T> {
     fn sums_len(&self) -> usize {
         let has_sums = self.store_k.is_some() || self.store_v.is_some();
         if has_sums { self.common.keys * (self.pitches[0] + self.pitches[1]) } else { 0 }
@@ -234,7 +233,7 @@ impl<T: Float> Pass<T> {
         queries: Range<usize>,
         place: usize,
     ) -> Panel<T> {
-        let Common { ref loaded, depth, width, .. } = self.common;
+        let BoundAttention { ref loaded, depth, width, .. } = self.common;
         let (panel, pitch) = (PANEL, loaded.multiplier.padded(queries.len()));
         let mut free = scratch.at::<T>(self.panels).wrapping_add(place * panel * panel_rows(self.pitches));
         let mut room = |rows: usize| {
@@ -315,7 +314,7 @@ impl<T: Float> Pass<T> {
         panels: &[Option<Panel<T>>],
         [k_grad, v_grad]: [View; 2],
     ) -> Result<(), Error> {
-        let (Common { queries, depth, width, .. }, size) = (&self.common, size_of::<T>());
+        let (BoundAttention { queries, depth, width, .. }, size) = (&self.common, size_of::<T>());
         let panels = panels.iter().flatten();
         let seen = panels.clone().map(|panel| panel.seen.clone()).filter(|keys| !keys.is_empty());
         let seen = seen.reduce(hull).unwrap_or(0..0);
@@ -380,7 +379,7 @@ impl<T: Float> Pass<T> {
     }
 }
 
-impl<T: Float> Bound for Pass<T> {
+impl<T: Float> Bound for GradientPass<T> {
     unsafe fn run(&self, run: &Run) -> Result<(), Error> {
         let units = self.common.batches * self.parts;
         run.each(self.tasks, &|task, scratch| {

@@ -9,10 +9,10 @@
 use std::slice;
 
 use super::kernels::{Bands, Tiles};
-use super::pass::{KeyBlock, Panel, Pass};
+use super::pass::{GradientPass, KeyBlock, Panel};
 use crate::Error;
 use crate::access::{Tile, chunks};
-use crate::attention::Common;
+use crate::attention::BoundAttention;
 use crate::attention::softmax::{Float, within};
 use crate::multiply::{Ahead, Before, Finish, Left, MAX_PANEL, Product};
 use crate::program::Routine;
@@ -20,7 +20,7 @@ use crate::scratch::Scratch;
 use crate::step::Run;
 use crate::view::View;
 
-impl<T: Float> Pass<T> {
+impl<T: Float> GradientPass<T> {
     /// Adds one tile's part to the gradients. The panel and the block must hold its queries and keys.
     pub(super) unsafe fn differentiate(
         &self,
@@ -30,7 +30,7 @@ impl<T: Float> Pass<T> {
         panel: &Panel<T>,
         block: KeyBlock,
     ) -> Result<(), Error> {
-        let Common { ref loaded, depth, width, .. } = self.common;
+        let BoundAttention { ref loaded, depth, width, .. } = self.common;
         let (keys, queries, len) = (tile.rows, tile.columns, tile.rows * panel.pitch);
         let [scores, grads, products, spare] = self.tiles.map(|room| scratch.at::<T>(room));
         let view = |start: *mut T| View::rows(start, panel.pitch);

@@ -24,12 +24,12 @@ use crate::program::fold::Direction;
 use crate::program::{Code, Ending, Routine, lower};
 use crate::scratch::Scratch;
 use crate::simd::{MAX_LANES, dispatch};
-use crate::step::{Bound, Loaded, Method, Needs, Run, WinogradAxes};
+use crate::step::{Binder, Bound, Loaded, Run, WinogradAxes};
 use crate::view::View;
 
 /// With fewer channels in or out, the transforms cost what the products save.
 const FEWEST_CHANNELS: i64 = 16;
-/// A smaller image waits for its filters, which have grown by 16/9.
+/// On a smaller image the time goes to reading the filters, which the method makes 16/9 as large.
 const SHORTEST_SIDE: i64 = 6;
 /// The most squares that are transformed together, and the columns that a task makes of them.
 const BLOCK: usize = 60;
@@ -133,23 +133,17 @@ pub(crate) fn load(
 struct Guarded(Arc<Winograd>, Box<dyn Loaded>);
 
 impl Loaded for Guarded {
-    fn bind(
-        &self,
-        _: Method,
-        space: Space,
-        threads: usize,
-        needs: &mut Needs,
-    ) -> Result<Box<dyn Bound>, Error> {
+    fn bind(&self, space: Space, binder: &mut Binder) -> Result<Box<dyn Bound>, Error> {
         let (Self(loaded, direct), WinogradAxes { pixels, channel, .. }) = (self, &self.0.roles);
         let images = &loaded.rows[..loaded.rows.len() - pixels.len()];
-        let direct = direct.bind(Method::Gemm { packs: false }, space, threads, needs)?;
+        let direct = direct.bind(space, binder)?;
         let [height, width] = pixels.map(|axis| space.extents[axis]);
         let mut extents = space.extents.to_vec();
         pixels.iter().for_each(|&axis| extents[axis] += 2);
         let squares = loaded.roles.squares(&loaded.rows, space);
         let blocks = squares.div_ceil(BLOCK);
         let (block, task_columns) = (squares.div_ceil(blocks), TASK_COLUMNS.max(loaded.multiplier.panel));
-        let (channels, layout) = (space.count(channel), &mut needs.scratch);
+        let (channels, layout) = (space.count(channel), &mut binder.scratch);
         let mut planes = |pitch: usize| {
             // The odd line keeps the planes out of each other's cache sets.
             let stride = block * pitch + MAX_LANES;

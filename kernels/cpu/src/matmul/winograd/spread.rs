@@ -1,4 +1,4 @@
-//! When the method can be trusted.
+//! Checks of the filters and the pixels that say whether Winograd's method is accurate enough.
 //!
 //! Each of its products mixes every pixel of a window with every tap, and the unwanted terms cancel only later. So
 //! an output's rounding error follows the largest pixel times the largest tap, even if the two never meet in the
@@ -13,7 +13,7 @@ use crate::simd::{Vector, inlined};
 const MOST_SPREAD: f32 = 256.0;
 const TAPS: usize = 9;
 /// The rows in a survey of filters, which has a column for each: the size of each tap, and then 1 if on some
-/// channel a tap is nothing beside another.
+/// channel one tap is negligible beside another.
 pub(super) const SURVEY_ROWS: usize = TAPS + 1;
 
 /// The least and the greatest of some sizes.
@@ -52,7 +52,7 @@ pub(super) fn survey_filters(taps: &[f32], survey: &mut [f32]) {
     }
 }
 
-/// What some filters ask of an image.
+/// How strictly an image must be checked, given the filters that it meets.
 #[derive(Clone, Copy)]
 pub(super) struct Demand {
     /// Whether a pixel of zeros counts as small. If a channel has a tap of 0, an output that is 0 by definition may
