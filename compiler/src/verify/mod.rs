@@ -33,7 +33,6 @@ pub fn verify_plan(plan: &Plan, sizes: &Sizes) -> Checked {
 /// With debug assertions, panics if `pass` has left a faulty graph.
 pub(crate) fn graph_after(pass: &str, graph: &Graph, sizes: &Sizes) {
     if cfg!(debug_assertions)
-        && std::env::var_os("EINFUSE_VERIFY").is_some()
         && let Err(fault) = verify_graph(graph, sizes)
     {
         panic!("the graph is faulty after {pass}: {fault}");
@@ -43,7 +42,6 @@ pub(crate) fn graph_after(pass: &str, graph: &Graph, sizes: &Sizes) {
 /// With debug assertions, panics if `pass` has left a faulty plan.
 pub(crate) fn plan_after(pass: &str, plan: &Plan, sizes: &Sizes) {
     if cfg!(debug_assertions)
-        && std::env::var_os("EINFUSE_VERIFY").is_some()
         && let Err(fault) = verify_plan(plan, sizes)
     {
         panic!("the plan is faulty after {pass}: {fault}");
