@@ -14,6 +14,9 @@ pub struct Schedule {
     /// For each step, its alternatives, best first. The first that no library declines is the one that runs. The last
     /// has only our own kernels.
     pub steps: Vec<Vec<Alternative>>,
+    /// The steps whose call to cuDNN is made once more before the first run, on NaNs, since cuDNN does not promise that
+    /// its ReLU keeps them. A loaded plan has done that already, and so has none.
+    pub probes: Vec<usize>,
     pub hardware: Hardware,
     /// By step.
     work: Vec<Work>,
@@ -70,6 +73,7 @@ impl Schedule {
     pub fn new(plan: &Plan, hardware: &Hardware, sizes: &Sizes, steps: Vec<Vec<Alternative>>) -> Self {
         Self {
             steps,
+            probes: Vec::new(),
             work: plan.steps.iter().map(|step| Work::of(plan, step, sizes)).collect(),
             hardware: *hardware,
         }
@@ -93,7 +97,17 @@ impl Schedule {
             };
             launches.iter().map(|launch| launch.summary(share, &self.hardware)).collect()
         };
-        self.steps.iter().zip(&self.work).map(summarise).collect()
+        let mut steps: Vec<Vec<_>> = self.steps.iter().zip(&self.work).map(summarise).collect();
+        for &step in &self.probes {
+            let reason = || "only once, before the first run: checks that its ReLU keeps a NaN".into();
+            let probe = LaunchSummary::main(&steps[step]).map(|call| LaunchSummary {
+                reason: reason(),
+                is_helper: true,
+                ..*call
+            });
+            steps[step].splice(..0, probe);
+        }
+        steps
     }
 
     /// The distinct kernels that it launches if no library declines, in order.

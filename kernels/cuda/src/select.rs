@@ -1,6 +1,6 @@
 //! Selection, in two halves: the candidates that any sizes may need, and the choice among them at given sizes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use einfuse_plan::{Dim, Hardware, Plan, Sizes, Target};
 
 use crate::error::Error;
 use crate::libraries::Libraries;
-use crate::schedule::{Alternative, Schedule};
+use crate::schedule::{Alternative, Call, Schedule};
 use crate::source::{KernelSource, Memory};
 use crate::tuning::{Bucket, Choice, Record, Tuned, Tuning, spans};
 use crate::way::{Selector, Way};
@@ -26,7 +26,24 @@ pub fn select(
 ) -> Result<Schedule, Error> {
     let steps = candidates(plan, hardware, libraries, tuning)?;
     let steps = steps.iter().map(|step| step.alternatives(sizes)).collect::<Result<_, _>>()?;
-    Ok(Schedule::new(plan, hardware, sizes, steps))
+    let mut schedule = Schedule::new(plan, hardware, sizes, steps);
+    schedule.probes = probes(&schedule.steps);
+    Ok(schedule)
+}
+
+/// Each of cuDNN's engines is probed once. Only cuDNN knows which engine it will take, so this lists the first step of
+/// each kind that must have an engine of its own.
+fn probes(steps: &[Vec<Alternative>]) -> Vec<usize> {
+    let mut kinds = HashSet::new();
+    let is_first_of_its_kind = |&step: &usize| match steps[step][0].main().map(|launch| &launch.call) {
+        Some(Call::Cudnn(call)) if call.graph.has_relu() => kinds.insert((
+            call.graph.tensors[0].dtype,
+            call.graph.allows_tensor_cores,
+            call.graph.is_compiled,
+        )),
+        _ => false,
+    };
+    (0..steps.len()).filter(is_first_of_its_kind).collect()
 }
 
 /// The half of [`select`] that does not depend on sizes, for each step. It generates all the source, so the other half,

@@ -152,6 +152,12 @@ impl GraphTensor {
 }
 
 impl OperationGraph {
+    pub fn has_relu(&self) -> bool {
+        self.operations
+            .iter()
+            .any(|operation| matches!(operation, Operation::Pointwise(Pointwise { mode: Mode::Relu, .. })))
+    }
+
     /// Enough to transpose every tensor, but not to write out an image's patches or attention's scores.
     pub fn most_workspace_bytes(&self) -> usize {
         let on_device = self.tensors.iter().filter(|tensor| tensor.storage == Storage::Device);

@@ -144,7 +144,7 @@ impl Planner {
         let behaves = |note: Behaviour| behaviour.contains(&(note as u32));
         let index = engine.integer(CUDNN_ATTR_ENGINE_GLOBAL_INDEX)?;
         let uses_tensor_cores = has(CUDNN_NUMERICAL_NOTE_TENSOR_CORE);
-        let relu = probe::has_relu(graph).then(|| (index, graph.tensors[0].dtype, graph.is_compiled));
+        let relu = graph.has_relu().then(|| (index, graph.tensors[0].dtype, graph.is_compiled));
         if UNWANTED.into_iter().any(has)
             || relu.is_some_and(|relu| self.keeps_nans.get(&relu) == Some(&false))
             || (uses_tensor_cores && !graph.allows_tensor_cores)

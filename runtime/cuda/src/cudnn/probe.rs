@@ -3,7 +3,7 @@
 //! cuDNN does not promise that it does: the attribute that asks for it is deprecated, and none of the engines that
 //! 9.19 offers for ResNet-50 has the note `STRICT_NAN_PROP`.
 
-use einfuse_cuda_kernels::cudnn::graph::{Mode, Operation, OperationGraph, Storage};
+use einfuse_cuda_kernels::cudnn::graph::{OperationGraph, Storage};
 use einfuse_plan::Tensor;
 
 use super::api::{Api, Descriptor, Handle};
@@ -13,13 +13,6 @@ use crate::error::{Error, LibraryError, LibraryResult, Result};
 
 /// Bytes of this are a NaN in every float type.
 const NAN_BYTE: u8 = 0xff;
-
-pub(super) fn has_relu(graph: &OperationGraph) -> bool {
-    graph
-        .operations
-        .iter()
-        .any(|operation| matches!(operation, Operation::Pointwise(pointwise) if pointwise.mode == Mode::Relu))
-}
 
 /// Whether operands that are all NaN give results that are. The context must be current.
 pub(super) fn keeps_nans(

@@ -2,6 +2,7 @@
 
 use einfuse_compiler::Compiled;
 use einfuse_cuda::{Engine, Executable};
+use einfuse_cuda_kernels::{Libraries, Tuning, select};
 use einfuse_plan::{DType, Dim, Func, Math, Scalar, Sizes, Tensor};
 use einfuse_simulator::control;
 use einfuse_testkit::{LENGTH, check_run, random_inputs, respell};
@@ -115,12 +116,13 @@ fn a_small_resnet_runs_in_every_precision() {
             values.scalars().map(|value| Scalar::Float(value.to_f64() * (3.0 / terms as f64).sqrt()));
         Tensor::from_scalars(DType::F32, scaled).reshaped(shape).unwrap()
     };
-    let engine = engine("all");
     for batch in [Dim::new(2), Dim::named(LENGTH.into())] {
         for math in [Math::F32, Math::Tf32, Math::F16, Math::Bf16] {
             let image = [batch.clone(), Dim::new(3), Dim::new(16), Dim::new(16)];
             let compiled = compile(Some(math), |b| resnet::emit(b, &image, 8, &[2, 1], &weights));
+            let (engine, launches) = (engine("all"), control::count("launches"));
             let executable = engine.load(compiled.plan.clone()).unwrap();
+            executable.schedule(&sizes(3)).unwrap();
             let calls = control::count("cudnn");
             try_run(&compiled, &executable, &sizes(3), tolerance(math)).unwrap();
             assert_eq!(
@@ -129,6 +131,16 @@ fn a_small_resnet_runs_in_every_precision() {
                 "{math:?}: {:?}",
                 choices(&executable, &sizes(3))
             );
+            // With the probes of cuDNN's ReLU, which came before the run.
+            let schedule = select(
+                &compiled.plan,
+                engine.hardware(),
+                &Libraries::default(),
+                &sizes(3),
+                &Tuning::default(),
+            );
+            let listed = schedule.unwrap().summary().concat();
+            assert_eq!(listed.len() as u64, control::count("launches") - launches, "{math:?}: {listed:#?}");
         }
     }
 }
