@@ -1,7 +1,7 @@
 //! Places pointwise and row work: inside an existing step where it can, else in a generated kernel of its own.
 
 use einfuse_ir::{Addressing, Fold, NodeId, Op, Space};
-use einfuse_plan::{Affine, Axis, Dim, Form, Hardware, Kernel, Math, Reduction, Store, Work};
+use einfuse_plan::{Affine, Axis, Dim, Form, Hardware, Kernel, Math, Reduction, Store, Target, Work};
 
 use super::Lowering;
 use super::emit::{Emitter, Refusal};
@@ -222,12 +222,17 @@ impl<'g> Lowering<'g> {
     }
 
     /// Whether pointwise work on `len` elements is sooner done by the one processor that reduces all of them, than
-    /// by all processors in a launch of its own. The elements pass through the reduction either way.
+    /// by all processors in a launch of its own.
     fn suits_one_processor(&self, group: &Group, len: &Dim) -> bool {
-        let flops = len.eval(self.sizes).unsigned_abs().saturating_mul(group.code.work() as u64);
-        let work = Work { flops, math: Math::F32, bytes: 0 };
-        let hardware = Hardware::typical(self.options.target);
-        let launch = hardware.floor_us(Work { flops: 0, ..work }, None);
-        hardware.floor_us(work, Some(1)) <= hardware.floor_us(work, None) + launch
+        let loaded: usize = group.loads.iter().map(|&(id, _)| self.graph[id].dtype.size()).sum();
+        // Left to itself, a reduction on a GPU is split among blocks and merged by a second launch. On the CPU one
+        // thread reads the whole row either way, so only the arithmetic counts.
+        let (bytes, launches) = if self.options.target == Target::Cpu { (0, 1.0) } else { (loaded, 2.0) };
+        let len = len.eval(self.sizes).unsigned_abs();
+        let [flops, bytes] = [group.code.work(), bytes].map(|each| len.saturating_mul(each as u64));
+        let (work, hardware) =
+            (Work { flops, math: Math::F32, bytes }, Hardware::typical(self.options.target));
+        let launch = hardware.floor_us(Work { flops: 0, bytes: 0, ..work }, None);
+        hardware.floor_us(work, Some(1)) <= hardware.floor_us(work, None) + launches * launch
     }
 }

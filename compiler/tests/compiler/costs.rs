@@ -4,7 +4,7 @@ use einfuse_compiler::{Options, compile_with};
 use einfuse_plan::{DType, Dim, Func, Math, Plan, Target};
 use einfuse_testkit::{LENGTH, random_tensor, request, respell};
 
-use crate::harness::{products, run};
+use crate::harness::{compile_ein, products, run};
 
 const CPU: Target = Target::Cpu;
 const GPU: Target = Target::Cuda(90);
@@ -43,6 +43,15 @@ fn the_sizes_at_hand_decide_only_where_large_ones_lose_little() {
     assert!(is_stacked(&cpu, rows(), 1, 1024));
     assert!(!is_stacked(&cpu, rows(), 4096, 1024));
     assert!(!is_stacked(&cpu, rows(), 1, 64));
+}
+
+#[test]
+fn pointwise_work_joins_a_reduction_of_all_of_it_only_while_it_is_small() {
+    let source = "dim n\ninput X: f32[n]\nindex i < n\noutput Y[i] = tanh(X[i])\noutput S = sum(i) Y[i]";
+    for target in [CPU, GPU] {
+        let steps = |size| compile_ein(source, size, &Options::new(target), &[]).0.plan.steps.len();
+        assert_eq!([1, 16_000, 100_000].map(steps), [1, 1, 2]);
+    }
 }
 
 #[test]
