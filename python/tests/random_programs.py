@@ -14,7 +14,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch.utils.checkpoint import checkpoint
 
-# In each, {a} and {b} are tensors. A statement that eager code refuses is drawn again.
+# In each, {a} and {b} are tensors. A statement that eager code refuses is drawn again. Where eager code would not
+# notice that a write overlaps its source, and the result would be undefined, the source is a new tensor.
 FACTORIES = """
     torch.zeros_like({a}); torch.ones_like({a}); {a}.new_zeros({a}.shape); torch.full({a}.shape, 0.5, dtype=F64)
     torch.zeros(3, 4, dtype=F64); torch.empty_like({a}).copy_({b}); torch.arange(4.0, dtype=F64)
@@ -37,9 +38,9 @@ RESULTS = """
 WRITES = """
     {a} += {b}; {a} += {b}; {a} *= 0.5; {a}.mul_({b}); {a}.sub_({b}.mean()); {a}.copy_({b}); {a}.zero_(); {a}.fill_(2)
     {a}[0] = {b}[-1]; {a}[..., 1:3] = {b}.sum(); {a}[1:] += 1; {a}.tanh_(); {a}.clamp_(-0.7, 0.6); {a}.neg_()
-    {a}.masked_fill_({b} > 0.1, 3.0); {a}.index_add_(0, torch.tensor([1, 1]), {b}[:2]); {a}[torch.tensor([2, 0])] = 1.5
+    {a}.masked_fill_({b} > 0.1, 3.0); {a}.index_add_(0, torch.tensor([1, 1]), -{b}[:2]); {a}[torch.tensor([2, 0])] = 1.5
     torch.mul({b}, 3, out={a}); {a}.data.mul_(0.5); {a}.data.add_({b}); {a}.detach().add_(1); {a}.erfc_()
-    {a}.addcmul_({b}, {b}); F.relu({a} + 0.25, inplace=True).mul({b})
+    {a}.addcmul_({b} * 2, {b} + 1); F.relu({a} + 0.25, inplace=True).mul({b})
 """
 RESHAPES_IN_PLACE = "{a}.t_(); {a}.unsqueeze_(0)"
 INPUTS = ["x", "y", "z"]
