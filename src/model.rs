@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use einfuse_compiler::{compile, compile_gradients, compile_split};
+use einfuse_compiler::Recognised;
 use einfuse_ir::{Request, Signature, Source, limits};
 use einfuse_onnx::Access;
 use einfuse_plan::{Sizes, Symbol};
@@ -252,16 +252,18 @@ impl Model {
         let (source, mut options) = (self.source(), options.resolved()?);
         options.allow_unused = self.0.allows_unused;
         let wrt: Vec<Symbol> = self.gradients().iter().map(|name| Symbol::new(name)).collect();
-        let compiled = match passes {
-            _ if wrt.is_empty() => compile(source, &request, &options).map(|inner| (inner, None)),
-            Passes::Together => {
-                compile_gradients(source, &request, &options, &wrt).map(|inner| (inner, None))
+        let recognised =
+            Recognised::new(&request, &options, &wrt, |request| einfuse_ir::build(source, request));
+        let compiled = recognised.and_then(|recognised| match passes {
+            Passes::Apart if !wrt.is_empty() => {
+                recognised.split().map(|(inner, backward)| (inner, Some(backward)))
             }
-            Passes::Apart => compile_split(source, &request, &options, &wrt)
-                .map(|both| (both.forward, Some(both.backward))),
-        };
+            _ => Ok((recognised.compile()?, None)),
+        });
         let (inner, backward) = compiled.map_err(Error::from_ir)?;
-        Ok(Compiled::new(self.clone(), inner, backward))
+        let lengths = (0..inner.graph.node_count()).map(|id| &inner.graph[id].len);
+        let lengths = lengths.filter(|len| len.as_const().is_none()).cloned().collect();
+        Ok(Compiled { model: self.clone(), inner, backward, lengths })
     }
 
     pub(crate) fn has_input(&self, name: &str) -> bool {

@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use einfuse_compiler::Tf32;
+use einfuse_cuda_kernels::OLDEST_CAPABILITY;
 use einfuse_plan::Math;
 
 use crate::{Error, Result};
@@ -107,14 +108,6 @@ impl CompileOptions {
         Self { precision: precision.into(), ..self }
     }
 
-    pub(crate) fn tf32(self, tf32: Tf32) -> Self {
-        Self { tf32, ..self }
-    }
-
-    pub(crate) fn deterministic(self, deterministic: bool) -> Self {
-        Self { deterministic, ..self }
-    }
-
     pub(crate) fn resolved(&self) -> Result<einfuse_compiler::Options> {
         let target = match self.target.unwrap_or_else(Target::attached).checked()? {
             Target::Cpu => einfuse_plan::Target::Cpu,
@@ -203,19 +196,22 @@ impl SessionOptions {
         self.dims.push((name.into(), size));
         self
     }
+
+    pub(crate) fn compiling_for(&self, target: Target) -> CompileOptions {
+        let Self { precision, tf32, deterministic, .. } = *self;
+        CompileOptions { target: Some(target), precision, tf32, deterministic }
+    }
 }
 
 impl Target {
-    const OLDEST: u32 = 80;
-
     fn attached() -> Self {
         let capabilities = einfuse_cuda::devices().into_iter().flatten().map(|device| device.capability);
-        Self::Cuda(capabilities.into_iter().find(|&capability| capability >= Self::OLDEST).unwrap_or(90))
+        Self::Cuda(capabilities.into_iter().find(|&capability| capability >= OLDEST_CAPABILITY).unwrap_or(90))
     }
 
     fn checked(self) -> Result<Self> {
         match self {
-            Self::Cuda(..Self::OLDEST) => {
+            Self::Cuda(..OLDEST_CAPABILITY) => {
                 Err(Error::InvalidOption(format!("{self} is too old: the kernels need sm_80 or later")))
             }
             _ => Ok(self),

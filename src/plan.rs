@@ -329,20 +329,10 @@ pub(crate) struct Compiled {
     /// If there is one, `inner` is only the forward pass.
     pub backward: Option<einfuse_compiler::Backward>,
     /// The lengths of the model's tensors that depend on the sizes.
-    lengths: IndexSet<Dim>,
+    pub lengths: IndexSet<Dim>,
 }
 
 impl Compiled {
-    pub fn new(
-        model: Model,
-        inner: einfuse_compiler::Compiled,
-        backward: Option<einfuse_compiler::Backward>,
-    ) -> Self {
-        let lengths = (0..inner.graph.node_count()).map(|id| &inner.graph[id].len);
-        let lengths = lengths.filter(|len| len.as_const().is_none()).cloned().collect();
-        Self { model, inner, backward, lengths }
-    }
-
     /// Whether it is right for these sizes, and for the inputs at these positions.
     pub fn serves(&self, sizes: &Sizes, inputs: &[(usize, &Tensor)]) -> Result<bool> {
         if !self.inner.plan.admits(sizes) || self.backward.as_ref().is_some_and(|it| !it.plan.admits(sizes)) {

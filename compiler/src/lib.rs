@@ -38,14 +38,6 @@ pub struct Compiled {
     pub report: Report,
 }
 
-/// Separate plans for a model's outputs and for its gradients.
-#[derive(Clone, Debug)]
-pub struct Split {
-    /// Its plan has the extra outputs `saved.N`.
-    pub forward: Compiled,
-    pub backward: Backward,
-}
-
 #[derive(Clone, Debug)]
 pub struct Backward {
     /// Each input is, by name, a `grad_output.Y`, or an input or output of the forward plan.
@@ -96,25 +88,8 @@ pub fn compile_gradients_with(
     Recognised::new(request, options, wrt, |request| einfuse_ir::build_with(request, &emit))?.compile()
 }
 
-pub fn compile_split(
-    source: &dyn Source,
-    request: &Request,
-    options: &Options,
-    wrt: &[Symbol],
-) -> Result<Split> {
-    Recognised::new(request, options, wrt, |request| einfuse_ir::build(source, request))?.split()
-}
-
-pub fn compile_split_with(
-    request: &Request,
-    options: &Options,
-    wrt: &[Symbol],
-    emit: impl Fn(&mut Builder) -> Result<()>,
-) -> Result<Split> {
-    Recognised::new(request, options, wrt, |request| einfuse_ir::build_with(request, &emit))?.split()
-}
-
-struct Recognised<'a> {
+/// A model whose kernels have been chosen, and that is yet to be differentiated and lowered.
+pub struct Recognised<'a> {
     options: &'a Options,
     sizes: &'a Sizes,
     wrt: &'a [Symbol],
@@ -124,7 +99,8 @@ struct Recognised<'a> {
 }
 
 impl<'a> Recognised<'a> {
-    fn new(
+    /// `build` gives the graph, and is called again if a dimension turns out to need pinning.
+    pub fn new(
         given: &'a Request,
         options: &'a Options,
         wrt: &'a [Symbol],
@@ -154,7 +130,8 @@ impl<'a> Recognised<'a> {
         }
     }
 
-    fn compile(mut self) -> Result<Compiled> {
+    /// Makes one plan for the outputs and any gradients.
+    pub fn compile(mut self) -> Result<Compiled> {
         if !self.wrt.is_empty() {
             for graph in [&mut self.stated, &mut self.fused] {
                 gradient::differentiate(graph, self.wrt, self.options.allow_unused)?;
@@ -166,7 +143,8 @@ impl<'a> Recognised<'a> {
         Ok(Compiled { plan, graph: self.stated, report })
     }
 
-    fn split(mut self) -> Result<Split> {
+    /// Makes a forward plan, which has the extra outputs `saved.N`, and a backward plan.
+    pub fn split(mut self) -> Result<(Compiled, Backward)> {
         let mut whole = self.fused.clone();
         gradient::differentiate(&mut whole, self.wrt, self.options.allow_unused)?;
         verify::graph_after("differentiating", &whole, self.sizes);
@@ -175,7 +153,7 @@ impl<'a> Recognised<'a> {
         (self.fused, self.wrt) = (forward, &[]);
         let (options, sizes) = (*self.options, self.sizes.clone());
         let backward = Backward { plan: Arc::new(plan(&graph, &options, &sizes)), graph, options, sizes };
-        Ok(Split { backward, forward: self.compile()? })
+        Ok((self.compile()?, backward))
     }
 }
 

@@ -37,7 +37,9 @@ pub trait DeviceMemory {
 pub trait DeviceBuffer: Memory + Send + Sync {
     /// Its device's number.
     fn ordinal(&self) -> usize;
+    /// Overwrites the start of the buffer.
     fn write(&mut self, from: &[u8]) -> Result<()>;
+    /// Fills `to` from the start of the buffer.
     fn read(&self, to: &mut [u8]) -> Result<()>;
 }
 

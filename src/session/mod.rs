@@ -22,8 +22,8 @@ use crate::feed::Given;
 use crate::model::Passes;
 use crate::plan::Compiled;
 use crate::{
-    CompileOptions, Counters, Device, Error, Model, Plan, Profile, Result, SEED_INPUT, SessionOptions,
-    Shapes, Target, Tensor, Tensors, lock, shapes,
+    Counters, Device, Error, Model, Plan, Profile, Result, SEED_INPUT, SessionOptions, Shapes, Target,
+    Tensor, Tensors, lock, shapes,
 };
 
 const MOST_THREADS: usize = 4096;
@@ -282,10 +282,7 @@ impl Session {
         if let Some(loaded) = self.find(sizes, inputs, passes)? {
             return Ok(loaded);
         }
-        let options = CompileOptions::new()
-            .target(Target::of(self.engine.backend.target()))
-            .precision(self.options.precision);
-        let options = options.tf32(self.options.tf32).deterministic(self.options.deterministic);
+        let options = self.options.compiling_for(Target::of(self.engine.backend.target()));
         let compiled = Arc::new(self.model.compile_for(sizes, inputs, &options, passes)?);
         let forward = self.engine.load(compiled.inner.plan.clone())?;
         let backward = compiled.backward.as_ref().map(|it| self.engine.load(it.plan.clone())).transpose()?;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use einfuse_compiler::{Compiled, Options, compile_gradients_with, compile_split_with};
+use einfuse_compiler::{Compiled, Options, Recognised, compile_gradients_with};
 use einfuse_ir::{Builder, ConvAxis, Coordinate, Graph, Result, Value, build_with, reference};
 use einfuse_plan::{Affine, DType, Dim, Func, Reduction, Scalar, Sizes, Symbol, Target, Tensor};
 use einfuse_testkit::{compare, random_graph, random_inputs, request, respell};
@@ -81,9 +81,11 @@ fn check(seed: u64, emit: impl Fn(&mut Builder) -> Result<()>) -> Result<Compile
     }
     run_on(&compiled, sizes, &inputs, 2e-4).map_err(in_plan)?;
 
-    let split = compile_split_with(&request, &options, &wrt, &emit).unwrap();
+    let recognised =
+        Recognised::new(&request, &options, &wrt, |request| einfuse_ir::build_with(request, &emit));
+    let (forward, backward) = recognised.unwrap().split().unwrap();
     let mut tensors: HashMap<Symbol, Tensor> = inputs.into_iter().collect();
-    for plan in [&split.forward.plan, &split.backward.plan] {
+    for plan in [&forward.plan, &backward.plan] {
         let outputs = execute(plan, sizes, &tensors)?;
         tensors.extend(outputs);
     }

@@ -53,7 +53,7 @@ impl Way {
             }
             Offer::Cudnn(offers) => {
                 for offer in offers {
-                    match offer.graph(sizes) {
+                    match offer.route.graph(sizes) {
                         Ok(graph) => alternatives.push(offer.launches(graph, step, sizes)?),
                         Err(reason) => refusal = Some(declined(reason)),
                     }
@@ -78,7 +78,7 @@ impl Way {
 
     /// Whether it is offered to cuDNN, whose answer will then be the same at every size.
     pub fn asks_cudnn_once(&self) -> bool {
-        self.cudnn_offers().first().is_some_and(CudnnOffer::is_static)
+        self.cudnn_offers().first().is_some_and(|offer| offer.route.is_static())
     }
 
     pub fn kernels(&self) -> impl Iterator<Item = &OwnKernels> {
@@ -167,7 +167,7 @@ impl Selector<'_> {
         Some(match self.cudnn_offers(std::slice::from_ref(step), rank) {
             Ok(offers) => {
                 // At one fixed shape, only the alternative that runs is loaded, so there is nothing to share.
-                let plainest = offers.last().filter(|offer| !offer.is_static());
+                let plainest = offers.last().filter(|offer| !offer.route.is_static());
                 let own = plainest.and_then(|offer| offer.sharing_filter(step, self.hardware));
                 Way::new(Offer::Cudnn(offers), own.unwrap_or_else(|| self.own(step)))
             }

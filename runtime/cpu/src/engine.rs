@@ -18,7 +18,7 @@ use crate::weights::{Loader, Weights, check_length, resident_bytes};
 #[derive(Clone)]
 pub struct Engine {
     isa: Isa,
-    pool: Arc<Pool>,
+    pub(crate) pool: Arc<Pool>,
     weights: Arc<Mutex<Weights>>,
     /// The idle workspaces. There is only one, unless runs have overlapped.
     workspaces: Arc<Mutex<Vec<Workspace>>>,
@@ -98,16 +98,7 @@ impl Engine {
 
     /// An engine with the same threads, and no weights or memory.
     pub(crate) fn sibling(&self) -> Self {
-        Self {
-            isa: self.isa,
-            pool: Arc::clone(&self.pool),
-            weights: Arc::default(),
-            workspaces: Arc::default(),
-        }
-    }
-
-    pub(crate) fn pool(&self) -> &Pool {
-        &self.pool
+        Self { weights: Arc::default(), workspaces: Arc::default(), ..self.clone() }
     }
 
     pub(crate) fn with_workspace<R>(&self, work: impl FnOnce(&mut Workspace) -> R) -> R {

@@ -76,10 +76,6 @@ impl Executable {
         Self { engine, plan, steps, constants, weight_bytes, bindings }
     }
 
-    pub fn plan(&self) -> &Arc<Plan> {
-        &self.plan
-    }
-
     /// What runs at these sizes, now that the weights are known.
     pub fn schedule(&self, sizes: &Sizes) -> Schedule {
         Schedule::new(&self.plan, self.steps.iter().map(|step| step.choice), &self.engine.processor(), sizes)
@@ -147,7 +143,7 @@ impl Executable {
                 bases: &workspace.bases,
                 common,
                 scratch,
-                threads: self.engine.pool(),
+                threads: &*self.engine.pool,
             };
             for (position, step) in binding.steps.iter().enumerate() {
                 if is_interrupted() {

@@ -167,7 +167,7 @@ impl Shared {
             }
         };
         if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(work)) {
-            *job.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(payload);
+            *einfuse_runtime::lock(&job.panic) = Some(payload);
         }
     }
 }

@@ -92,7 +92,7 @@ unsafe impl PackedWeights for Loader<'_> {
         if let Some(block) = self.weights.packed.get(&packing) {
             return Ok(Arc::clone(block));
         }
-        let (source, pool) = (self.bytes(&packing.weight)?, self.engine.pool());
+        let (source, pool) = (self.bytes(&packing.weight)?, &self.engine.pool);
         let (part, staging) = (self.slabs.take(job.bytes)?, Block::new(pool.count() * job.scratch_bytes)?);
         pool.run(job.tasks, &|task, thread| {
             (job.task)(task, &source, Scratch(part.start()), staging.scratch(thread * job.scratch_bytes));

@@ -6,15 +6,13 @@ use std::time::Duration;
 
 use einfuse_plan::{Plan, Sizes, Target};
 use einfuse_runtime::{
-    self as runtime, Backend, Counters, DeviceMemory, Input, Listing, Memory, Output, Profile, Progress,
-    Result, on_host,
+    self as runtime, Backend, Counters, DeviceMemory, Input, Listing, Output, Profile, Progress, Result,
 };
 
 use crate::engine::Engine;
 use crate::error::Error;
 use crate::executable::Executable;
 use crate::listing::listing_of;
-use crate::memory::DeviceBuffer;
 
 impl Backend for Engine {
     fn target(&self) -> Target {
@@ -64,7 +62,7 @@ impl runtime::Executable for Executable {
     }
 
     fn profile(&self, sizes: &Sizes, inputs: &[Input], outputs: &mut [Output]) -> Result<Profile> {
-        on_host(inputs, outputs, |inputs, outputs| Ok(self.profile(sizes, inputs, outputs)?))
+        Ok(self.profile(sizes, inputs, outputs)?)
     }
 
     fn device_times(
@@ -74,54 +72,7 @@ impl runtime::Executable for Executable {
         outputs: &mut [Output],
         runs: usize,
     ) -> Result<Vec<Duration>> {
-        on_host(inputs, outputs, |inputs, outputs| Ok(self.time(sizes, inputs, outputs, runs)?))
-    }
-}
-
-impl DeviceMemory for Engine {
-    fn ordinal(&self) -> usize {
-        self.device().ordinal
-    }
-
-    fn allocate(&self, bytes: usize) -> Result<Box<dyn runtime::DeviceBuffer>> {
-        Ok(Box::new(self.allocate(bytes)?))
-    }
-
-    unsafe fn borrow(&self, address: u64, bytes: usize) -> Box<dyn runtime::DeviceBuffer> {
-        // SAFETY: the caller's promise.
-        Box::new(unsafe { self.borrow(address, bytes) })
-    }
-
-    fn wait_for(&self, stream: usize) -> Result<()> {
-        Ok(self.wait_for(stream)?)
-    }
-
-    fn while_current(&self, work: Box<dyn FnOnce() + '_>) -> Result<()> {
-        Ok(self.while_current(work)?)
-    }
-}
-
-impl Memory for DeviceBuffer {
-    fn capacity(&self) -> usize {
-        self.len()
-    }
-
-    fn address(&self) -> u64 {
-        self.address()
-    }
-}
-
-impl runtime::DeviceBuffer for DeviceBuffer {
-    fn ordinal(&self) -> usize {
-        self.ordinal()
-    }
-
-    fn write(&mut self, from: &[u8]) -> Result<()> {
-        Ok(Self::write(self, from)?)
-    }
-
-    fn read(&self, to: &mut [u8]) -> Result<()> {
-        Ok(self.read(to)?)
+        Ok(self.time(sizes, inputs, outputs, runs)?)
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use einfuse_cuda_kernels::tuning::cudnn_engines;
@@ -61,15 +62,15 @@ impl Default for Options {
 }
 
 impl Options {
-    /// What selection may use, of the libraries that are `installed`.
-    pub fn libraries(&self, installed: Libraries) -> Libraries {
-        let unless_off = |is_on, name: &str, availability| match is_on {
-            true => availability,
+    /// The libraries that these options let selection use.
+    pub fn libraries(&self) -> Libraries {
+        let unless_off = |is_on, name: &str| match is_on {
+            true => Availability::Available,
             false => Availability::Unavailable(format!("{name} is turned off")),
         };
         Libraries {
-            cublaslt: unless_off(self.cublaslt, "cuBLASLt", installed.cublaslt),
-            cudnn: unless_off(self.cudnn, "cuDNN", installed.cudnn),
+            cublaslt: unless_off(self.cublaslt, "cuBLASLt"),
+            cudnn: unless_off(self.cudnn, "cuDNN"),
             cudnn_attention: self.cudnn_attention,
         }
     }
@@ -87,7 +88,6 @@ pub struct Counters {
     pub graphs_replayed: usize,
     pub graphs_kept: usize,
     pub weight_bytes: usize,
-    pub arena_bytes: usize,
 }
 
 /// A GPU to run plans on. Clones share everything. Runs take turns, since they share the arena.
@@ -138,7 +138,7 @@ impl Engine {
             ),
             hardware,
             device,
-            libraries: options.libraries(Libraries::default()),
+            libraries: options.libraries(),
             cudnn: OnceLock::new(),
             cublaslt: Cublaslt::new(&context),
             store: Mutex::new(Store::new(&context, compiler, Box::new(evaluate), options.most_idle_kernels)?),
@@ -179,16 +179,14 @@ impl Engine {
     pub fn counters(&self) -> Counters {
         let store = lock(&self.0.store);
         let queue = self.queue();
-        let [kernels_compiled, kernels_read_from_cache] = store.kernels_loaded();
         Counters {
-            kernels_compiled,
-            kernels_read_from_cache,
+            kernels_compiled: store.compiler.compiled.load(Relaxed),
+            kernels_read_from_cache: store.compiler.read_from_cache.load(Relaxed),
             weights_uploaded: store.weights_uploaded,
             graphs_captured: queue.captures,
             graphs_replayed: queue.replays,
             graphs_kept: queue.graphs_kept(),
             weight_bytes: store.weight_bytes(),
-            arena_bytes: queue.arena_bytes(),
         }
     }
 

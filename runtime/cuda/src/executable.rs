@@ -67,7 +67,8 @@ impl Executable {
 
     /// Runs the plan on host memory, given in port order.
     pub fn run(&self, sizes: &Sizes, inputs: &[&[u8]], outputs: &mut [&mut [u8]]) -> Result<()> {
-        let (inputs, mut outputs) = on_host(inputs, outputs);
+        let inputs: Vec<_> = inputs.iter().copied().map(Input::Host).collect();
+        let mut outputs: Vec<_> = outputs.iter_mut().map(|bytes| Output::Host(bytes)).collect();
         self.run_with(sizes, &inputs, &mut outputs)
     }
 
@@ -106,18 +107,17 @@ impl Executable {
     pub fn time(
         &self,
         sizes: &Sizes,
-        inputs: &[&[u8]],
-        outputs: &mut [&mut [u8]],
+        inputs: &[Input],
+        outputs: &mut [Output],
         runs: usize,
     ) -> Result<Vec<Duration>> {
         self.prepare(sizes)?;
-        let (inputs, mut outputs) = on_host(inputs, outputs);
         let _current = self.engine.0.context.enter()?;
         let mut events: Vec<Event> = Vec::new();
-        self.take_turn(sizes, &inputs, &mut outputs, |queue, key, binding, addresses, outputs| {
+        self.take_turn(sizes, inputs, outputs, |queue, key, binding, addresses, outputs| {
             // SAFETY: the lengths were checked, and `take_turn` keeps all memory borrowed until the work ends.
             unsafe {
-                self.upload(&queue.stream, addresses, &inputs)?;
+                self.upload(&queue.stream, addresses, inputs)?;
                 // One more run comes before the first event, so that the device does not wait for the host.
                 for _ in 0..=runs {
                     queue.start(key.clone(), binding, addresses)?;
@@ -129,28 +129,22 @@ impl Executable {
         events.windows(2).map(|pair| pair[0].until(&pair[1])).collect()
     }
 
-    /// Runs as [`run`](Self::run) does, but a step at a time, with an event after each.
-    pub fn profile(&self, sizes: &Sizes, inputs: &[&[u8]], outputs: &mut [&mut [u8]]) -> Result<Profile> {
-        let (inputs, mut outputs) = on_host(inputs, outputs);
+    /// Runs as [`run_with`](Self::run_with) does, but a step at a time, with an event after each.
+    pub fn profile(&self, sizes: &Sizes, inputs: &[Input], outputs: &mut [Output]) -> Result<Profile> {
         let _current = self.engine.0.context.enter()?;
         let mut events: Vec<Event> = Vec::new();
-        self.take_turn(
-            sizes,
-            &inputs,
-            &mut outputs,
-            |Queue { stream, .. }, _, binding, addresses, outputs| {
-                let mut mark = || stream.record().map(|event| events.push(event));
+        self.take_turn(sizes, inputs, outputs, |Queue { stream, .. }, _, binding, addresses, outputs| {
+            let mut mark = || stream.record().map(|event| events.push(event));
+            mark()?;
+            // SAFETY: the lengths were checked, and `take_turn` keeps all memory borrowed until the work ends.
+            unsafe {
+                self.upload(stream, addresses, inputs)?;
                 mark()?;
-                // SAFETY: the lengths were checked, and `take_turn` keeps all memory borrowed until the work ends.
-                unsafe {
-                    self.upload(stream, addresses, &inputs)?;
-                    mark()?;
-                    binding.enqueue(stream, addresses, &mut mark)?;
-                    self.download(stream, addresses, outputs)?;
-                }
-                mark()
-            },
-        )?;
+                binding.enqueue(stream, addresses, &mut mark)?;
+                self.download(stream, addresses, outputs)?;
+            }
+            mark()
+        })?;
         let mut steps = events.windows(2).map(|pair| pair[0].until(&pair[1])).collect::<Result<Vec<_>>>()?;
         let (download, upload) = (steps.pop().unwrap_or_default(), steps.remove(0));
         Ok(Profile::new(steps, upload, download))
@@ -262,9 +256,4 @@ impl Drop for Executable {
     fn drop(&mut self) {
         self.engine.queue().forget(self.id);
     }
-}
-
-fn on_host<'a>(inputs: &[&'a [u8]], outputs: &'a mut [&mut [u8]]) -> (Vec<Input<'a>>, Vec<Output<'a>>) {
-    let outputs = outputs.iter_mut().map(|bytes| Output::Host(bytes));
-    (inputs.iter().copied().map(Input::Host).collect(), outputs.collect())
 }

@@ -64,10 +64,6 @@ impl Queue {
         })
     }
 
-    pub fn arena_bytes(&self) -> usize {
-        self.arena.as_ref().map_or(0, |arena| arena.bytes)
-    }
-
     pub fn graphs_kept(&self) -> usize {
         self.graphs.len()
     }
@@ -86,7 +82,7 @@ impl Queue {
     /// Moving the arena voids every graph. Prepared ones are captured again now, and the rest when they next run.
     fn grow(&mut self, needed: usize) -> Result<u64> {
         // Room to spare, so that a length that creeps up does not move the arena at every run.
-        let generous = needed.max(self.arena_bytes() + self.arena_bytes() / 2);
+        let generous = self.arena.as_ref().map_or(0, |arena| arena.bytes + arena.bytes / 2).max(needed);
         let voided = std::iter::from_fn(|| self.graphs.pop_lru()).filter(|(_, captured)| captured.prepared);
         let prepared: Vec<_> = voided.map(|(key, captured)| (key, captured.binding)).collect();
         self.arena = None;

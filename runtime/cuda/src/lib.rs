@@ -38,5 +38,4 @@ pub use error::{Error, LibraryError};
 pub use executable::Executable;
 pub use libraries::search_python_sites;
 pub use listing::listing;
-pub use memory::DeviceBuffer;
 pub use survey::{Found, Survey, devices, libraries, survey};

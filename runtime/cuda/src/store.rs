@@ -1,7 +1,6 @@
 //! The kernels and weights on the device, which all of an engine's plans share.
 
 use std::collections::HashMap;
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
 use einfuse_cuda_kernels::{Alternative, KernelSource};
@@ -18,7 +17,7 @@ pub(crate) type Evaluate = Box<dyn Fn(&Weight) -> Result<Tensor> + Send>;
 pub(crate) struct Store {
     context: Arc<Context>,
     pub stream: Stream,
-    compiler: Compiler,
+    pub compiler: Compiler,
     evaluate: Evaluate,
     /// By source text.
     functions: HashMap<String, Arc<Function>>,
@@ -96,11 +95,6 @@ impl Store {
 
     pub fn weight_bytes(&self) -> usize {
         self.weights.values().filter_map(Weak::upgrade).map(|weight| weight.bytes).sum()
-    }
-
-    /// How many kernels were compiled, and how many were read from the cache.
-    pub fn kernels_loaded(&self) -> [usize; 2] {
-        [&self.compiler.compiled, &self.compiler.read_from_cache].map(|count| count.load(Ordering::Relaxed))
     }
 }
 

@@ -44,9 +44,8 @@ pub fn devices() -> Result<Vec<Device>> {
 /// Opens every library as an [`Engine`](crate::Engine) would.
 pub fn survey() -> Survey {
     let driver = Driver::get();
-    let nvrtc = Nvrtc::get(driver.as_ref().ok().copied());
-    let cudnn = cudnn::Api::get(driver.as_ref().ok().copied());
-    let cublaslt = cublaslt::Api::get(driver.as_ref().ok().copied());
+    let opened = driver.as_ref().ok().copied();
+    let (nvrtc, cudnn, cublaslt) = (Nvrtc::get(opened), cudnn::Api::get(opened), cublaslt::Api::get(opened));
     let libraries = vec![
         ("CUDA driver", driver.map(|driver| Found::new(&driver.library, driver.version))),
         ("NVRTC", nvrtc.map(|nvrtc| Found::new(&nvrtc.library, nvrtc.version))),

@@ -10,8 +10,6 @@ mod route;
 
 use einfuse_plan::{Hardware, Kernel, Plan, Sizes, Step};
 
-use attention::AttentionRoute;
-use conv::ConvRoute;
 pub(crate) use conv::as_convolution;
 use graph::{CudnnCall, OperationGraph};
 use route::{Frame, Route};
@@ -21,23 +19,9 @@ use crate::generate::OwnKernels;
 use crate::schedule::{Alternative, Call, Launch, Value, Workspace};
 use crate::source::Memory;
 
-enum AnyRoute {
-    Conv(Box<ConvRoute>),
-    Attention(Box<AttentionRoute>),
-}
-
-impl AnyRoute {
-    fn get(&self) -> &dyn Route {
-        match self {
-            Self::Conv(route) => &**route,
-            Self::Attention(route) => &**route,
-        }
-    }
-}
-
 /// A route, with our kernels for the steps around its call.
 pub(crate) struct CudnnOffer {
-    route: AnyRoute,
+    pub route: Box<dyn Route>,
     /// For the frame's steps before the call, and then for those after it.
     pub kernels: Vec<OwnKernels>,
     /// For each of the frame's places.
@@ -48,16 +32,15 @@ pub(crate) struct CudnnOffer {
 impl CudnnOffer {
     /// The offers for a convolution, an attention or its gradients, best first. `rank` is as in a [`CudnnCall`].
     pub fn all(plan: &Plan, steps: &[Step], hardware: &Hardware, rank: usize) -> Result<Vec<Self>, Refusal> {
-        let routes = match as_convolution(&steps[0]) {
-            Some((product, conv)) => conv::routes(plan, &steps[0], product, conv)?
-                .into_iter()
-                .map(Box::new)
-                .map(AnyRoute::Conv)
-                .collect(),
-            None => vec![AnyRoute::Attention(Box::new(attention::route(plan, steps)?))],
+        let routes: Vec<Box<dyn Route>> = match as_convolution(&steps[0]) {
+            Some((product, conv)) => {
+                let routes = conv::routes(plan, &steps[0], product, conv)?;
+                routes.into_iter().map(|route| Box::new(route) as Box<dyn Route>).collect()
+            }
+            None => vec![Box::new(attention::route(plan, steps)?)],
         };
-        let offer = |route: AnyRoute| {
-            let Frame { places, scope, before, after, .. } = route.get().frame();
+        let offer = |route: Box<dyn Route>| {
+            let Frame { places, scope, before, after, .. } = route.frame();
             let kernels =
                 before.iter().chain(after).map(|step| OwnKernels::untuned(scope, step, hardware)).collect();
             let memory = places.iter().map(|&(_, id, _)| Memory::of(id, &scope.buffers[id])).collect();
@@ -66,25 +49,15 @@ impl CudnnOffer {
         Ok(routes.into_iter().map(offer).collect())
     }
 
-    /// Whether the graph is the same at every size.
-    pub fn is_static(&self) -> bool {
-        self.route.get().is_static()
-    }
-
     /// Our kernels for a convolution, reading the filter that was packed for cuDNN so that the device holds it once.
     pub fn sharing_filter(&self, step: &Step, hardware: &Hardware) -> Option<OwnKernels> {
-        let AnyRoute::Conv(route) = &self.route else { return None };
-        let kernel = Kernel::Matmul(Box::new(route.on_packed_filter(as_convolution(step)?.0)?));
-        Some(OwnKernels::untuned(&route.frame.scope, &Step { kernel, ..step.clone() }, hardware))
+        let kernel = Kernel::Matmul(Box::new(self.route.on_packed_filter(as_convolution(step)?.0)?));
+        Some(OwnKernels::untuned(&self.route.frame().scope, &Step { kernel, ..step.clone() }, hardware))
     }
 
-    pub fn graph(&self, sizes: &Sizes) -> Result<OperationGraph, Refusal> {
-        self.route.get().graph(sizes)
-    }
-
-    /// The call of that `graph`, with the launches around it. `step` is a position in the plan.
+    /// The call of the route's `graph`, with the launches around it. `step` is a position in the plan.
     pub fn launches(&self, graph: OperationGraph, step: usize, sizes: &Sizes) -> Result<Alternative, Error> {
-        let frame @ Frame { places, scope, before, after, .. } = self.route.get().frame();
+        let frame @ Frame { places, scope, before, after, .. } = self.route.frame();
         let workspace = Workspace::default().with(frame.temporaries(sizes));
         let pointers = places.iter().zip(&self.memory).map(|((_, buffer, offset), memory)| {
             Value::Pointer(
@@ -95,12 +68,8 @@ impl CudnnOffer {
         let call = Call::Cudnn(
             CudnnCall { graph, tensors, rank: self.rank, workspace_offset: workspace.bytes }.into(),
         );
-        let call = Launch {
-            call,
-            arguments: pointers.collect(),
-            reason: self.route.get().describe(),
-            helper_bytes: None,
-        };
+        let call =
+            Launch { call, arguments: pointers.collect(), reason: self.route.describe(), helper_bytes: None };
 
         let helpers = |steps: &[Step], kernels: &[OwnKernels], purpose: &str| {
             let mut all = Alternative::default();

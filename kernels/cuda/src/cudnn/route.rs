@@ -1,12 +1,12 @@
 //! One way to run a step through cuDNN: a graph, where its tensors lie, and our kernels around the call.
 
-use einfuse_plan::{Buffer, BufferId, DType, Dim, Place, Plan, Sizes, Step};
+use einfuse_plan::{Buffer, BufferId, DType, Dim, Matmul, Place, Plan, Sizes, Step};
 
 use super::graph::{OperationGraph, TensorId};
 use crate::error::Refusal;
 use crate::steps::without_steps;
 
-pub(super) trait Route {
+pub(crate) trait Route: Send + Sync {
     fn frame(&self) -> &Frame;
 
     /// Whether the graph is the same at every size.
@@ -16,6 +16,11 @@ pub(super) trait Route {
 
     /// How the step runs, in words.
     fn describe(&self) -> String;
+
+    /// A convolution's product on the filter as cuDNN reads it, if that is a weight which our kernels can read too.
+    fn on_packed_filter(&self, _product: &Matmul) -> Option<Matmul> {
+        None
+    }
 }
 
 /// What surrounds a call.

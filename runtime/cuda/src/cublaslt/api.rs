@@ -154,16 +154,10 @@ impl Api {
             (false, true) => CUBLASLT_EPILOGUE_GELU,
             (true, true) => CUBLASLT_EPILOGUE_GELU_BIAS,
         };
-        operation.set(
-            self.set_operation,
-            CUBLASLT_MATMUL_DESC_TRANSA as u32,
-            u32::from(problem.transposed[0]),
-        )?;
-        operation.set(
-            self.set_operation,
-            CUBLASLT_MATMUL_DESC_TRANSB as u32,
-            u32::from(problem.transposed[1]),
-        )?;
+        let sides = [CUBLASLT_MATMUL_DESC_TRANSA, CUBLASLT_MATMUL_DESC_TRANSB];
+        for (attribute, is_transposed) in sides.into_iter().zip(problem.transposed) {
+            operation.set(self.set_operation, attribute as u32, u32::from(is_transposed))?;
+        }
         operation.set(self.set_operation, CUBLASLT_MATMUL_DESC_EPILOGUE as u32, epilogue)?;
         if problem.has_bias {
             operation.set(self.set_operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER as u32, bias)?;
@@ -249,17 +243,11 @@ impl Handle {
         let parts = api.describe(problem, ALIGNMENT as Address)?;
         // SAFETY: the pointer is to a live handle.
         let preference = Descriptor::new(|raw| unsafe { api.preference.0(raw) }, api.preference.1)?;
-        preference.set(
-            api.set_preference,
-            CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES as u32,
-            MOST_WORKSPACE_BYTES,
-        )?;
+        let set = api.set_preference;
+        preference.set(set, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES as u32, MOST_WORKSPACE_BYTES)?;
         // The other schemes round partial sums to the result's type.
-        preference.set(
-            api.set_preference,
-            CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK as u32,
-            CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE,
-        )?;
+        let scheme = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
+        preference.set(set, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK as u32, scheme)?;
         // Untold, the heuristic would assume 256 bytes.
         for attribute in [
             CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
@@ -267,7 +255,7 @@ impl Handle {
             CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
             CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,
         ] {
-            preference.set(api.set_preference, attribute as u32, ALIGNMENT as u32)?;
+            preference.set(set, attribute as u32, ALIGNMENT as u32)?;
         }
         let [operation, a, b, c, d] = parts.each_ref().map(|part| part.raw);
         let (mut offers, mut count) = ([BLANK_OFFER; MOST_OFFERS], 0);

@@ -62,7 +62,7 @@ impl Implementations for Executable {
 }
 
 fn no_libraries() -> Libraries {
-    Options { cudnn: false, cublaslt: false, ..Options::default() }.libraries(Libraries::default())
+    Options { cudnn: false, cublaslt: false, ..Options::default() }.libraries()
 }
 
 /// For each step, every kernel of ours that it may launch on a typical GPU.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use einfuse_cuda::{Error, Executable, Input, Options, Output, survey};
 use einfuse_cuda_kernels::Error::TooLarge;
 use einfuse_plan::*;
+use einfuse_runtime::DeviceMemory;
 use einfuse_simulator::control::{count, set};
 
 use crate::harness::{assert_close, engine, inputs, on_cpu, options, run};
@@ -125,13 +126,13 @@ fn tensors_stay_on_the_device_under_a_graph() {
         (engine.allocate(on_host[0].bytes().len()).unwrap(), engine.allocate(1000).unwrap());
     state.write(on_host[0].bytes()).unwrap();
     for _ in 0..6 {
-        executable.run_with(&sizes, &[Input::Device(&state)], &mut [Output::Device(&mut next)]).unwrap();
+        executable.run_with(&sizes, &[Input::Device(&*state)], &mut [Output::Device(&mut *next)]).unwrap();
         std::mem::swap(&mut state, &mut next);
     }
     assert_eq!((engine.counters().graphs_captured, engine.counters().graphs_replayed), (2, 4));
 
     let mut bytes = vec![0; 320];
-    executable.run_with(&sizes, &[Input::Device(&state)], &mut [Output::Host(&mut bytes)]).unwrap();
+    executable.run_with(&sizes, &[Input::Device(&*state)], &mut [Output::Host(&mut bytes)]).unwrap();
     for _ in 0..7 {
         on_host = run(&executable, &sizes, &on_host).unwrap();
     }
@@ -140,8 +141,11 @@ fn tensors_stay_on_the_device_under_a_graph() {
     next.write(&[1, 2, 3]).unwrap();
     next.read(&mut bytes[..3]).unwrap();
     assert_eq!(bytes[..3], [1, 2, 3]);
-    assert!(matches!(state.write(&[0; 321]), Err(Error::Length { .. })));
-    let short = executable.run_with(&rows(6), &[Input::Device(&state)], &mut [Output::Device(&mut next)]);
+    assert_eq!(
+        state.write(&[0; 321]).unwrap_err().to_string(),
+        "the copy needs 321 bytes, but 320 were given"
+    );
+    let short = executable.run_with(&rows(6), &[Input::Device(&*state)], &mut [Output::Device(&mut *next)]);
     assert_eq!(short.unwrap_err().to_string(), "t0 needs 384 bytes, but 320 were given");
 }
 
@@ -165,7 +169,9 @@ fn a_profile_times_each_step_of_a_real_run() {
     let (s, sizes) = (layers(), rows(9));
     let (executable, mut output) = (engine(2).load(s.plan()).unwrap(), vec![0; 9 * 64]);
     let inputs = inputs(&s, &sizes);
-    assert_eq!(executable.profile(&sizes, &[inputs[0].bytes()], &mut [&mut output]).unwrap().steps.len(), 6);
+    let profile =
+        executable.profile(&sizes, &[Input::Host(inputs[0].bytes())], &mut [Output::Host(&mut output)]);
+    assert_eq!(profile.unwrap().steps.len(), 6);
     assert_eq!(output, run(&executable, &sizes, &inputs).unwrap()[0].bytes()[..]);
 }
 

@@ -10,7 +10,7 @@ mod score;
 
 use einfuse_plan::{AttentionGrad, Kernel, Plan, Step};
 
-pub(super) use route::AttentionRoute;
+use route::AttentionRoute;
 
 use crate::error::Refusal;
 

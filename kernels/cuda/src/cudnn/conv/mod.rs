@@ -12,7 +12,6 @@ mod route;
 use einfuse_plan::{Conv, Form, Kernel, Matmul, Step};
 
 pub(super) use choice::routes;
-pub(super) use route::ConvRoute;
 
 pub(crate) fn as_convolution(step: &Step) -> Option<(&Matmul, &Conv)> {
     let Kernel::Matmul(product) = &step.kernel else { return None };

@@ -165,9 +165,10 @@ impl ConvRoute {
         }
         self.frame.after.push(self.geometry.pointwise(program, shape, layout));
     }
+}
 
-    /// The product on the filter as cuDNN reads it, if that is a weight which our kernels can read too.
-    pub fn on_packed_filter(&self, product: &Matmul) -> Option<Matmul> {
+impl Route for ConvRoute {
+    fn on_packed_filter(&self, product: &Matmul) -> Option<Matmul> {
         let (_, buffer, offset) = self.frame.places.iter().find(|place| place.0 == FILTER)?;
         let ConvTensor { shape, dtype, .. } = self.fusion.tensors[FILTER];
         let b = Operand::new(
@@ -177,9 +178,7 @@ impl ConvRoute {
         let is_weight = matches!(self.frame.scope.buffers[*buffer].place, Place::Weight(_));
         (is_weight && dtype == product.math.storage()).then(|| Matmul { b, ..product.clone() })
     }
-}
 
-impl Route for ConvRoute {
     fn frame(&self) -> &Frame {
         &self.frame
     }

@@ -50,7 +50,7 @@ impl fmt::Display for Tiling {
 pub(super) type Size<'a> = &'a dyn Fn(&Dim) -> i64;
 
 /// A step arranged for one of the kernels, with operands that TMA can read.
-pub(super) trait Design {
+pub(super) trait Design: Send + Sync {
     /// What the choice of a tiling depends on.
     fn extents(&self) -> &[Dim];
 

@@ -10,8 +10,11 @@ mod source;
 
 use einfuse_plan::{Dim, Hardware, Kernel, Math, Plan, Sizes, Step, Target};
 
+use attention::Forward;
 pub use design::Tiling;
 use design::{Design, Size};
+use gradient::Backward;
+use matmul::Product;
 use packing::{PackedOperand, Packing};
 
 use super::launch::{EXTREMES, Grid, Kernels, Launches};
@@ -21,27 +24,11 @@ use super::writer::Scope;
 /// The only architecture with `wgmma`.
 pub const HOPPER: Target = Target::Cuda(90);
 
-enum AnyDesign {
-    Product(Box<matmul::Product>),
-    Forward(Box<attention::Forward>),
-    Backward(Box<gradient::Backward>),
-}
-
-impl AnyDesign {
-    fn get(&self) -> &dyn Design {
-        match self {
-            Self::Product(design) => &**design,
-            Self::Forward(design) => &**design,
-            Self::Backward(design) => &**design,
-        }
-    }
-}
-
 /// A step that one of the kernels can run, before its tilings are chosen.
 struct Prepared<'a> {
     scope: Scope<'a>,
     packing: Packing,
-    design: AnyDesign,
+    design: Box<dyn Design>,
     math: Math,
 }
 
@@ -51,16 +38,12 @@ impl<'a> Prepared<'a> {
         let math =
             step.math().filter(|math| hardware.target == HOPPER && matches!(math, Math::F16 | Math::Bf16))?;
         let (mut scope, mut packing) = (Scope::new(plan, &step.extents), Packing::new(math.storage()));
-        let design = match &step.kernel {
-            Kernel::Matmul(kernel) => {
-                AnyDesign::Product(matmul::Product::new(&mut scope, &mut packing, kernel, hardware)?.into())
+        let design: Box<dyn Design> = match &step.kernel {
+            Kernel::Matmul(kernel) => Box::new(Product::new(&mut scope, &mut packing, kernel, hardware)?),
+            Kernel::Attention(kernel) => Box::new(Forward::new(&mut scope, &mut packing, kernel, hardware)?),
+            Kernel::AttentionGrad(kernel) => {
+                Box::new(Backward::new(&mut scope, &mut packing, kernel, hardware)?)
             }
-            Kernel::Attention(kernel) => AnyDesign::Forward(
-                attention::Forward::new(&mut scope, &mut packing, kernel, hardware)?.into(),
-            ),
-            Kernel::AttentionGrad(kernel) => AnyDesign::Backward(
-                gradient::Backward::new(&mut scope, &mut packing, kernel, hardware)?.into(),
-            ),
             Kernel::Loop(_) | Kernel::Scan(_) => return None,
         };
         Some(Self { scope, packing, design, math })
@@ -76,7 +59,7 @@ impl<'a> Prepared<'a> {
         let Self { scope, packing, design, math } = self;
         let mut sources = if falls_back { portable.sources } else { Vec::new() };
         let (first_source, fallback) = (sources.len(), falls_back.then_some(portable.geometry));
-        sources.extend(tilings.iter().map(|tiling| design.get().source(&scope, tiling)));
+        sources.extend(tilings.iter().map(|tiling| design.source(&scope, tiling)));
         let packed = packing.finish(&scope, &mut sources);
         let geometry = Geometry { design, math, tilings, first_source, packed, fallback };
         Kernels { sources, limits: portable.limits, geometry }
@@ -84,7 +67,7 @@ impl<'a> Prepared<'a> {
 }
 
 pub(super) struct Geometry {
-    design: AnyDesign,
+    design: Box<dyn Design>,
     math: Math,
     /// Their sources follow one another from `first_source`.
     tilings: Vec<Tiling>,
@@ -96,7 +79,7 @@ pub(super) struct Geometry {
 
 impl Geometry {
     pub fn launches(&self, sizes: &Sizes, hardware: &Hardware) -> Launches {
-        let (design, size) = (self.design.get(), |dim: &Dim| dim.eval(sizes));
+        let (design, size) = (&*self.design, |dim: &Dim| dim.eval(sizes));
         if let Some(fallback) = self.fallback.as_ref().filter(|_| !design.suits(&size)) {
             return fallback.launches(sizes, hardware);
         }
@@ -128,7 +111,7 @@ fn cheapest(design: &dyn Design, tilings: &[Tiling], size: Size) -> usize {
 /// The untuned kernels, if Hopper's are among them.
 pub(super) fn untuned(plan: &Plan, step: &Step, hardware: &Hardware) -> Option<Kernels<Geometry>> {
     let prepared = Prepared::new(plan, step, hardware)?;
-    let design = prepared.design.get();
+    let design = &*prepared.design;
     let [least, most] = EXTREMES.map(|size| move |dim: &Dim| dim.eval_with(|_| size));
     if !design.suits(&least) && !design.suits(&most) && !design.suits(&Dim::generous) {
         return None;
@@ -150,8 +133,7 @@ pub(super) fn untuned(plan: &Plan, step: &Step, hardware: &Hardware) -> Option<K
 
 /// Every tiling with which Hopper's kernels can run a step. Each is right at every size.
 pub fn tilings(plan: &Plan, step: &Step, hardware: &Hardware) -> Vec<Tiling> {
-    Prepared::new(plan, step, hardware)
-        .map_or_else(Vec::new, |prepared| prepared.design.get().tilings().concat())
+    Prepared::new(plan, step, hardware).map_or_else(Vec::new, |prepared| prepared.design.tilings().concat())
 }
 
 pub(super) fn with_tiling(
@@ -161,6 +143,6 @@ pub(super) fn with_tiling(
     tiling: Tiling,
 ) -> Option<Kernels<Geometry>> {
     let prepared = Prepared::new(plan, step, hardware)?;
-    let is_listed = prepared.design.get().tilings().concat().contains(&tiling);
+    let is_listed = prepared.design.tilings().concat().contains(&tiling);
     is_listed.then(|| prepared.kernels(vec![tiling], portable::kernels(plan, step, hardware), false))
 }

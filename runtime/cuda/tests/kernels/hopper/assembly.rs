@@ -6,6 +6,7 @@ use std::process::Command;
 
 use einfuse_cuda::{Assembled, Input, Options, Output};
 use einfuse_plan::*;
+use einfuse_runtime::DeviceMemory;
 use einfuse_simulator::control::{count, set};
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -80,13 +81,13 @@ fn sample<const N: usize>(sketch: &Sketch, counters: [&str; N]) -> [u64; N] {
     let (engine, plan) = (engine(132), sketch.plan());
     let zeros = |port: &Port| {
         let mut buffer = engine.allocate(plan.buffers[port.buffer].bytes(&sketch.sizes)).unwrap();
-        buffer.write(&vec![0; buffer.len()]).unwrap();
+        buffer.write(&vec![0; buffer.capacity()]).unwrap();
         buffer
     };
     let [inputs, mut outputs] =
         [&plan.inputs, &plan.outputs].map(|ports| ports.iter().map(zeros).collect::<Vec<_>>());
-    let inputs: Vec<_> = inputs.iter().map(|buffer| Input::Device(buffer)).collect();
-    let mut outputs: Vec<_> = outputs.iter_mut().map(|buffer| Output::Device(buffer)).collect();
+    let inputs: Vec<_> = inputs.iter().map(|buffer| Input::Device(&**buffer)).collect();
+    let mut outputs: Vec<_> = outputs.iter_mut().map(|buffer| Output::Device(&mut **buffer)).collect();
     let (executable, before) = (engine.load(plan.clone()).unwrap(), counters.map(count));
     set("BLOCKS", "1");
     let ran = executable.run_with(&sketch.sizes, &inputs, &mut outputs);
