@@ -2,7 +2,7 @@
 
 use std::ops::Index;
 
-use einfuse_core::{Affine, DType, Dim, Symbol, Tensor};
+use einfuse_core::{Affine, Axis, DType, Dim, Func, Symbol, Tensor};
 use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
@@ -99,6 +99,26 @@ impl Graph {
     /// A view of `source`, composed with the view that `source` is, unless either of them pads.
     pub fn view(&mut self, source: NodeId, access: Access) -> NodeId {
         self.view_at_depth(source, access, 0)
+    }
+
+    /// Reads `source` at `index` for each point of `digits`, where digit `n` has `extents[n]` values.
+    pub fn view_over(&mut self, source: NodeId, extents: &[Dim], digits: &[Axis], index: &Affine) -> NodeId {
+        let access = self.space(extents).access(digits, index);
+        self.view(source, access)
+    }
+
+    /// Applies a function to each element of nodes that have the same length.
+    pub fn map(&mut self, func: Func, args: &[NodeId]) -> NodeId {
+        let last = &self[args[args.len() - 1]];
+        let (dtype, len) = (func.result_type(last.dtype), last.len.clone());
+        self.add(Op::Map(func), args, dtype, len)
+    }
+
+    /// A space whose digit `n` has `extents[n]` values.
+    pub fn space(&self, extents: &[Dim]) -> Space<'_> {
+        let mut space = Space::new(&self.facts);
+        space.add_all(extents);
+        space
     }
 
     fn view_at_depth(&mut self, source: NodeId, access: Access, depth: usize) -> NodeId {

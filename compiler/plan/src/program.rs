@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use crate::{Affine, Axis, Bound, BufferId, DType, Dim, Func, Reduction, Scalar};
+use crate::{Affine, Axis, Bound, BufferId, DType, Dim, Func, Matmul, Reduction, Scalar};
 
 /// The position in [`Program::insts`] of the instruction that makes a value.
 pub type Reg = usize;
@@ -72,6 +72,11 @@ pub enum Op {
 }
 
 impl Op {
+    /// Loads an element of a `dtype`, or 0 outside the operand's bounds.
+    pub fn load(dtype: DType, from: Operand) -> Self {
+        Self::Load { from, lookups: Vec::new(), fill: Scalar::of(dtype.computed(), 0.0) }
+    }
+
     /// The values that this reads.
     pub fn args(&self) -> SmallVec<[Reg; 3]> {
         match self {
@@ -140,6 +145,35 @@ impl Program {
         self.insts.len() - 1
     }
 
+    pub fn apply(&mut self, func: Func, args: &[Reg]) -> Reg {
+        let dtype = func.result_type(self.insts[args[args.len() - 1]].dtype);
+        self.push(dtype, Op::Apply(func, args.into()))
+    }
+
+    /// The epilogue that stores the accumulator, multiplied by `factor` if there is one.
+    pub fn store_product(dtype: DType, factor: Option<Scalar>, to: &Operand) -> Self {
+        let mut program = Self::default();
+        let mut value = program.push(dtype, Op::Product);
+        if let Some(factor) = factor {
+            let factor = program.push(dtype, Op::Const(factor));
+            value = program.apply(Func::Mul, &[value, factor]);
+        }
+        program.stores.push(Store::new(value, to.buffer, to.index.clone()));
+        program
+    }
+
+    /// Continues this program with an epilogue, whose accumulator is `product`.
+    pub fn append_epilogue(&mut self, epilogue: &Program, product: Reg) {
+        let mut moved = Vec::new();
+        for inst in &epilogue.insts {
+            let mut op = inst.op.clone();
+            op.args_mut().into_iter().for_each(|arg| *arg = moved[*arg]);
+            moved.push(if op == Op::Product { product } else { self.push(inst.dtype, op) });
+        }
+        let stores = epilogue.stores.iter().map(|store| Store { value: moved[store.value], ..store.clone() });
+        self.stores.extend(stores);
+    }
+
     /// `x` and `c`, if the value is `func(x, c)` for a constant `c`, or `func(c, x)` where that is the same.
     pub fn with_constant(&self, func: Func, value: Reg) -> Option<(Reg, Scalar)> {
         let args = match &self.insts[value].op {
@@ -206,5 +240,19 @@ impl Program {
             }
         }
         affines
+    }
+}
+
+impl Matmul {
+    /// The program of a [`Loop`](crate::Loop) over the depth that does the same work, with `b` as its B.
+    pub fn dot_program(&self, b: &Operand) -> Program {
+        let (mut program, dtype) = (Program::default(), self.math.accumulator());
+        let factors = [&self.a, b].map(|from| program.push(dtype, Op::load(dtype, from.clone())));
+        let mut product = program.apply(Func::Mul, &factors);
+        if !self.depth.is_empty() {
+            product = program.push(dtype, Op::Reduce(Reduction::Sum, product));
+        }
+        program.append_epilogue(&self.epilogue, product);
+        program
     }
 }

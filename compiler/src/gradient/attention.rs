@@ -51,7 +51,7 @@ impl Tape<'_> {
         let stored = position(&attention.extents, &attention.digits_of(Part::Output));
         let factors = [output, of_output].map(|x| {
             let wide = self.convert(x, dtype.computed());
-            self.view(wide, &attention.extents, &by_row, &stored)
+            self.graph.view_over(wide, &attention.extents, &by_row, &stored)
         });
         let terms = self.apply(Func::Mul, &factors);
         let row_dot = self.fold_rows(Reduction::Sum, terms, &attention.size(&attention.width));

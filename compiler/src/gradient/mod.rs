@@ -110,9 +110,7 @@ struct Tape<'g> {
 
 impl Algebra for Tape<'_> {
     fn apply(&mut self, func: Func, args: &[NodeId]) -> NodeId {
-        let last = &self.graph[args[args.len() - 1]];
-        let (dtype, len) = (func.result_type(last.dtype), last.len.clone());
-        self.graph.add(Op::Map(func), args, dtype, len)
+        self.graph.map(func, args)
     }
 
     fn number(&mut self, like: NodeId, value: f64) -> NodeId {
@@ -199,7 +197,7 @@ impl Tape<'_> {
                 for &piece in args {
                     let extents = [rows.clone(), self.graph[piece].len.div_rem(rows).0];
                     let index = Affine::new(&offset, [(0, pitch.clone()), (1, Dim::ONE)]);
-                    self.accumulate(piece, |tape| tape.view(gradient, &extents, &[0, 1], &index));
+                    self.accumulate(piece, |tape| tape.graph.view_over(gradient, &extents, &[0, 1], &index));
                     offset = offset + &extents[1];
                 }
             }

@@ -60,7 +60,7 @@ impl Tape<'_> {
         operands: [(NodeId, Read); 2],
         mut form: Form,
     ) -> NodeId {
-        let space = self.space(extents);
+        let space = self.graph.space(extents);
         if let Form::Conv(conv) = &mut form {
             let order = space.leaves(&[kept, summed].concat());
             let digits = conv.windows.iter_mut().flat_map(|window| [&mut window.output, &mut window.tap]);
@@ -154,7 +154,7 @@ impl Tape<'_> {
                 .unwrap_or(Dim::ONE);
             g_read.index.add_scaled(&output, &pitch);
             w_index.add_scaled(&tap, &stride_in(&w.index, window.tap));
-            if !self.space(&extents).proves_within(&output, &count) {
+            if !self.graph.space(&extents).proves_within(&output, &count) {
                 g_read.bounds.push(Bound { coordinate: output, limit: count.clone() });
             }
             x_index.add_scaled(&Affine::new(window.padding, [(pixel, Dim::ONE)]), &window.pitch);
@@ -172,7 +172,7 @@ impl Tape<'_> {
         let each = |n: usize| spatial.iter().map(|(digits, _)| digits[n]).collect::<Vec<_>>();
         let (columns, summed) = ([&groups[..], &each(1), &channels].concat(), [each(2), outputs].concat());
         let filter_digits = [&columns[..], &summed].concat();
-        let flipped = self.view(filter, &extents, &filter_digits, &w_index);
+        let flipped = self.graph.view_over(filter, &extents, &filter_digits, &w_index);
         let flipped = (flipped, Read::new(position(&extents, &filter_digits)));
         let kept = [&images[..], &each(0), &columns].concat();
         let form = Form::Conv(Conv { windows, pass: Pass::DataGrad });
@@ -189,7 +189,8 @@ impl Tape<'_> {
                 bounds.push(Bound { coordinate, limit: extents[phase].clone() });
             }
         }
-        let access = self.space(&extents).padded_access(&interleaved, &index, bounds, Scalar::Float(0.0));
+        let access =
+            self.graph.space(&extents).padded_access(&interleaved, &index, bounds, Scalar::Float(0.0));
         let padded = self.graph.view(made, access);
         let mut at = not_spatial(
             &position(&extents, &interleaved).renumber(|digit| (!pixels.contains(&digit)).then_some(digit)),

@@ -9,7 +9,12 @@ use super::partials::Algebra;
 impl Tape<'_> {
     /// Repeats each element along a row.
     fn spread(&mut self, per_row: NodeId, length: &Dim) -> NodeId {
-        self.view(per_row, &[self.graph[per_row].len.clone(), length.clone()], &[0, 1], &Affine::axis(0))
+        self.graph.view_over(
+            per_row,
+            &[self.graph[per_row].len.clone(), length.clone()],
+            &[0, 1],
+            &Affine::axis(0),
+        )
     }
 
     pub(super) fn fold_rows(&mut self, reduction: Reduction, x: NodeId, length: &Dim) -> NodeId {
@@ -96,8 +101,8 @@ impl Tape<'_> {
     fn sum_from_end(&mut self, x: NodeId, length: &Dim) -> NodeId {
         let extents = [self.graph[x].len.div_rem(length).0, length.clone()];
         let backwards = Affine::new(length - 1, [(0, length.clone()), (1, Dim::new(-1))]);
-        let reversed = self.view(x, &extents, &[0, 1], &backwards);
+        let reversed = self.graph.view_over(x, &extents, &[0, 1], &backwards);
         let sums = self.add_like(x, Op::Scan(Reduction::Sum, length.clone()), &[reversed]);
-        self.view(sums, &extents, &[0, 1], &backwards)
+        self.graph.view_over(sums, &extents, &[0, 1], &backwards)
     }
 }

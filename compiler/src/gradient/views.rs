@@ -49,24 +49,6 @@ pub fn size(extents: &[Dim], digits: &[Axis]) -> Dim {
 }
 
 impl Tape<'_> {
-    pub(super) fn space(&self, extents: &[Dim]) -> Space<'_> {
-        let mut space = Space::new(&self.graph.facts);
-        space.add_all(extents);
-        space
-    }
-
-    /// `source` at `index`, for each point of `digits`.
-    pub(super) fn view(
-        &mut self,
-        source: NodeId,
-        extents: &[Dim],
-        digits: &[Axis],
-        index: &Affine,
-    ) -> NodeId {
-        let access = self.space(extents).access(digits, index);
-        self.graph.view(source, access)
-    }
-
     pub(super) fn through_view(&mut self, gradient: NodeId, access: &Access, source: NodeId) -> NodeId {
         let read = Read { index: access.index.clone(), bounds: access.bounds.clone() };
         self.send_back(
@@ -81,7 +63,8 @@ impl Tape<'_> {
         let (kept, repeats): (Vec<Axis>, Vec<Axis>) =
             flow.digits.iter().partition(|&&digit| flow.read.varies_along(digit));
         if !repeats.is_empty() {
-            let rows = self.view(flow.gradient, &flow.extents, &[&kept[..], &repeats].concat(), &flow.at);
+            let rows =
+                self.graph.view_over(flow.gradient, &flow.extents, &[&kept[..], &repeats].concat(), &flow.at);
             let sums = self.fold_rows(Reduction::Sum, rows, &size(&flow.extents, &repeats));
             flow = Backflow::new(&flow.extents, &kept, sums, flow.read);
         }
@@ -121,7 +104,7 @@ impl Tape<'_> {
     /// Writes a position in the source in the mixed radix of the read's strides, with a last digit for what lies
     /// between them. An element was read if each digit is in range.
     fn invert(&self, flow: Backflow, len: &Dim) -> Option<Access> {
-        let read = self.space(&flow.extents);
+        let read = self.graph.space(&flow.extents);
         let (index, at) = (read.normal(&flow.read.index), read.normal(&flow.at));
         let digits = read.by_stride(&index);
         (digits.len() == read.leaves(&flow.digits).len()).then_some(())?;
@@ -150,11 +133,13 @@ impl Tape<'_> {
     fn scatter_back(&mut self, flow: &Backflow, source: NodeId) -> NodeId {
         let count = size(&flow.extents, &flow.digits);
         let index = |tape: &mut Self, affine: &Affine| {
-            let access = tape.space(&flow.extents).access(&flow.digits, affine);
+            let access = tape.graph.space(&flow.extents).access(&flow.digits, affine);
             tape.graph.add(Op::Index(access), &[], DType::I64, count.clone())
         };
-        let mut operands =
-            [self.view(flow.gradient, &flow.extents, &flow.digits, &flow.at), index(self, &flow.read.index)];
+        let mut operands = [
+            self.graph.view_over(flow.gradient, &flow.extents, &flow.digits, &flow.at),
+            index(self, &flow.read.index),
+        ];
         // What was read from the padding adds nothing, to element 0.
         for Bound { coordinate, limit } in &flow.read.bounds {
             let [least, coordinate, limit] =

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use einfuse_ir::{Contraction, Graph, NodeId, Op, Read, Space};
+use einfuse_ir::{Contraction, Graph, NodeId, Op, Read};
 use einfuse_plan::{Affine, Axis, DType, Form, Func};
 use rustc_hash::FxHashMap;
 
@@ -58,11 +58,6 @@ pub fn fold(graph: &Graph) -> Graph {
     })
 }
 
-fn map(graph: &mut Graph, func: Func, args: &[NodeId]) -> NodeId {
-    let (dtype, len) = (graph[args[0]].dtype, graph[args[0]].len.clone());
-    graph.add(Op::Map(func), args, dtype, len)
-}
-
 impl Folded {
     /// The digits of the groups and of the channels within one.
     fn channels(&self) -> Vec<Axis> {
@@ -73,27 +68,20 @@ impl Folded {
         Affine::row_major(digits.iter().map(|&digit| (digit, &self.conv.extents[digit])))
     }
 
-    /// `source` at `index`, for each point of `digits`.
-    fn view(&self, graph: &mut Graph, source: NodeId, index: &Affine, digits: &[Axis]) -> NodeId {
-        let mut space = Space::new(&graph.facts);
-        space.add_all(&self.conv.extents);
-        let access = space.access(digits, index);
-        graph.view(source, access)
-    }
-
     fn absorb(&mut self, graph: &mut Graph, func: Func, operand: NodeId) {
         if matches!(func, Func::Mul | Func::Div) {
             let digits: Vec<Axis> =
                 self.channels().into_iter().chain(self.conv.kept..self.conv.extents.len()).collect();
-            let filter = self.view(graph, self.w, &self.conv.reads[1].index, &digits);
-            let scale = self.view(graph, operand, &self.position(&self.channels()), &digits);
-            self.w = map(graph, func, &[filter, scale]);
+            let channel = self.position(&self.channels());
+            let filter = graph.view_over(self.w, &self.conv.extents, &digits, &self.conv.reads[1].index);
+            let scale = graph.view_over(operand, &self.conv.extents, &digits, &channel);
+            self.w = graph.map(func, &[filter, scale]);
             Arc::make_mut(&mut self.conv).reads[1] = Read::new(self.position(&digits));
         }
         self.bias = match (self.bias, func) {
-            (Some(bias), _) => Some(map(graph, func, &[bias, operand])),
+            (Some(bias), _) => Some(graph.map(func, &[bias, operand])),
             (None, Func::Add) => Some(operand),
-            (None, Func::Sub) => Some(map(graph, Func::Neg, &[operand])),
+            (None, Func::Sub) => Some(graph.map(Func::Neg, &[operand])),
             (None, _) => None,
         };
     }
@@ -103,7 +91,7 @@ impl Folded {
         let (dtype, len) = (graph[self.x].dtype, self.conv.extents[..self.conv.kept].iter().product());
         let conv = graph.add(Op::Contract(self.conv.clone()), &[self.x, self.w], dtype, len);
         let Some(bias) = self.bias else { return conv };
-        let bias = self.view(graph, bias, &self.position(&self.channels()), &kept);
-        map(graph, Func::Add, &[conv, bias])
+        let bias = graph.view_over(bias, &self.conv.extents, &kept, &self.position(&self.channels()));
+        graph.map(Func::Add, &[conv, bias])
     }
 }

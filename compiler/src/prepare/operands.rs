@@ -56,8 +56,7 @@ fn merges_heads(graph: &Graph, uses: &Uses, id: NodeId) -> bool {
 }
 
 fn cast(graph: &mut Graph, id: NodeId, to: DType) -> NodeId {
-    let len = graph[id].len.clone();
-    let cast = graph.add(Op::Map(Func::Cast(to)), &[id], to, len);
+    let cast = graph.map(Func::Cast(to), &[id]);
     graph.name_of(id).into_iter().for_each(|name| graph.name(cast, name));
     cast
 }

@@ -127,8 +127,7 @@ fn wide_product(rebuild: &mut Rebuild, family: &[Linear]) -> NodeId {
     let depth_size: Dim = extents[column + 1..].iter().product();
 
     // The weights keep their orientation, so that joining them is a plain copy.
-    let mut space = Space::new(&old.facts);
-    space.add_all(&first.product.extents);
+    let mut space = old.space(&first.product.extents);
     let (_, stored_at) = old.look_through(&mut space, first.w, first.product.reads[1].index.clone());
     let columns_are_adjacent = stored_at.stride(column).is_one();
     let order = if columns_are_adjacent {

@@ -27,10 +27,10 @@ pub fn widen(graph: &Graph) -> Cow<'_, Graph> {
         // A scatter's positions come after its two terms.
         for (arg, &old) in args.iter_mut().zip(&node.args[..2]) {
             let partial_total = wide[old].filter(|_| uses.sole_reader(old).is_some());
-            *arg = partial_total.unwrap_or_else(|| cast(&mut rebuild.new, *arg, DType::F32));
+            *arg = partial_total.unwrap_or_else(|| rebuild.new.map(Func::Cast(DType::F32), &[*arg]));
         }
         let total = *wide[id].insert(rebuild.new.add(node.op.clone(), &args, DType::F32, node.len.clone()));
-        Some(cast(&mut rebuild.new, total, node.dtype))
+        Some(rebuild.new.map(Func::Cast(node.dtype), &[total]))
     }))
 }
 
@@ -56,9 +56,4 @@ fn totals(graph: &Graph, uses: &Uses) -> Vec<bool> {
         };
     }
     is_total
-}
-
-fn cast(graph: &mut Graph, id: NodeId, to: DType) -> NodeId {
-    let len = graph[id].len.clone();
-    graph.add(Op::Map(Func::Cast(to)), &[id], to, len)
 }

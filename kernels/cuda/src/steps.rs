@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use einfuse_plan::{
-    Axis, Buffer, DType, Dim, Kernel, Loop, Op, Operand, Place, Plan, Port, Program, Reg, Scalar, Step,
-    Store, Target, Weight,
+    Axis, Buffer, DType, Dim, Kernel, Loop, Op, Operand, Place, Plan, Port, Program, Step, Store, Target,
+    Weight,
 };
 
 /// The step that runs a program at each point of some axes, and at the start of the others.
@@ -19,29 +19,11 @@ pub(crate) fn pointwise(mut program: Program, extents: &[Dim], axes: &[Axis]) ->
     }
 }
 
-/// Loads an element of a `dtype`, or 0 outside the operand's bounds.
-pub(crate) fn load(dtype: DType, from: Operand) -> Op {
-    Op::Load { from, lookups: Vec::new(), fill: Scalar::of(dtype.computed(), 0.0) }
-}
-
 pub(crate) fn copy(dtype: DType, from: &Operand, to: &Operand) -> Program {
     let mut program = Program::default();
-    let value = program.push(dtype.computed(), load(dtype, from.clone()));
+    let value = program.push(dtype.computed(), Op::load(dtype, from.clone()));
     program.stores.push(Store::new(value, to.buffer, to.index.clone()));
     program
-}
-
-/// Continues a program with an epilogue, whose accumulator is `product`.
-pub(crate) fn append_epilogue(program: &mut Program, epilogue: &Program, product: Reg) {
-    let mut moved = Vec::new();
-    for inst in &epilogue.insts {
-        let mut op = inst.op.clone();
-        op.args_mut().into_iter().for_each(|arg| *arg = moved[*arg]);
-        moved.push(if op == Op::Product { product } else { program.push(inst.dtype, op) });
-    }
-    program
-        .stores
-        .extend(epilogue.stores.iter().map(|store| Store { value: moved[store.value], ..store.clone() }));
 }
 
 /// The weight that `step` writes to buffer 0, from the `weights` that are numbered after it. Their names are left out,

@@ -34,7 +34,7 @@ impl Builder<'_> {
             return self.broadcast(same, &shape);
         }
 
-        let mut space = self.space_of(&shape);
+        let mut space = self.graph.space(&shape);
         let sources = operands.iter().map(|x| self.source_of(&mut space, x, shape.len()));
         let sources: Vec<Source> = sources.collect();
         let all = axes(shape.len());

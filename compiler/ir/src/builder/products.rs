@@ -53,7 +53,7 @@ impl Builder<'_> {
             (0..extents.len()).partition(|&digit| digit < result.len());
         let [a, b] = &mut reads;
         let digits =
-            self.space_of(&extents).compact([&kept, &summed], &mut [&mut a.index, &mut b.index], true);
+            self.graph.space(&extents).compact([&kept, &summed], &mut [&mut a.index, &mut b.index], true);
         let product =
             Contraction { kept: digits.roles[0].len(), extents: digits.extents, reads, form: Form::Plain };
         Ok(self.add(Op::Contract(Arc::new(product)), &operands.map(|(x, _)| x.id), dtype, shape))
@@ -124,7 +124,7 @@ impl Builder<'_> {
         let mut x_coordinates = vec![Affine::axis(0), in_group(channel)];
         let mut w_coordinates = vec![in_group(output), Affine::axis(channel)];
         let (mut bounds, mut windows) = (Vec::new(), Vec::new());
-        let space = self.space_of(&extents);
+        let space = self.graph.space(&extents);
         let number = |digit: Axis| {
             space.leaves(&[digit]).first().map(|_| space.leaves(&super::views::axes(digit)).len())
         };

@@ -3,7 +3,7 @@
 use einfuse_core::{Affine, Axis, Bound, Dim, Scalar};
 
 use super::{Builder, Value};
-use crate::{Access, Error, NodeId, Op, Result, Space, ensure};
+use crate::{Access, Error, NodeId, Op, Result, ensure};
 
 /// Padding is not merged into a view that has this many bounds, or a chain of pads would pile them up.
 const MOST_BOUNDS: usize = 16;
@@ -97,7 +97,7 @@ impl Builder<'_> {
                         format!("axis {axis} has length {limit}, but is read from {least} to {greatest}");
                     return Err(Error::Invalid(message));
                 }
-            } else if !self.space_of(shape).proves_within(coordinate, limit) {
+            } else if !self.graph.space(shape).proves_within(coordinate, limit) {
                 bounds.push(Bound { coordinate: coordinate.clone(), limit: limit.clone() });
             }
         }
@@ -118,7 +118,7 @@ impl Builder<'_> {
         {
             self.check_reach(shape, &affine)?;
         }
-        let access = self.space_of(shape).padded_access(&axes(shape.len()), &index, bounds, fill);
+        let access = self.graph.space(shape).padded_access(&axes(shape.len()), &index, bounds, fill);
         Ok(self.view(base, access, shape.to_vec()))
     }
 
@@ -132,15 +132,8 @@ impl Builder<'_> {
         (least, greatest)
     }
 
-    /// A space whose digit `n` is axis `n` of the shape.
-    pub(super) fn space_of(&self, shape: &[Dim]) -> Space<'_> {
-        let mut space = Space::new(&self.graph.facts);
-        space.add_all(shape);
-        space
-    }
-
     pub(super) fn rearrange(&mut self, source: NodeId, shape: Vec<Dim>, index: &Affine) -> Value {
-        let access = self.space_of(&shape).access(&axes(shape.len()), index);
+        let access = self.graph.space(&shape).access(&axes(shape.len()), index);
         self.view(source, access, shape)
     }
 
@@ -150,7 +143,7 @@ impl Builder<'_> {
         while let Op::View(access) = &self.graph[found.0].op
             && !found.1.is_padded()
             && (!access.is_padded() || (Some(access.fill) == fill && access.bounds.len() < MOST_BOUNDS))
-            && let Some((index, bounds)) = self.space_of(&x.shape).pull(&found.1.index, access)
+            && let Some((index, bounds)) = self.graph.space(&x.shape).pull(&found.1.index, access)
             && bounds
                 .iter()
                 .map(|bound| &bound.coordinate)
@@ -184,7 +177,7 @@ impl Builder<'_> {
     pub(super) fn memory_order(&self, x: &Value) -> Vec<Axis> {
         let fill = if let Op::View(access) = &self.graph[x.id].op { Some(access.fill) } else { None };
         let (base, Access { index, bounds, .. }) = self.strided(x, fill);
-        let mut space = self.space_of(&x.shape);
+        let mut space = self.graph.space(&x.shape);
         let index =
             if bounds.is_empty() { self.graph.look_through(&mut space, base, index).1 } else { index };
         // An axis of several digits, as in an upsampled image, goes where its outermost digit does.

@@ -8,7 +8,7 @@ pub(crate) mod packed;
 pub(crate) mod streamed;
 pub(crate) mod winograd;
 
-use einfuse_plan::{Func, Loop, Matmul, Op, Program, Reduction, Scalar};
+use einfuse_plan::{Loop, Matmul};
 
 use crate::access::{Access, Piece, Tile};
 
@@ -19,21 +19,7 @@ static ZEROS: [u64; MAX_RUN] = [0; MAX_RUN];
 
 /// The same work as a row kernel.
 pub(crate) fn as_loop(kernel: &Matmul) -> Loop {
-    let (mut program, dtype) = (Program::default(), kernel.math.accumulator());
-    let load = |from| Op::Load { from, lookups: Vec::new(), fill: Scalar::of(dtype, 0.0) };
-    let factors = [&kernel.a, &kernel.b].map(|operand| program.push(dtype, load(operand.clone())));
-    let mut product = program.push(dtype, Op::Apply(Func::Mul, factors[..].into()));
-    if !kernel.depth.is_empty() {
-        product = program.push(dtype, Op::Reduce(Reduction::Sum, product));
-    }
-    let mut registers = Vec::new();
-    for inst in &kernel.epilogue.insts {
-        let mut op = inst.op.clone();
-        op.args_mut().into_iter().for_each(|arg| *arg = registers[*arg]);
-        registers.push(if op == Op::Product { product } else { program.push(inst.dtype, op) });
-    }
-    program.stores = kernel.epilogue.stores.clone();
-    program.stores.iter_mut().for_each(|store| store.value = registers[store.value]);
+    let program = kernel.dot_program(&kernel.b);
     Loop { rows: [&kernel.batch[..], &kernel.rows].concat(), columns: kernel.depth.clone(), program }
 }
 

@@ -1,6 +1,6 @@
 //! Products that would leave a tile almost empty, run as row kernels: a sum over the depth, then the epilogue.
 
-use einfuse_plan::{Form, Func, Hardware, Loop, Matmul, Op, Program, Reduction};
+use einfuse_plan::{Form, Hardware, Loop, Matmul};
 
 use super::index::ordered_by;
 use super::launch::Kernels;
@@ -8,7 +8,6 @@ use super::operand::uses_tensor_cores;
 use super::repack::repack;
 use super::row;
 use super::writer::Scope;
-use crate::steps::{append_epilogue, load};
 
 /// A depthwise convolution reads no pixel for two channels, so it is bound by memory, and contiguous only across
 /// its groups. A product with one column and no tensor cores is a set of dot products.
@@ -33,12 +32,7 @@ pub(super) fn kernels(mut scope: Scope, kernel: &Matmul, hardware: &Hardware) ->
         filter = repack(&mut scope, &filter, &order, dtype).unwrap_or(filter);
     }
 
-    let (mut program, dtype) = (Program::default(), kernel.math.accumulator());
-    let factors = [kernel.a.clone(), filter].map(|from| program.push(dtype, load(dtype, from)));
-    let term = program.push(dtype, Op::Apply(Func::Mul, factors.into_iter().collect()));
-    let sum = program.push(dtype, Op::Reduce(Reduction::Sum, term));
-    append_epilogue(&mut program, &kernel.epilogue, sum);
-
+    let program = kernel.dot_program(&filter);
     let name = if is_depthwise(kernel) { "depthwise_conv" } else { "dot_products" };
     row::kernels(&scope, &Loop { rows, columns: kernel.depth.clone(), program }, hardware, name)
 }

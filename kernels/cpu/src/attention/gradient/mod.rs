@@ -10,8 +10,7 @@ mod tile;
 use std::sync::Arc;
 
 use einfuse_plan::{
-    Affine, AttentionGrad, Buffer, DType, Dim, Func, Grads, Kernel, Op, Operand, Place, Plan, Program,
-    Scalar, Step, Store,
+    Affine, AttentionGrad, Buffer, DType, Dim, Grads, Kernel, Op, Operand, Place, Plan, Program, Scalar, Step,
 };
 
 use self::kernels::GradientKernels;
@@ -128,7 +127,7 @@ impl<T: Float> GradientHalf<T> {
         let (isa, dtype) = (forward.isa, kernel.forward.math.accumulator());
         let yielding = |program: &Program| lower(program, buffers, isa, Ending::Yields);
         let storing = |to: &Operand, factor: Option<f64>| {
-            lower(&store_program(to, dtype, factor), buffers, isa, Ending::Stores)
+            lower(&Program::store_product(dtype, factor.map(Scalar::Float), to), buffers, isa, Ending::Stores)
         };
         let constant = match kernel.slope.insts.last().map(|inst| &inst.op) {
             Some(Op::Const(slope)) => Some(slope.to_f64()),
@@ -152,17 +151,6 @@ impl<T: Float> GradientHalf<T> {
             operands: operands.iter().map(|(slope, to)| [yielding(slope), storing(to, None)]).collect(),
         }
     }
-}
-
-fn store_program(to: &Operand, dtype: DType, factor: Option<f64>) -> Program {
-    let mut program = Program::default();
-    let mut value = program.push(dtype, Op::Product);
-    if let Some(factor) = factor {
-        let factor = program.push(dtype, Op::Const(Scalar::Float(factor)));
-        value = program.push(dtype, Op::Apply(Func::Mul, [value, factor][..].into()));
-    }
-    program.stores.push(Store::new(value, to.buffer, to.index.clone()));
-    program
 }
 
 impl<T: Float> Loaded for LoadedGradient<T> {

@@ -11,7 +11,7 @@ use super::score::Score;
 use crate::cudnn::graph::{GraphTensor, MOST_ELEMENTS, OperationGraph, Storage, TensorId};
 use crate::cudnn::route::{Frame, Route};
 use crate::error::Refusal;
-use crate::steps::{append_epilogue, copy, load, pointwise};
+use crate::steps::{copy, pointwise};
 
 /// cuDNN gives the batch and the heads an axis of its grid each.
 const MOST_HEADS: i64 = 65_535;
@@ -114,13 +114,13 @@ impl DeviceTensors {
         let output = in_place.unwrap_or_else(|| {
             let (id, sums) = self.temporary(Shape::Output, self.dtype);
             let mut program = Program::default();
-            let mut result = program.push(DType::F32, load(DType::F32, sums));
+            let mut result = program.push(DType::F32, Op::load(DType::F32, sums));
             if let Some([(_, max), (_, sum)]) = statistics.as_ref().filter(|_| clears) {
                 let [max, _] = restate(&mut program, max, sum);
                 result = clear(&mut program, *cleared, max, result);
             }
             if !epilogue.stores.is_empty() {
-                append_epilogue(&mut program, epilogue, result);
+                program.append_epilogue(epilogue, result);
                 self.frame.after.push(self.step(Shape::Output, program));
             }
             id
@@ -148,8 +148,8 @@ impl DeviceTensors {
         let (log_sum_exp, total) = self.temporary(Shape::Rows, DType::F32);
         let mut program = Program::default();
         let parts = [&kernel.row_max, &kernel.row_log_sum]
-            .map(|part| program.push(DType::F32, load(DType::F32, part.clone())));
-        let sum = apply(&mut program, Func::Add, &parts);
+            .map(|part| program.push(DType::F32, Op::load(DType::F32, part.clone())));
+        let sum = program.apply(Func::Add, &parts);
         program.stores.push(Store::new(sum, total.buffer, total.index));
         self.frame.before.push(self.step(Shape::Rows, program));
         Ok(Backward {
@@ -208,14 +208,14 @@ impl DeviceTensors {
 
 /// The plan's two statistics, from cuDNN's maximum and sum of exponentials. Its maximum may pass over a NaN.
 fn restate(program: &mut Program, max: &Operand, sum: &Operand) -> [Reg; 2] {
-    let [max, sum] = [max, sum].map(|from| program.push(DType::F32, load(DType::F32, from.clone())));
+    let [max, sum] = [max, sum].map(|from| program.push(DType::F32, Op::load(DType::F32, from.clone())));
     let (infinity, zero) = (number(program, f64::INFINITY), number(program, 0.0));
-    let clues = [apply(program, Func::Lt, &[max, infinity]), apply(program, Func::IsNan, &[sum])];
-    let missed_nan = apply(program, Func::And, &clues);
-    let max = apply(program, Func::Select, &[missed_nan, sum, max]);
-    let (log, limit) = (apply(program, Func::Log, &[sum]), apply(program, Func::Min, &[max, zero]));
+    let clues = [program.apply(Func::Lt, &[max, infinity]), program.apply(Func::IsNan, &[sum])];
+    let missed_nan = program.apply(Func::And, &clues);
+    let max = program.apply(Func::Select, &[missed_nan, sum, max]);
+    let (log, limit) = (program.apply(Func::Log, &[sum]), program.apply(Func::Min, &[max, zero]));
     let has_max = is_finite(program, max);
-    [max, apply(program, Func::Select, &[has_max, log, limit])]
+    [max, program.apply(Func::Select, &[has_max, log, limit])]
 }
 
 /// A row's result, given its greatest score. cuDNN does not say what it gives where that is not finite.
@@ -223,25 +223,20 @@ fn clear(program: &mut Program, cleared: ClearedRows, max: Reg, result: Reg) -> 
     let mut otherwise = number(program, 0.0);
     if cleared == ClearedRows::Empty {
         let [hidden, nan] = [f64::NEG_INFINITY, f64::NAN].map(|value| number(program, value));
-        let is_empty = apply(program, Func::Eq, &[max, hidden]);
-        otherwise = apply(program, Func::Select, &[is_empty, otherwise, nan]);
+        let is_empty = program.apply(Func::Eq, &[max, hidden]);
+        otherwise = program.apply(Func::Select, &[is_empty, otherwise, nan]);
     }
     let is_sound = is_finite(program, max);
-    apply(program, Func::Select, &[is_sound, result, otherwise])
+    program.apply(Func::Select, &[is_sound, result, otherwise])
 }
 
 fn is_finite(program: &mut Program, x: Reg) -> Reg {
-    let args = [apply(program, Func::Abs, &[x]), number(program, f64::INFINITY)];
-    apply(program, Func::Lt, &args)
+    let args = [program.apply(Func::Abs, &[x]), number(program, f64::INFINITY)];
+    program.apply(Func::Lt, &args)
 }
 
 fn number(program: &mut Program, value: f64) -> Reg {
     program.push(DType::F32, Op::Const(Scalar::of(DType::F32, value)))
-}
-
-fn apply(program: &mut Program, func: Func, args: &[Reg]) -> Reg {
-    let dtype = func.result_type(program.insts[args[args.len() - 1]].dtype);
-    program.push(dtype, Op::Apply(func, args.into()))
 }
 
 impl Route for AttentionRoute {

@@ -12,7 +12,7 @@ use super::geometry::Geometry;
 use crate::cudnn::graph::{Mode, OperationGraph, Pointwise, Storage, TensorId};
 use crate::cudnn::route::{Frame, Route};
 use crate::error::Refusal;
-use crate::steps::{derived_weight, load};
+use crate::steps::derived_weight;
 
 pub(crate) struct ConvRoute {
     pub(super) geometry: Arc<Geometry>,
@@ -38,9 +38,9 @@ impl ConvRoute {
             frame: Frame::new(plan),
             finish: String::new(),
         };
-        let image = route.read(Shape::Image, dtype, &[&load(DType::F32, geometry.image.clone())]);
+        let image = route.read(Shape::Image, dtype, &[&Op::load(DType::F32, geometry.image.clone())]);
         let [second, summed] = geometry.shapes();
-        let filter = route.read(second, dtype, &[&load(DType::F32, product.b.clone())]);
+        let filter = route.read(second, dtype, &[&Op::load(DType::F32, product.b.clone())]);
         let sum = route.add(summed, DType::F32, Storage::Virtual);
         debug_assert_eq!([image, filter, sum], [IMAGE, FILTER, SUM]);
         route
@@ -161,7 +161,7 @@ impl ConvRoute {
         self.settle(SUM, buffer, Dim::ZERO);
         let mut program = epilogue.clone();
         for inst in program.insts.iter_mut().filter(|inst| inst.op == Op::Product) {
-            inst.op = load(DType::F32, Operand::new(buffer, self.geometry.packed(shape, layout)));
+            inst.op = Op::load(DType::F32, Operand::new(buffer, self.geometry.packed(shape, layout)));
         }
         self.frame.after.push(self.geometry.pointwise(program, shape, layout));
     }

@@ -1,6 +1,6 @@
 //! What one launch of `gradient.cuh` computes, and the tiles that fit it.
 
-use einfuse_plan::{Attention, AttentionGrad, Axis, Func, Hardware, Math, Op, Operand, Program, Store};
+use einfuse_plan::{Attention, AttentionGrad, Axis, Hardware, Math, Operand, Program};
 
 use crate::generate::attention::source::constant_slope;
 use crate::generate::operand::Finish;
@@ -51,13 +51,8 @@ impl Job<'_> {
         let (own, dtype) = (if self.for_keys { keys } else { queries }, math.accumulator());
         [(true, self.deep, depth), (false, self.wide, width)].into_iter().filter_map(
             move |(is_deep, to, columns)| {
-                let (to, mut program) = (to?, Program::default());
-                let mut value = program.push(dtype, Op::Product);
-                if let Some(slope) = constant_slope(self.kernel).filter(|_| is_deep) {
-                    let slope = program.push(dtype, Op::Const(slope));
-                    value = program.push(dtype, Op::Apply(Func::Mul, [value, slope][..].into()));
-                }
-                program.stores.push(Store::new(value, to.buffer, to.index.clone()));
+                let slope = constant_slope(self.kernel).filter(|_| is_deep);
+                let program = Program::store_product(dtype, slope, to?);
                 Some(Sum { is_deep, program, roles: [batch, own, columns] })
             },
         )
