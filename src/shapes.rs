@@ -78,11 +78,11 @@ pub(crate) fn bind<'a>(
 ) -> Result<Sizes> {
     let mut solver = Solver::default();
     for (name, size) in dims {
-        solver.learn(dimension(signature, name)?, signed(*size), Source::Given)?;
+        solver.learn(dimension(signature, name)?, signed(*size), SizeOrigin::Given)?;
     }
     for &(name, size) in &signature.dims {
         if let Some(size) = size.filter(|_| solver.get(name).is_none()) {
-            solver.learn(name, size, Source::Model)?;
+            solver.learn(name, size, SizeOrigin::Model)?;
         }
     }
 
@@ -131,7 +131,7 @@ struct Axis<'a> {
 }
 
 #[derive(Clone, Copy)]
-enum Source<'a> {
+enum SizeOrigin<'a> {
     Given,
     Model,
     Axis(Axis<'a>),
@@ -139,7 +139,7 @@ enum Source<'a> {
 
 #[derive(Default)]
 struct Solver<'a> {
-    known: Vec<(Symbol, i64, Source<'a>)>,
+    known: Vec<(Symbol, i64, SizeOrigin<'a>)>,
 }
 
 impl Axis<'_> {
@@ -148,7 +148,7 @@ impl Axis<'_> {
     }
 }
 
-impl Source<'_> {
+impl SizeOrigin<'_> {
     fn describe(self) -> String {
         match self {
             Self::Given => "as given".into(),
@@ -161,17 +161,17 @@ impl Source<'_> {
 }
 
 impl<'a> Solver<'a> {
-    fn get(&self, name: Symbol) -> Option<(i64, Source<'a>)> {
+    fn get(&self, name: Symbol) -> Option<(i64, SizeOrigin<'a>)> {
         self.known.iter().find(|known| known.0 == name).map(|known| (known.1, known.2))
     }
 
-    fn learn(&mut self, name: Symbol, size: i64, source: Source<'a>) -> Result<()> {
+    fn learn(&mut self, name: Symbol, size: i64, source: SizeOrigin<'a>) -> Result<()> {
         match self.get(name) {
             None => self.known.push((name, size, source)),
             Some((earlier, _)) if earlier == size => {}
             Some((earlier, first)) => {
                 let (sizes, sources) =
-                    ([earlier as usize, size as usize], [first, source].map(Source::describe));
+                    ([earlier as usize, size as usize], [first, source].map(SizeOrigin::describe));
                 return Err(Error::DimensionConflict { name: name.to_string(), sizes, sources });
             }
         }
@@ -182,7 +182,7 @@ impl<'a> Solver<'a> {
     fn settle(&mut self, axis: Axis<'a>) -> Result<bool> {
         let (extent, size) = (axis.extent(), signed(axis.shape[axis.axis]));
         if let Some(name) = plain_name(extent) {
-            return self.learn(name, size, Source::Axis(axis)).map(|()| true);
+            return self.learn(name, size, SizeOrigin::Axis(axis)).map(|()| true);
         }
         let rest =
             extent.substitute(|name| self.get(name).map_or_else(|| Dim::named(name), |known| known.0.into()));
@@ -193,7 +193,7 @@ impl<'a> Solver<'a> {
             return Ok(false);
         }
         let solution = solve(|x| rest.eval_with(|_| x), size).ok_or_else(|| self.misfit(axis))?;
-        self.learn(unknown, solution, Source::Axis(axis)).map(|()| true)
+        self.learn(unknown, solution, SizeOrigin::Axis(axis)).map(|()| true)
     }
 
     fn misfit(&self, axis: Axis) -> Error {

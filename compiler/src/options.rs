@@ -21,7 +21,7 @@ pub struct Options {
 /// Which products in `f32` are done in `tf32` instead, as PyTorch's two settings say.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tf32 {
-    /// All but convolutions.
+    /// This covers every product except a convolution.
     pub products: bool,
     pub convolutions: bool,
 }

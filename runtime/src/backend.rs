@@ -24,7 +24,7 @@ pub trait Backend: Send + Sync {
         None
     }
 
-    /// Only those counts that a back end keeps.
+    /// A back end fills in the counts that it keeps, and leaves the others at their defaults.
     fn counters(&self) -> Counters {
         Counters::default()
     }

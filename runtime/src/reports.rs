@@ -8,7 +8,7 @@ use crate::Result;
 
 /// What a plan launches at some sizes. It keeps no weights or devices alive.
 pub struct Listing {
-    /// By step.
+    /// The launches of each step.
     pub launches: Vec<Vec<LaunchSummary>>,
     /// `None` if the kernels are compiled ahead of time, as the CPU's are.
     pub code: Option<Box<dyn GeneratedCode>>,

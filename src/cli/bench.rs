@@ -58,7 +58,7 @@ fn measure(
     Ok(Timings { runs, median, p99, fastest, on_device, profile })
 }
 
-/// By nearest rank.
+/// This uses the nearest-rank method, so the result is always one of the measured times.
 fn percentile(mut times: Vec<Duration>, percent: usize) -> Duration {
     times.sort_unstable();
     times[(times.len() * percent).div_ceil(100).saturating_sub(1)]

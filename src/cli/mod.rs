@@ -69,7 +69,7 @@ pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
     }
 }
 
-/// The mend, in terms of the command line's options.
+/// Says how to fix an error, in terms of the command line's options.
 fn help(error: &Error) -> Option<String> {
     Some(match error {
         Error::UnboundDimensions { names } => {

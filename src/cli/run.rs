@@ -184,7 +184,7 @@ fn summary(
     Ok(format!("{heading}\n\n{}", table(rows, &[2, 3, 4])))
 }
 
-/// Of the elements that are not NaN.
+/// Statistics of a tensor's elements, taken over those that are not NaN.
 struct Summary {
     min: f64,
     max: f64,

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use atomic_write_file::AtomicWriteFile;
 
-/// As many as Linux follows.
+/// Linux follows this many symbolic links before it gives up.
 const MOST_LINKS: usize = 40;
 
 pub enum Destination {

@@ -54,7 +54,7 @@ impl<'a> Client<'a> {
         Self { settings, repository, agent: config.build().into() }
     }
 
-    /// Asks once.
+    /// Asks the hub about a file, and does not retry if that fails.
     pub fn describe(&self, file: &str, revision: &str) -> Result<Remote, Failure> {
         let url = self.url(file, revision);
         let response = self.follow(Method::HEAD, &url, file, 0)?;
@@ -130,7 +130,7 @@ impl<'a> Client<'a> {
     }
 
     fn send(&self, method: &Method, url: &str, from: u64) -> Result<Response<Body>, Failure> {
-        let Settings { endpoint, token, is_offline, patience, download_patience, .. } = self.settings;
+        let Settings { endpoint, token, is_offline, head_timeout, download_timeout, .. } = self.settings;
         if *is_offline {
             return Err(Failure::Offline);
         }
@@ -143,10 +143,10 @@ impl<'a> Client<'a> {
         if from > 0 {
             request = request.header("range", format!("bytes={from}-"));
         }
-        let patience = Some(*if method == Method::HEAD { patience } else { download_patience });
+        let timeout = Some(*if method == Method::HEAD { head_timeout } else { download_timeout });
         let request = self.agent.configure_request(request.body(()).map_err(Failure::transfer)?);
         let request = request.proxy(origin.proxy(|name| std::env::var(name).ok())?);
-        Ok(self.agent.run(request.timeout_connect(patience).timeout_per_read(patience).build())?)
+        Ok(self.agent.run(request.timeout_connect(timeout).timeout_per_read(timeout).build())?)
     }
 }
 

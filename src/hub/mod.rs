@@ -33,8 +33,10 @@ pub fn fetch(name: &str) -> Result<PathBuf> {
         Error::InvalidOption(format!("`hf:{name}` is not of the form hf:OWNER/NAME[@REVISION][/FILE]"))
     })?;
     let settings = Settings::from_environment().map_err(refused)?;
-    let source =
-        Source { cache: Cache::new(&settings.cache, repository), client: Client::new(&settings, repository) };
+    let source = Repository {
+        cache: Cache::new(&settings.cache, repository),
+        client: Client::new(&settings, repository),
+    };
 
     let candidates = file.map_or(USUAL_FILES.to_vec(), |file| vec![file]);
     let (file, commit) = source.first_of(&candidates, &revision).map_err(failed)?;
@@ -52,12 +54,12 @@ pub fn fetch(name: &str) -> Result<PathBuf> {
     Ok(path)
 }
 
-struct Source<'a> {
+struct Repository<'a> {
     cache: Cache,
     client: Client<'a>,
 }
 
-impl Source<'_> {
+impl Repository<'_> {
     /// The first of these files that the repository has, and the commit whose snapshot now holds it.
     fn first_of<'f>(&self, files: &[&'f str], revision: &str) -> Result<(&'f str, String), Failure> {
         let cached = self.cache.commit(revision).and_then(|commit| {

@@ -9,10 +9,10 @@ pub struct Settings {
     pub token: Option<String>,
     pub is_offline: bool,
     pub shows_progress: bool,
-    /// For an answer about a file.
-    pub patience: Duration,
-    /// For each piece of a download.
-    pub download_patience: Duration,
+    /// How long to wait for an answer about a file.
+    pub head_timeout: Duration,
+    /// How long to wait for each piece of a download.
+    pub download_timeout: Duration,
 }
 
 impl Settings {
@@ -38,8 +38,8 @@ impl Settings {
                 .find(|name| text(name).is_some())
                 .is_some_and(is_on),
             shows_progress: !is_on("HF_HUB_DISABLE_PROGRESS_BARS"),
-            patience: seconds("HF_HUB_ETAG_TIMEOUT"),
-            download_patience: seconds("HF_HUB_DOWNLOAD_TIMEOUT"),
+            head_timeout: seconds("HF_HUB_ETAG_TIMEOUT"),
+            download_timeout: seconds("HF_HUB_DOWNLOAD_TIMEOUT"),
         })
     }
 }

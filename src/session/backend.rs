@@ -127,7 +127,7 @@ impl LoadedPlan {
         Ok((result, outputs.into_iter().zip(buffers).map(tensor).collect::<Result<_>>()?))
     }
 
-    /// With the bytes of each.
+    /// The outputs at these sizes, and how many bytes each takes.
     fn outputs(&self, sizes: &Sizes) -> Result<(Vec<Port>, Vec<usize>)> {
         let outputs = ports(&self.plan, &self.plan.outputs, sizes);
         let lengths =

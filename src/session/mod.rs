@@ -51,7 +51,7 @@ pub struct Session {
     options: SessionOptions,
     engine: Arc<Engine>,
     fallback_reason: Option<Error>,
-    /// By serial number.
+    /// The loaded plans, keyed by serial number.
     plans: Mutex<LruCache<usize, Arc<Loaded>>>,
     /// Held while a plan is made, so that it is made once, and so that runs of other plans go on.
     planning: Mutex<()>,
@@ -81,7 +81,7 @@ impl Loaded {
 struct Run {
     loaded: Arc<Loaded>,
     sizes: Sizes,
-    /// In the plan's order.
+    /// The inputs are in the order that the plan lists them.
     inputs: Vec<Tensor>,
 }
 

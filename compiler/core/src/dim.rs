@@ -93,8 +93,8 @@ impl Dim {
         self.terms().map(value).fold(0, i64::saturating_add)
     }
 
-    /// The value when every dimension is large. It orders strides and prices costs without tying a plan to
-    /// one size.
+    /// The value when every dimension is large. Passes use it to order strides and to compare lengths with
+    /// thresholds, so that those choices do not tie a plan to one size.
     pub fn generous(&self) -> i64 {
         self.eval_with(|_| 509)
     }

@@ -18,12 +18,12 @@ pub enum Form {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Conv {
     pub windows: Vec<Window>,
-    pub pass: Pass,
+    pub pass: ConvPass,
 }
 
 /// What a convolution is for. It computes the same whichever this is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Pass {
+pub enum ConvPass {
     Forward,
     /// The image is an output's gradient, and the filter is flipped. A strided convolution's phases are columns.
     DataGrad,

@@ -16,7 +16,7 @@ pub use affine::{Affine, Axis, Bound};
 pub use dim::{Dim, Guard, Sizes};
 pub use dtype::{DType, Scalar};
 pub use fault::Fault;
-pub use form::{ClearedRows, Conv, Form, Pass, Window};
+pub use form::{ClearedRows, Conv, ConvPass, Form, Window};
 pub use func::{Func, Reduction};
 pub use stored::Stored;
 pub use symbol::Symbol;

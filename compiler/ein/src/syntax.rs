@@ -71,7 +71,7 @@ pub enum Kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operator {
     Plain(Func),
-    /// With its operands exchanged.
+    /// The function is applied with its operands exchanged.
     Swapped(Func),
     NotEqual,
     FloorDivide,

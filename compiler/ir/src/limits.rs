@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::{Error, Result};
 
-/// It prints as its number.
+/// A bound on the work that the compiler does. It prints as its number, so that messages can quote it.
 #[derive(Clone, Copy, Debug)]
 pub struct Limit {
     pub most: usize,

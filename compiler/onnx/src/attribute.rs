@@ -6,7 +6,7 @@ use std::sync::Arc;
 use einfuse_core::{DType, Tensor};
 use einfuse_ir::{Error, Result};
 
-use crate::graph::Graph;
+use crate::graph::OnnxGraph;
 use crate::tensor::{self, Decoded};
 
 #[derive(Clone)]
@@ -19,7 +19,7 @@ pub(crate) enum Attribute {
     Floats(Tensor),
 
     Tensor(Decoded),
-    Graph(Arc<Graph>),
+    Graph(Arc<OnnxGraph>),
     /// Stands for an attribute of the function that the node is in.
     Reference(String),
     Other,
@@ -64,7 +64,7 @@ impl Attributes {
         self.0.iter().find(|entry| entry.0 == name).map(|entry| &entry.1)
     }
 
-    pub fn graphs(&self) -> impl Iterator<Item = &Graph> {
+    pub fn graphs(&self) -> impl Iterator<Item = &OnnxGraph> {
         self.0.iter().filter_map(|entry| match &entry.1 {
             Attribute::Graph(graph) => Some(&**graph),
             _ => None,
@@ -92,7 +92,7 @@ impl Attributes {
     getter!(floats -> Vec<f64>, "a list of floats",
         Attribute::Floats(values) => values.scalars().map(|value| value.to_f64()).collect());
     getter!(tensor -> Tensor, "a tensor", Attribute::Tensor(tensor) => tensor.clone()?);
-    getter!(graph -> &Graph, "a graph", Attribute::Graph(graph) => &**graph);
+    getter!(graph -> &OnnxGraph, "a graph", Attribute::Graph(graph) => &**graph);
 
     /// For the operators that take an empty list as an absent one.
     pub fn nonempty_ints(&self, name: &str) -> Result<Option<Vec<i64>>> {

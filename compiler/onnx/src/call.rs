@@ -8,7 +8,7 @@ use einfuse_ir::{Builder, Error, Result, Value, ensure};
 use crate::attribute::Attributes;
 use crate::emit::{Item, Scope};
 use crate::expr::Expr;
-use crate::graph::{Graph, Node};
+use crate::graph::{Node, OnnxGraph};
 
 /// One use of an operator. It dereferences to the builder.
 pub(crate) struct Call<'a, 'r> {
@@ -33,7 +33,7 @@ impl<'r> DerefMut for Call<'_, 'r> {
     }
 }
 
-/// The node.
+/// These methods describe the node that is being imported.
 impl<'a, 'r> Call<'a, 'r> {
     pub fn new(
         builder: &'a mut Builder<'r>,
@@ -92,7 +92,7 @@ impl<'a, 'r> Call<'a, 'r> {
         self.scope.count_operands(count)
     }
 
-    pub fn subgraph(&mut self, graph: &Graph, inputs: Vec<Item>) -> Result<Vec<Item>> {
+    pub fn subgraph(&mut self, graph: &OnnxGraph, inputs: Vec<Item>) -> Result<Vec<Item>> {
         self.scope.subgraph(self.builder, graph, inputs)
     }
 }

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use crate::attribute::Attributes;
 use crate::call::Call;
-use crate::graph::{Callee, Function, Graph, Node, place};
+use crate::graph::{Callee, Function, Node, OnnxGraph, place};
 use crate::{limits, order};
 
 /// Names are kept for good, so those that are made for a function's nodes are kept short.
@@ -60,7 +60,7 @@ struct Totals {
 
 pub(crate) fn model(
     builder: &mut Builder,
-    graph: &Graph,
+    graph: &OnnxGraph,
     functions: &[Function],
     inputs: &[Value],
     outputs: &[Symbol],
@@ -83,7 +83,7 @@ pub(crate) fn model(
 
 impl<'a> Scope<'a> {
     /// Lowers a graph that is an attribute of one of this scope's nodes.
-    pub fn subgraph(&self, builder: &mut Builder, graph: &Graph, inputs: Vec<Item>) -> Result<Vec<Item>> {
+    pub fn subgraph(&self, builder: &mut Builder, graph: &OnnxGraph, inputs: Vec<Item>) -> Result<Vec<Item>> {
         let (taken, given) = (graph.inputs.len(), inputs.len());
         ensure!(taken == given, "a subgraph takes {taken} inputs, but is given {given}");
         let origin = builder.graph().origin;
@@ -109,7 +109,7 @@ impl<'a> Scope<'a> {
     fn run(
         mut self,
         builder: &mut Builder,
-        graph: &Graph,
+        graph: &OnnxGraph,
         inputs: Vec<Item>,
         outputs: &[Symbol],
     ) -> Result<Vec<Item>> {

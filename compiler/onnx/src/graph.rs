@@ -16,7 +16,7 @@ use crate::storage::ExternalData;
 use crate::tensor::{self, Decoded};
 
 #[derive(Default)]
-pub(crate) struct Graph {
+pub(crate) struct OnnxGraph {
     /// Without those that have an initializer, which are weights.
     pub inputs: Vec<Symbol>,
     pub weights: Vec<(Symbol, Decoded)>,
@@ -47,7 +47,7 @@ pub(crate) enum Callee {
 }
 
 pub(crate) struct Function {
-    pub body: Graph,
+    pub body: OnnxGraph,
     pub defaults: Attributes,
 }
 
@@ -64,7 +64,7 @@ pub(crate) fn place(origin: Origin) -> String {
     format!("node `{}` ({})", origin.name, origin.operator)
 }
 
-impl Graph {
+impl OnnxGraph {
     /// Checks that a graph with nothing around it defines all that it reads.
     pub fn closed(self) -> Result<Self> {
         match self.captures.first() {
@@ -97,7 +97,7 @@ impl Reader {
         let symbols = |names: &[String]| names.iter().map(|name| Symbol::new(name)).collect();
         let read = || {
             let (inputs, outputs) = (symbols(&proto.input), symbols(&proto.output));
-            let body = Graph { inputs, outputs, nodes: self.nodes(proto.node)?, ..Graph::default() };
+            let body = OnnxGraph { inputs, outputs, nodes: self.nodes(proto.node)?, ..OnnxGraph::default() };
             Ok(Function {
                 body: order::sorted(body)?.closed()?,
                 defaults: self.attributes(proto.attribute_proto)?,
@@ -108,7 +108,7 @@ impl Reader {
         function.map_err(|error| error.at(format!("function `{}`", proto.name)))
     }
 
-    pub fn graph(&mut self, proto: GraphProto) -> Result<Graph> {
+    pub fn graph(&mut self, proto: GraphProto) -> Result<OnnxGraph> {
         let mut weights = Vec::new();
         let mut keep = |name: Symbol, tensor: Result<Decoded>| {
             tensor
@@ -124,7 +124,7 @@ impl Reader {
         }
         let stored: rustc_hash::FxHashSet<Symbol> = weights.iter().map(|weight| weight.0).collect();
         let inputs = proto.input.iter().map(|input| Symbol::new(&input.name));
-        order::sorted(Graph {
+        order::sorted(OnnxGraph {
             inputs: inputs.filter(|name| !stored.contains(name)).collect(),
             weights,
             nodes: self.nodes(proto.node)?,

@@ -9,7 +9,7 @@ use einfuse_core::Symbol;
 use einfuse_ir::{Builder, Error, Result, Signature, Source, Value, ensure};
 use prost::Message;
 
-use crate::graph::{Function, Graph, Reader};
+use crate::graph::{Function, OnnxGraph, Reader};
 use crate::proto::ModelProto;
 use crate::storage::{self, ExternalData};
 use crate::{Access, census, emit, signature, support};
@@ -18,9 +18,9 @@ use crate::{Access, census, emit, signature, support};
 #[derive(Clone)]
 pub struct Model {
     signature: Signature,
-    graph: Arc<Graph>,
+    graph: Arc<OnnxGraph>,
     functions: Arc<[Function]>,
-    /// For messages.
+    /// The path is kept so that messages can name the file.
     file: Option<Arc<Path>>,
 }
 
@@ -50,7 +50,7 @@ impl Model {
 
     /// The model with any of its tensors as the outputs. It keeps all its inputs.
     pub fn with_outputs(mut self, names: &[impl AsRef<str>]) -> Result<Self> {
-        let Graph { inputs, weights, nodes, .. } = &*self.graph;
+        let OnnxGraph { inputs, weights, nodes, .. } = &*self.graph;
         self.signature.outputs = names.iter().map(|name| Symbol::new(name.as_ref())).collect();
         for name in &self.signature.outputs {
             let exists = inputs.contains(name)

@@ -4,7 +4,7 @@ use einfuse_core::Symbol;
 use einfuse_ir::{Error, Result, ensure};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::graph::{Graph, Node, place};
+use crate::graph::{Node, OnnxGraph, place};
 use crate::tensor::Decoded;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -16,7 +16,7 @@ enum Visit {
 }
 
 /// The graph with its nodes sorted and its captures listed. Nodes that are in order stay so.
-pub(crate) fn sorted(mut graph: Graph) -> Result<Graph> {
+pub(crate) fn sorted(mut graph: OnnxGraph) -> Result<OnnxGraph> {
     let producers = producers(&graph)?;
     let nodes = &graph.nodes;
     let mut visits = vec![Visit::New; nodes.len()];
@@ -59,11 +59,11 @@ pub(crate) fn sorted(mut graph: Graph) -> Result<Graph> {
     let mut placed: Vec<(Visit, Node)> = visits.into_iter().zip(graph.nodes).collect();
     placed.sort_by_key(|entry| if let Visit::Done(position) = entry.0 { position } else { usize::MAX });
     graph.nodes = placed.into_iter().map(|entry| entry.1).collect();
-    Ok(Graph { captures, ..graph })
+    Ok(OnnxGraph { captures, ..graph })
 }
 
 /// The node that defines each name; `None` for an input or a weight.
-fn producers(graph: &Graph) -> Result<FxHashMap<Symbol, Option<usize>>> {
+fn producers(graph: &OnnxGraph) -> Result<FxHashMap<Symbol, Option<usize>>> {
     let mut producers = FxHashMap::default();
     for name in graph.inputs.iter().copied().chain(graph.weights.iter().map(|weight| weight.0)) {
         ensure!(producers.insert(name, None).is_none(), "`{name}` is defined twice");
@@ -84,7 +84,7 @@ pub(crate) struct Needed<'g> {
     pub nodes: Vec<&'g Node>,
 }
 
-pub(crate) fn needed<'g>(graph: &'g Graph, outputs: &[Symbol]) -> Needed<'g> {
+pub(crate) fn needed<'g>(graph: &'g OnnxGraph, outputs: &[Symbol]) -> Needed<'g> {
     let mut names: FxHashSet<Symbol> = outputs.iter().copied().collect();
     let mut nodes = Vec::with_capacity(graph.nodes.len());
     for node in graph.nodes.iter().rev() {

@@ -4,14 +4,14 @@ use einfuse_core::{Dim, Symbol};
 use einfuse_ir::{Error, InputSpec, Result, Signature, limits};
 use rustc_hash::FxHashSet;
 
-use crate::graph::Graph;
+use crate::graph::OnnxGraph;
 use crate::proto::{Dimension, TensorType, ValueInfo};
 use crate::tensor;
 
 /// What exporters write for an axis that is open but has no name. Two such axes need not be equal.
 const ANONYMOUS: [&str; 5] = ["", "?", "*", "None", "-1"];
 
-pub(crate) fn signature(graph: &Graph, declared: &[ValueInfo]) -> Result<Signature> {
+pub(crate) fn signature(graph: &OnnxGraph, declared: &[ValueInfo]) -> Result<Signature> {
     let axes = declared.iter().filter_map(tensor_type).flat_map(|tensor| &tensor.shape).flat_map(|s| &s.dim);
     let taken: FxHashSet<&str> = axes.filter_map(given_name).collect();
     let inputs: FxHashSet<Symbol> = graph.inputs.iter().copied().collect();

@@ -6,11 +6,11 @@ use einfuse_core::Symbol;
 use einfuse_ir::{Error, Result};
 
 use crate::attribute::Attribute;
-use crate::graph::{Callee, Function, Graph, Node};
+use crate::graph::{Callee, Function, Node, OnnxGraph};
 use crate::order;
 
 /// Checks the part of the model that `outputs` need.
-pub(crate) fn check(main: &Graph, outputs: &[Symbol], functions: &[Function]) -> Result<()> {
+pub(crate) fn check(main: &OnnxGraph, outputs: &[Symbol], functions: &[Function]) -> Result<()> {
     // For each thing that we lack: the first that needs it, and how many do.
     let mut lacking: BTreeMap<String, (Symbol, usize)> = BTreeMap::new();
     let mut note = |what: String, user: Symbol| lacking.entry(what).or_insert((user, 0)).1 += 1;

@@ -27,7 +27,7 @@ pub struct Picture<'a> {
     title: String,
     plan: &'a Plan,
     sizes: &'a Sizes,
-    /// By step.
+    /// The launches of each step.
     launches: &'a [Vec<LaunchSummary>],
     kinds: Vec<&'static str>,
     nodes: Vec<Node>,

@@ -16,7 +16,7 @@ const HEADER: f32 = 30.0;
 const LETTER: f32 = 7.25;
 const WIDEST_LANES: f32 = 150.0;
 const FUNNEL: f32 = 44.0;
-/// In letters.
+/// The most letters that a label may have.
 const LONGEST_LABEL: usize = 58;
 const CARD_TEXT: usize = 46;
 

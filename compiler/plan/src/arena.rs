@@ -52,7 +52,8 @@ impl Arena {
     }
 }
 
-fn aligned(address: usize) -> usize {
+/// Rounds up to the alignment. It saturates, so an absurd size fails to allocate.
+pub fn aligned(address: usize) -> usize {
     address.checked_next_multiple_of(ARENA_ALIGNMENT).unwrap_or(usize::MAX)
 }
 

@@ -34,7 +34,7 @@ impl LaunchSummary {
     pub const CAVEAT: &str = "estimated from peak rates, not a measurement";
 }
 
-/// All but the reason.
+/// The line leaves out the reason for the launch.
 impl fmt::Display for LaunchSummary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let plural = |count| if count == 1 { "" } else { "s" };

@@ -19,7 +19,7 @@ mod step;
 mod text;
 mod work;
 
-pub use arena::{ARENA_ALIGNMENT, Arena};
+pub use arena::{ARENA_ALIGNMENT, Arena, aligned};
 pub use einfuse_core::*;
 pub use epilogue::{Activation, BiasAndResidual, LinearEpilogue};
 pub use hardware::{Hardware, Work};

@@ -50,7 +50,7 @@ pub struct Port {
 /// A flat run of elements.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Buffer {
-    /// For people; not unique.
+    /// The name is only for people to read, so two buffers may share one.
     pub name: Symbol,
     pub dtype: DType,
     pub len: Dim,

@@ -134,7 +134,7 @@ impl Store {
 /// Straight-line code, run at each point of a step's axes. It never loads from a buffer that it stores to.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Program {
-    /// Each reads only earlier ones.
+    /// Each instruction reads only earlier ones.
     pub insts: Vec<Inst>,
     pub stores: Vec<Store>,
 }

@@ -1,6 +1,6 @@
 //! What kind of work a step is, and how much arithmetic and memory traffic a step needs.
 
-use crate::{Affine, Attention, Axis, BufferId, Dim, Form, Grads, Kernel, Op, Pass, Plan, Sizes, Step};
+use crate::{Affine, Attention, Axis, BufferId, ConvPass, Dim, Form, Grads, Kernel, Op, Plan, Sizes, Step};
 
 impl Step {
     /// The number of points in a role.
@@ -20,7 +20,7 @@ impl Step {
             Kernel::Matmul(kernel) => match &kernel.form {
                 Form::Plain => "matmul",
                 Form::PerHead => "head_matmul",
-                Form::Conv(conv) if conv.pass == Pass::Forward => "conv",
+                Form::Conv(conv) if conv.pass == ConvPass::Forward => "conv",
                 Form::Conv(_) => "conv_backward",
             },
             Kernel::Attention(_) => "attention",

@@ -4,7 +4,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LN_10};
 
 use einfuse_plan::{DType, Func};
 
-/// Somewhere that elementwise expressions can be written.
+/// A builder of elementwise expressions. The derivatives are written against it, so each is written once.
 pub trait Algebra {
     fn apply(&mut self, func: Func, args: &[usize]) -> usize;
     /// A number with the type and length of `like`.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use einfuse_ir::{Contraction, NodeId, Op, Phases, Read};
-use einfuse_plan::{Affine, Axis, Bound, Conv, Dim, Form, Func, Pass, Scalar, Window};
+use einfuse_plan::{Affine, Axis, Bound, Conv, ConvPass, Dim, Form, Func, Scalar, Window};
 
 use super::Tape;
 use super::partials::Algebra;
@@ -35,7 +35,7 @@ impl Tape<'_> {
                 };
                 Form::Conv(Conv {
                     windows: conv.windows.iter().map(exchange).collect(),
-                    pass: Pass::FilterGrad,
+                    pass: ConvPass::FilterGrad,
                 })
             }
             form => form.clone(),
@@ -175,7 +175,7 @@ impl Tape<'_> {
         let flipped = self.graph.view_over(filter, &extents, &filter_digits, &w_index);
         let flipped = (flipped, Read::new(position(&extents, &filter_digits)));
         let kept = [&images[..], &each(0), &columns].concat();
-        let form = Form::Conv(Conv { windows, pass: Pass::DataGrad });
+        let form = Form::Conv(Conv { windows, pass: ConvPass::DataGrad });
         let made = self.contract(&extents, &kept, &summed, [(*gradient, g_read), flipped], form);
 
         let pixels: Vec<Axis> = spatial.iter().flat_map(|(digits, _)| [digits[0], digits[4]]).collect();

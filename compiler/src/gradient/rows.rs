@@ -9,12 +9,8 @@ use super::partials::Algebra;
 impl Tape<'_> {
     /// Repeats each element along a row.
     fn spread(&mut self, per_row: NodeId, length: &Dim) -> NodeId {
-        self.graph.view_over(
-            per_row,
-            &[self.graph[per_row].len.clone(), length.clone()],
-            &[0, 1],
-            &Affine::axis(0),
-        )
+        let extents = [self.graph[per_row].len.clone(), length.clone()];
+        self.graph.view_over(per_row, &extents, &[0, 1], &Affine::axis(0))
     }
 
     pub(super) fn fold_rows(&mut self, reduction: Reduction, x: NodeId, length: &Dim) -> NodeId {

@@ -75,7 +75,7 @@ pub struct AttentionSpec {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Mask {
-    /// All of them.
+    /// Every query sees every key.
     None,
     /// `j ≤ i + offset`.
     Causal {

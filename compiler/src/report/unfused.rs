@@ -54,7 +54,7 @@ pub fn find(egraph: &mut EGraph, graph: &Graph, chosen: &[(Id, NodeId)]) -> Vec<
             .filter(|&other| Some(other) != graph.origin_of(id));
         Some(Unfused { what, origin: graph.origin_of(id), reason, culprit })
     });
-    // Next to a softmax that did not fuse, its products are the lesser news.
+    // Products come last, because a softmax that did not fuse matters more than the products around it.
     let mut unfused: Vec<Unfused> = unfused.collect();
     unfused.sort_by_key(|unfused| unfused.what == "product");
     unfused

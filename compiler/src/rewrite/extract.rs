@@ -27,10 +27,10 @@ pub struct Extraction {
 
 struct Chooser<'a> {
     egraph: &'a EGraph,
-    /// By e-node.
+    /// This and `costs` are indexed by e-node.
     members: Vec<Member>,
     costs: Vec<Cost>,
-    /// By class.
+    /// The e-node chosen for each class.
     choice: Vec<Option<Id>>,
     references: Vec<u32>,
     component: Vec<usize>,

@@ -19,7 +19,7 @@ use crate::{loops, scan};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Processor {
     hardware: Hardware,
-    /// For `f32`.
+    /// The width of the register tile when the elements are `f32`.
     tile: TileWidth,
 }
 

@@ -59,7 +59,7 @@ pub(crate) trait Loaded: Send + Sync {
 
 /// What binding a step is told, and the working memory that it reserves.
 pub(crate) struct Binder {
-    /// As chosen at these sizes.
+    /// The method that was chosen for the step at these sizes.
     pub method: Method,
     pub threads: usize,
     /// Each thread has its own.

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use einfuse_plan::{ARENA_ALIGNMENT, BufferId, Hardware, LaunchSummary, Math, Plan, Sizes, Weight, Work};
+use einfuse_plan::{BufferId, Hardware, LaunchSummary, Math, Plan, Sizes, Weight, Work, aligned};
 
 use crate::cublaslt::call::CublasltCall;
 use crate::cudnn::graph::CudnnCall;
@@ -18,7 +18,7 @@ pub struct Schedule {
     /// its ReLU keeps them. A loaded plan has done that already, and so has none.
     pub probes: Vec<usize>,
     pub hardware: Hardware,
-    /// By step.
+    /// The work of each step.
     work: Vec<Work>,
 }
 
@@ -154,7 +154,7 @@ impl Launch {
         if let Call::Kernel { source, .. } = &self.call { Some(source) } else { None }
     }
 
-    /// The kernel's, or the library's.
+    /// The name of the kernel that is launched, or of the library that is called.
     pub fn name(&self) -> &'static str {
         match &self.call {
             Call::Kernel { source, .. } => source.name,
@@ -190,12 +190,7 @@ impl Workspace {
         let mut more = self.clone();
         for (buffer, bytes) in temporaries {
             more.offsets.push((buffer, more.bytes as u64));
-            // An absurd size saturates, and so fails to allocate.
-            more.bytes = more
-                .bytes
-                .saturating_add(bytes)
-                .checked_next_multiple_of(ARENA_ALIGNMENT)
-                .unwrap_or(usize::MAX);
+            more.bytes = aligned(more.bytes.saturating_add(bytes));
         }
         more
     }

@@ -63,7 +63,7 @@ pub fn candidates(
 
 /// All that a step may launch, at any sizes.
 pub struct Candidates {
-    /// The step's, in the plan.
+    /// The position of the step among the plan's steps.
     position: usize,
     /// The first serves the sizes that have no winner.
     ways: Vec<Way>,

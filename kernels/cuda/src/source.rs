@@ -47,7 +47,7 @@ impl Memory {
     }
 }
 
-/// Each but a map is 8 bytes.
+/// A parameter of a kernel. Each takes 8 bytes, except a tensor map.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Parameter {
     Pointer(Memory),

@@ -130,7 +130,7 @@ impl Selector<'_> {
         }
     }
 
-    /// The likely winner.
+    /// The way to run each step when nothing has been timed: the one that is most likely to be fastest.
     pub fn untuned(&self, steps: &[Step]) -> Vec<Way> {
         let own = |step, offer| Way::new(offer, self.own(step));
         if self.libraries.cudnn_attention && steps[0].kernel.attention().is_some() {

@@ -14,7 +14,7 @@ use crate::memory::{MappedFiles, Slabs};
 use crate::pool::Pool;
 use crate::weights::{Loader, Weights, check_length, resident_bytes};
 
-/// A handle: clones share everything.
+/// An engine is a handle, so its clones share the same threads, weights and workspaces.
 #[derive(Clone)]
 pub struct Engine {
     isa: Isa,

@@ -40,7 +40,7 @@ fn derive(recipe: &Arc<Plan>, engine: &Engine, files: &MappedFiles) -> Result<Te
 
 #[derive(Default)]
 pub(crate) struct Weights {
-    /// Only those that some step reads as they are.
+    /// A derived weight is kept only if some step reads it unpacked.
     derived: FxHashMap<Weight, Arc<Bytes>>,
     packed: FxHashMap<Packing, Arc<Bytes>>,
 }
@@ -87,7 +87,7 @@ impl Loader<'_> {
 
 // SAFETY: loading has checked the weights' lengths, and the job gets the memory that it asks for.
 unsafe impl PackedWeights for Loader<'_> {
-    /// What a weight was packed from is not kept.
+    /// Only the packed form is kept, so that a weight is not held twice.
     fn get_or_pack(&mut self, packing: Packing, job: PackJob) -> Result<Arc<Bytes>, Error> {
         if let Some(block) = self.weights.packed.get(&packing) {
             return Ok(Arc::clone(block));

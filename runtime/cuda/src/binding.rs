@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use einfuse_plan::{ARENA_ALIGNMENT, Arena, Plan, Sizes};
+use einfuse_plan::{Arena, Plan, Sizes, aligned};
 
 use crate::driver::{Address, Stream};
 use crate::error::Result;
@@ -29,7 +29,7 @@ impl Binding {
         Self {
             plan: plan.clone(),
             steps,
-            workspace: arena.bytes..after(arena.bytes, workspace_bytes),
+            workspace: arena.bytes..aligned(arena.bytes.saturating_add(workspace_bytes)),
             arena,
             port_bytes: ports.map(|port| plan.buffers[port.buffer].bytes(sizes)).collect(),
         }
@@ -42,7 +42,7 @@ impl Binding {
     /// The engine's arena holds the intermediates, the workspace, and a copy of each port that is on the host.
     pub fn bytes(&self, residence: &Residence) -> usize {
         let on_host = self.port_bytes.iter().zip(residence).filter(|(_, address)| address.is_none());
-        on_host.fold(self.workspace.end, |end, (&bytes, _)| after(end, bytes))
+        on_host.fold(self.workspace.end, |end, (&bytes, _)| aligned(end.saturating_add(bytes)))
     }
 
     /// `base` must have room for [`bytes`](Self::bytes).
@@ -53,7 +53,7 @@ impl Binding {
         let ports = self.plan.inputs.iter().chain(&self.plan.outputs);
         for ((port, &bytes), address) in ports.zip(&self.port_bytes).zip(residence) {
             buffers[port.buffer] = address.unwrap_or_else(|| {
-                let next = after(free, bytes);
+                let next = aligned(free.saturating_add(bytes));
                 base + std::mem::replace(&mut free, next) as u64
             });
         }
@@ -81,9 +81,4 @@ impl Binding {
         }
         Ok(())
     }
-}
-
-/// The first aligned offset after a block. It saturates, so an absurd size fails to allocate.
-fn after(start: usize, bytes: usize) -> usize {
-    start.saturating_add(bytes).checked_next_multiple_of(ARENA_ALIGNMENT).unwrap_or(usize::MAX)
 }

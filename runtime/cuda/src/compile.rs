@@ -81,13 +81,13 @@ pub struct Assembled {
     pub source: String,
     pub ptx: String,
     pub cubin: Vec<u8>,
-    /// For each thread.
+    /// How many registers each thread uses.
     pub registers: usize,
     /// Bytes that a thread spills to local memory.
     pub spill_bytes: usize,
     /// Whether the assembler made each `wgmma` wait for the one before.
     pub is_serialised: bool,
-    /// For each block.
+    /// How much shared memory each block uses.
     pub shared_bytes: usize,
 }
 

@@ -80,7 +80,7 @@ impl Options {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counters {
-    /// By NVRTC.
+    /// How many kernels NVRTC compiled.
     pub kernels_compiled: usize,
     pub kernels_read_from_cache: usize,
     pub weights_uploaded: usize,

@@ -7,7 +7,7 @@ use einfuse_plan::Sizes;
 use lru::LruCache;
 
 use crate::binding::{Binding, Residence};
-use crate::driver::{Allocation, Context, Graph, Stream};
+use crate::driver::{Allocation, Context, CudaGraph, Stream};
 use crate::error::{Error, Result};
 use crate::step::Addresses;
 
@@ -31,7 +31,7 @@ enum Seen {
 }
 
 struct Captured {
-    graph: Graph,
+    graph: CudaGraph,
     /// Keeps the graph's kernels and weights alive.
     binding: Arc<Binding>,
     prepared: bool,

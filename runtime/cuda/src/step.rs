@@ -68,7 +68,7 @@ pub(crate) struct BoundStep {
 struct BoundLaunch {
     /// `None` for the library's call.
     function: Option<Arc<Function>>,
-    /// For each argument.
+    /// There is one word for each of the launch's arguments.
     words: Vec<Word>,
 }
 

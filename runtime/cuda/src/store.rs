@@ -19,7 +19,7 @@ pub(crate) struct Store {
     pub stream: Stream,
     pub compiler: Compiler,
     evaluate: Evaluate,
-    /// By source text.
+    /// The loaded kernels, keyed by their source text.
     functions: HashMap<String, Arc<Function>>,
     most_idle_kernels: usize,
     /// A weight stays on the device while a plan uses it.
@@ -101,7 +101,7 @@ impl Store {
 /// One plan's share of the store, which this keeps on the device.
 #[derive(Default)]
 pub(crate) struct Resources {
-    /// By [`identity`].
+    /// The plan's kernels, keyed by the [`identity`] of their source.
     functions: HashMap<usize, Arc<Function>>,
     pub weights: HashMap<Weight, Arc<Allocation>>,
 }

@@ -15,7 +15,7 @@ const EAGER_LIMIT: i64 = 64;
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Known {
     Number(Scalar),
-    /// Never a constant.
+    /// This length always has a named dimension in it, because a constant one is a `Number`.
     Length(Dim),
 }
 

@@ -36,7 +36,7 @@ impl Builder<'_> {
 
         let mut space = self.graph.space(&shape);
         let sources = operands.iter().map(|x| self.source_of(&mut space, x, shape.len()));
-        let sources: Vec<Source> = sources.collect();
+        let sources: Vec<Traced> = sources.collect();
         let all = axes(shape.len());
         let ranges = self.as_ranges(operand, &sources).unwrap_or_default();
         if let Some(truth) = decide(&space, func, &ranges) {
@@ -101,19 +101,19 @@ impl Builder<'_> {
         Some(operands[position])
     }
 
-    fn source_of(&self, space: &mut Space, x: &Value, rank: usize) -> Source {
+    fn source_of(&self, space: &mut Space, x: &Value, rank: usize) -> Traced {
         let (node, index) = self.graph.look_through(space, x.id, broadcast_index(x, rank));
         match &self.graph[node].op {
             Op::Index(access) if let Some((index, _)) = space.pull(&index, access) => {
-                Source { node: None, index }
+                Traced { node: None, index }
             }
-            _ => Source { node: Some(node), index },
+            _ => Traced { node: Some(node), index },
         }
     }
 
     /// The operands as affine functions, if they are all ranges or numbers, and not only numbers.
-    fn as_ranges(&self, operand: DType, sources: &[Source]) -> Option<Vec<Affine>> {
-        let affine = |source: &Source| match source.node {
+    fn as_ranges(&self, operand: DType, sources: &[Traced]) -> Option<Vec<Affine>> {
+        let affine = |source: &Traced| match source.node {
             Some(node) => Some(Affine::constant(self.uniform(node)?.to_i64())),
             None => Some(source.index.clone()),
         };
@@ -143,14 +143,14 @@ fn decide(space: &Space, func: Func, ranges: &[Affine]) -> Option<bool> {
 }
 
 /// An operand seen through its views: a node read at an index, or with no node the index itself.
-struct Source {
+struct Traced {
     node: Option<NodeId>,
     index: Affine,
 }
 
 /// The digits to compute over: only those that some operand varies along, and in the memory order of the first
 /// operand that varies along them all.
-fn working_digits(space: &Space, all: &[Axis], sources: &[Source]) -> Vec<Axis> {
+fn working_digits(space: &Space, all: &[Axis], sources: &[Traced]) -> Vec<Axis> {
     let orders: Vec<Vec<Axis>> = sources.iter().map(|source| space.by_stride(&source.index)).collect();
     let mut digits = space.leaves(all);
     digits.retain(|digit| orders.iter().any(|order| order.contains(digit)));

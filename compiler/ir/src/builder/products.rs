@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use einfuse_core::{Affine, Axis, Bound, Conv, DType, Dim, Form, Pass, Scalar, Window};
+use einfuse_core::{Affine, Axis, Bound, Conv, ConvPass, DType, Dim, Form, Scalar, Window};
 
 use super::{Builder, Value};
 use crate::{Access, Contraction, Error, NodeId, Op, Read, Result, ensure};
@@ -150,7 +150,7 @@ impl Builder<'_> {
         let (kept, summed): (Vec<Axis>, Vec<Axis>) = (0..extents.len()).partition(|&digit| digit < first_tap);
         let mut affines: Vec<_> = reads.iter_mut().flat_map(Read::affines_mut).collect();
         let digits = space.compact([&kept, &summed], &mut affines, false);
-        let form = Form::Conv(Conv { windows, pass: Pass::Forward });
+        let form = Form::Conv(Conv { windows, pass: ConvPass::Forward });
         let product = Contraction { kept: digits.roles[0].len(), extents: digits.extents, reads, form };
         let result = self.add(Op::Contract(Arc::new(product)), &[image, w.id], dtype, shape);
         self.transpose(&result, &channels_first)

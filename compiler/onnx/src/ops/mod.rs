@@ -71,7 +71,7 @@ pub(crate) struct Operator {
     /// Those of every opset, between spaces. A node with any other is refused.
     attributes: &'static str,
     lowering: Lowering,
-    /// For the manual.
+    /// What the manual says about this operator.
     note: &'static str,
 }
 

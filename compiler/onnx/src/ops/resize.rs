@@ -29,7 +29,7 @@ const UNROLLED_TAPS: i64 = 4;
 pub(super) enum Filter {
     Nearest,
     Linear,
-    /// With Keys' coefficient.
+    /// The number is the coefficient `a` of Keys' cubic kernel.
     Cubic(f64),
 }
 

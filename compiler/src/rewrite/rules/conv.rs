@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use einfuse_ir::{Contraction, Op, Read, Space};
-use einfuse_plan::{Affine, Axis, Bound, Conv, Dim, Form, Pass, Window};
+use einfuse_plan::{Affine, Axis, Bound, Conv, ConvPass, Dim, Form, Window};
 
 use crate::rewrite::matcher::{At, Found, Matcher};
 use crate::rewrite::rule::{OrMiss, Outcome, Rule, either_side, is_plain_product};
@@ -35,7 +35,7 @@ fn recognise(m: &mut Matcher, root: &Found) -> Outcome {
             extents,
             kept: kept.len(),
             reads,
-            form: Form::Conv(Conv { windows, pass: Pass::Forward }),
+            form: Form::Conv(Conv { windows, pass: ConvPass::Forward }),
         };
         let (dtype, len) = (root.member.operation.dtype, root.member.operation.len.clone());
         let class = m.add(Op::Contract(Arc::new(conv)), &[image, filter.class], dtype, len);

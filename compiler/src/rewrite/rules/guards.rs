@@ -6,7 +6,7 @@ use einfuse_plan::{Affine, ClearedRows, DType, Func, Reduction};
 
 use crate::rewrite::matcher::{At, Found, Matcher, Row};
 
-/// `nan_to_num` has three.
+/// The limit leaves room for `nan_to_num`, which puts three guards on its operand.
 const GUARDS: Limit = Limit::new(4, "guards on a softmax", "clear its rows once");
 
 /// An element that is a softmax's, after casts and guards.

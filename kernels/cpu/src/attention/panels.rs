@@ -39,7 +39,7 @@ struct Panels {
     kernels: PanelKernels,
     copy: Copier,
     key_block: usize,
-    /// For each batch.
+    /// How many groups each batch has.
     groups: usize,
     tasks: usize,
     // In scratch memory.

@@ -90,7 +90,7 @@ struct BoundGemm<T> {
     batches: usize,
     /// Neighbouring tasks that a thread takes at once.
     bundles: usize,
-    /// In scratch memory.
+    /// Where the sums start in scratch memory.
     sums: usize,
 }
 

@@ -32,7 +32,7 @@ pub struct Packing {
 /// The work of packing one weight.
 pub struct PackJob<'a> {
     pub bytes: usize,
-    /// For each thread.
+    /// Each thread needs this much scratch memory.
     pub scratch_bytes: usize,
     pub tasks: usize,
     pub task: PackTask<'a>,

@@ -38,7 +38,7 @@ pub(super) struct Streams {
     sums: View,
 }
 
-/// By rows, less one.
+/// The kernel at index `n` computes `n + 1` rows.
 pub(super) type Kernels = [unsafe fn(&Streams); MOST_ROWS];
 
 /// A wider panel is long enough to be several streams by itself.

@@ -195,9 +195,9 @@ pub(crate) const fn is_wide(row_bytes: usize) -> bool {
 /// The width of an instruction set's register tile, in elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct TileWidth {
-    /// Of one vector.
+    /// The width of one vector.
     pub lanes: usize,
-    /// Of the whole tile.
+    /// The width of the whole tile.
     pub panel: usize,
 }
 

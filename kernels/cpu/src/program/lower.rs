@@ -98,7 +98,7 @@ struct Lowering<'a> {
     kernels: &'a dyn KernelSet,
     ending: Ending,
     code: Code,
-    /// By register.
+    /// The value that each register of the program became.
     values: Vec<Value>,
     /// The functions already applied, so that a softmax finds the exponentials of its `SumExp`.
     known: FxHashMap<(Func, DType, Vec<Value>), Value>,

@@ -119,7 +119,7 @@ impl<'a> Finish<'a> {
         }
     }
 
-    /// The size of `Staging`.
+    /// The bytes of shared memory that `Staging` takes in the headers. The two must agree.
     pub fn staging_bytes(&self, rows: usize, columns: usize, sum: DType) -> usize {
         sum.size() * if self.along_rows { columns * (rows + 4) } else { rows * (columns + 8) }
     }

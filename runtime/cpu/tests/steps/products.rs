@@ -1,7 +1,7 @@
 //! Matrix products and convolutions.
 
 use einfuse_plan::{
-    Affine, Axis, Bound, Conv, DType, Dim, Form, Func, Kernel, Math, Matmul, Op, Operand, Pass, Place,
+    Affine, Axis, Bound, Conv, ConvPass, DType, Dim, Form, Func, Kernel, Math, Matmul, Op, Operand, Place,
     Stored, Tensor, Weight, Window,
 };
 
@@ -180,7 +180,7 @@ fn small_filters(case: &mut Case, sides: [i64; 2], padding: i64, channels: [i64;
     });
     product(case, [vec![], [images, pixels].concat(), outputs, [taps, inputs].concat()], a, b, Math::F32);
     let Kernel::Matmul(kernel) = &mut case.plan.steps[0].kernel else { panic!("the step is a product") };
-    kernel.form = Form::Conv(Conv { windows: windows.into(), pass: Pass::Forward });
+    kernel.form = Form::Conv(Conv { windows: windows.into(), pass: ConvPass::Forward });
 }
 
 #[test]

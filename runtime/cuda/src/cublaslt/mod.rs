@@ -21,7 +21,7 @@ const KEPT_ANSWERS: NonZero<usize> = NonZero::new(1024).unwrap();
 pub(crate) struct Cublaslt {
     context: Arc<Context>,
     handle: OnceLock<LibraryResult<Handle>>,
-    /// The heuristic's, refusals too.
+    /// What cuBLASLt's heuristic answered for each problem. Refusals are kept too, so that it is not asked again.
     answers: Mutex<LruCache<Problem, LibraryResult<Vec<Offer>>>>,
 }
 

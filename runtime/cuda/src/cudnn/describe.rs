@@ -57,7 +57,7 @@ struct Describer<'a> {
 }
 
 impl Describer<'_> {
-    /// Not yet finalised.
+    /// Describes an operation. The caller must still finalise the descriptor.
     fn operation(&mut self, operation: &Operation) -> LibraryResult<Descriptor> {
         let api = self.api;
         match *operation {

@@ -7,7 +7,7 @@ use einfuse_cuda_kernels::cudnn::graph::{Operation, OperationGraph};
 
 type Version = (u32, u32);
 
-/// Each numbers its engines by itself.
+/// cuDNN numbers the engines of each kind of operation separately, so an erratum must name the kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
     Convolution,

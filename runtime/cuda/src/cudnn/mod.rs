@@ -51,7 +51,7 @@ impl Cudnn {
 pub(crate) struct Execution {
     call: Arc<CudnnCall>,
     plan: Arc<ExecutionPlan>,
-    /// Last, so that it outlives the plan.
+    /// This field comes last because fields drop in order, and the library must outlive the plan.
     library: Arc<Cudnn>,
 }
 

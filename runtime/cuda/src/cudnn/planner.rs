@@ -44,7 +44,7 @@ pub(super) enum Device {
 
 pub(super) struct Planner {
     api: &'static Api,
-    /// Refusals too.
+    /// Refusals are kept as well as plans, so that cuDNN is not asked again.
     plans: LruCache<(OperationGraph, usize), LibraryResult<Arc<ExecutionPlan>>>,
     device: Device,
     capability: u32,

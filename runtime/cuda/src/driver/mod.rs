@@ -13,7 +13,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
 pub(crate) use context::{Allocation, Context};
 pub(crate) use module::{Function, Parameter};
-pub(crate) use stream::{Event, Graph, Stream};
+pub(crate) use stream::{CudaGraph, Event, Stream};
 pub(crate) use tensor_map::encode_map;
 
 use crate::error::{Error, Result};

@@ -16,7 +16,7 @@ pub(crate) struct Stream {
 }
 
 /// Captured work. It keeps neither its memory nor its kernels alive.
-pub(crate) struct Graph {
+pub(crate) struct CudaGraph {
     context: Arc<Context>,
     handle: sys::CUgraphExec,
 }
@@ -30,7 +30,7 @@ pub(crate) struct Event {
 // SAFETY: a stream belongs to its context, and may be used from any one thread at a time.
 unsafe impl Send for Stream {}
 // SAFETY: as for a stream.
-unsafe impl Send for Graph {}
+unsafe impl Send for CudaGraph {}
 
 impl Stream {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
@@ -108,7 +108,7 @@ impl Stream {
     }
 
     /// Records the work that `enqueue` puts on this stream, instead of running it.
-    pub fn capture(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<Graph> {
+    pub fn capture(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<CudaGraph> {
         let (mut graph, mut handle) = (null_mut(), null_mut());
         let _capturing = CAPTURES.read().unwrap_or_else(PoisonError::into_inner);
         // Other threads stay free to allocate.
@@ -124,13 +124,13 @@ impl Stream {
             if !graph.is_null() {
                 let _ = call!(cuGraphDestroy(graph));
             }
-            built.map(|()| Graph { context: self.context.clone(), handle })
+            built.map(|()| CudaGraph { context: self.context.clone(), handle })
         }
     }
 
     /// # Safety
     /// The memory and kernels that the graph captured must be live.
-    pub unsafe fn replay(&self, graph: &Graph) -> Result<()> {
+    pub unsafe fn replay(&self, graph: &CudaGraph) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { call!(cuGraphLaunch(graph.handle, self.handle)) }
     }
@@ -184,7 +184,7 @@ impl Drop for Stream {
     }
 }
 
-impl Drop for Graph {
+impl Drop for CudaGraph {
     fn drop(&mut self) {
         // SAFETY: the handle is this value's alone.
         self.context.release(|| unsafe { call!(cuGraphExecDestroy(self.handle)) });

@@ -48,7 +48,7 @@ impl TestCase {
         Some(Self { key, math, blank, is_weight })
     }
 
-    /// The first.
+    /// The first of the steps that are being timed.
     pub fn step(&self) -> &Step {
         &self.blank.steps[0]
     }

@@ -12,7 +12,7 @@ use super::agreement;
 use super::bench::Bench;
 use super::test_case::TestCase;
 use crate::binding::Binding;
-use crate::driver::{Graph, Stream};
+use crate::driver::{CudaGraph, Stream};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::executable::Executable;
@@ -171,7 +171,7 @@ fn candidates(
 /// A candidate that is right, captured as it would be in a run.
 struct Runner<'a> {
     candidate: &'a Candidate,
-    graph: Graph,
+    graph: CudaGraph,
     repeats: u32,
     times: Vec<Duration>,
 }
@@ -186,7 +186,7 @@ impl<'a> Runner<'a> {
         Ok(Self { candidate, graph, repeats, times: Vec::new() })
     }
 
-    /// The median, or the lesser of two.
+    /// The median time of one repeat. Of an even number of times, it takes the lesser middle one.
     fn time(&self) -> Duration {
         self.times[(self.times.len() - 1) / 2] / self.repeats
     }

@@ -126,7 +126,7 @@ pub fn convolution(axes: &str, math: Math) -> Sketch {
         math,
         [a, b],
         "myxgn",
-        Form::Conv(Conv { windows: windows.into(), pass: einfuse_plan::Pass::Forward }),
+        Form::Conv(Conv { windows: windows.into(), pass: einfuse_plan::ConvPass::Forward }),
     );
     s
 }

@@ -17,20 +17,20 @@ pub fn rank(code: &mut [Instruction]) {
         next
     });
     let mut graph =
-        Graph { successors: successors.collect(), predecessors: vec![Vec::new(); code.len()], ranked: 0 };
+        FlowGraph { successors: successors.collect(), predecessors: vec![Vec::new(); code.len()], ranked: 0 };
     for (pc, successors) in graph.successors.iter().enumerate() {
         successors.iter().for_each(|&next| graph.predecessors[next].push(pc));
     }
     graph.rank_region(code, &(0..code.len()).collect::<Vec<_>>(), false);
 }
 
-struct Graph {
+struct FlowGraph {
     successors: Vec<Vec<usize>>,
     predecessors: Vec<Vec<usize>>,
     ranked: u32,
 }
 
-impl Graph {
+impl FlowGraph {
     fn rank_region(&mut self, code: &mut [Instruction], region: &[usize], in_loop: bool) {
         for component in self.components(region) {
             // Without its head, a loop's body falls apart into inner loops and straight code.

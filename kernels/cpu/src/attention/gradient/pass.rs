@@ -53,7 +53,7 @@ pub(super) struct GradientPass<T> {
     pub store_v: Option<Routine>,
     /// The depth and the width, rounded up to whole vectors.
     pub pitches: [usize; 2],
-    /// For each batch.
+    /// How many parts each batch is split into.
     parts: usize,
     tasks: usize,
     // In scratch memory, but for the sums of several parts, which all threads see.

@@ -14,7 +14,7 @@ use crate::cudnn::graph::Mode;
 use crate::error::Refusal;
 use crate::schedule::describe_epilogue;
 
-/// Never empty.
+/// The ways to run a convolution in cuDNN. If there are none, the result is a refusal, not an empty list.
 pub(crate) fn routes(
     plan: &Plan,
     step: &Step,

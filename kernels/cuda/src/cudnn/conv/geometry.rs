@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 
 use einfuse_plan::{
-    Affine, Axis, Bound, Conv, DType, Dim, Matmul, Operand, Pass, Program, Sizes, Step, Window,
+    Affine, Axis, Bound, Conv, ConvPass, DType, Dim, Matmul, Operand, Program, Sizes, Step, Window,
 };
 
 use super::fusion::{Layout, Lengths, Shape};
@@ -58,7 +58,7 @@ impl Geometry {
         };
         let stored = product.epilogue.stores.first().map_or(&product.b.index, |store| &store.index);
 
-        let finds_filter = conv.pass == Pass::FilterGrad;
+        let finds_filter = conv.pass == ConvPass::FilterGrad;
         let (images, channels) =
             if finds_filter { (&product.depth, &product.rows) } else { (&product.rows, &product.depth) };
 

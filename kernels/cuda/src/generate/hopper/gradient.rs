@@ -132,7 +132,7 @@ impl Design for Backward {
         fitted(tilings, |tiling| self.shared_bytes(tiling) <= self.shape.hardware.shared_bytes)
     }
 
-    /// As for the forward pass.
+    /// As in the forward pass, a tile costs its area plus an overhead of 24 rows and 32 columns.
     fn cost(&self, tiling: &Tiling, size: Size) -> f64 {
         let (kept, streamed) = self.work(tiling, size);
         let rounds = tiles(kept, self.shape.hardware.processors as usize) as f64;

@@ -94,7 +94,8 @@ impl Design for Product {
         &self.extents
     }
 
-    /// Otherwise the time goes in streaming B, which takes more blocks than these tiles make.
+    /// A product with few rows, or a deep one with few tiles, spends its time streaming B. That takes more blocks
+    /// than these tiles make, so it is left to the portable kernel.
     fn suits(&self, size: Size) -> bool {
         let [batch, rows, columns, depth, given_rows] = self.extents.each_ref().map(size);
         let blocks = batch.saturating_mul(tiles(rows, 64)).saturating_mul(tiles(columns, 64));

@@ -93,7 +93,7 @@ impl Job<'_> {
         sums <= 128 && recomputed <= 64 && sums + recomputed <= most
     }
 
-    /// What `Gradient` lays out.
+    /// The bytes of shared memory for a tile. This must agree with the layout of `Gradient` in the headers.
     fn tile_bytes(&self, tile: &Tile) -> usize {
         let math = self.forward.math;
         let size = math.storage().size();
