@@ -28,9 +28,9 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<session::Plan>()?;
     module.add_class::<session::RunRecord>()?;
     module.add_class::<session::Listing>()?;
-    module.add_class::<session::Tensor>()?;
+    module.add_class::<session::PyTensor>()?;
     module.add_class::<program::Program>()?;
-    module.add_class::<program::Pass>()?;
+    module.add_class::<program::PyPass>()?;
     module.add_class::<dlpack::Imported>()?;
     module.add_function(wrap_pyfunction!(onnx::encode, module)?)?;
     module.add_function(wrap_pyfunction!(command_line, module)?)?;

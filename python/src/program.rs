@@ -18,8 +18,8 @@ pub struct Program {
     planning: Mutex<()>,
 }
 
-#[pyclass(frozen)]
-pub struct Pass(foreign::LoadedPass);
+#[pyclass(frozen, name = "Pass")]
+pub struct PyPass(foreign::LoadedPass);
 
 #[pymethods]
 impl Program {
@@ -55,13 +55,13 @@ impl Program {
     }
 
     /// The passes for these shapes of the inputs, and whether a plan had to be made.
-    fn passes(&self, py: Python, shapes: Vec<(String, Vec<usize>)>) -> PyResult<(Vec<Pass>, bool)> {
+    fn passes(&self, py: Python, shapes: Vec<(String, Vec<usize>)>) -> PyResult<(Vec<PyPass>, bool)> {
         let shapes =
             shapes.into_iter().fold(Shapes::new(), |shapes, (name, shape)| shapes.shape(name, shape));
         detached(py, || {
             let _planning = self.planning.lock().unwrap_or_else(PoisonError::into_inner);
             let before = self.session.counters().plans_made;
-            let passes = foreign::passes(&self.session, &shapes)?.into_iter().map(Pass).collect();
+            let passes = foreign::passes(&self.session, &shapes)?.into_iter().map(PyPass).collect();
             Ok((passes, self.session.counters().plans_made > before))
         })
     }
@@ -74,7 +74,7 @@ fn described(ports: &[Port]) -> Described {
 }
 
 #[pymethods]
-impl Pass {
+impl PyPass {
     fn inputs(&self) -> Described {
         described(&self.0.inputs)
     }

@@ -23,8 +23,8 @@ pub struct RunRecord(foreign::RunRecord);
 #[pyclass(frozen)]
 pub struct Listing(Arc<foreign::Listing>);
 
-#[pyclass(frozen)]
-pub struct Tensor(einfuse::Tensor);
+#[pyclass(frozen, name = "Tensor")]
+pub struct PyTensor(einfuse::Tensor);
 
 #[derive(FromPyObject)]
 enum ModelSource {
@@ -32,7 +32,7 @@ enum ModelSource {
     File(PathBuf),
 }
 
-type Inputs<'py> = Vec<(String, PyRef<'py, Tensor>)>;
+type Inputs<'py> = Vec<(String, PyRef<'py, PyTensor>)>;
 
 fn unwrapped(inputs: Inputs) -> Vec<(String, einfuse::Tensor)> {
     inputs.into_iter().map(|(name, tensor)| (name, tensor.0.clone())).collect()
@@ -78,11 +78,11 @@ impl Session {
         shape: Vec<usize>,
         device: &str,
         address: u64,
-    ) -> PyResult<Tensor> {
+    ) -> PyResult<PyTensor> {
         let dtype = named_dtype(dtype)?;
         // SAFETY: the package's one caller holds the memory's owner until the run has ended.
         detached(py, || unsafe { foreign::borrow(&self.0, dtype, shape, device.parse()?, address) })
-            .map(Tensor)
+            .map(PyTensor)
     }
 
     fn run(
@@ -90,10 +90,10 @@ impl Session {
         py: Python,
         inputs: Inputs,
         on_device: bool,
-    ) -> PyResult<(Vec<(String, Tensor)>, RunRecord)> {
+    ) -> PyResult<(Vec<(String, PyTensor)>, RunRecord)> {
         let inputs = unwrapped(inputs);
         let (outputs, record) = detached(py, || foreign::run(&self.0, inputs, on_device))?;
-        Ok((outputs.into_iter().map(|(name, tensor)| (name, Tensor(tensor))).collect(), RunRecord(record)))
+        Ok((outputs.into_iter().map(|(name, tensor)| (name, PyTensor(tensor))).collect(), RunRecord(record)))
     }
 
     /// With no inputs, a dimension that nothing gives is 1.
@@ -146,7 +146,7 @@ impl Listing {
 }
 
 #[pymethods]
-impl Tensor {
+impl PyTensor {
     fn dtype(&self) -> &'static str {
         dtype_name(self.0.dtype())
     }

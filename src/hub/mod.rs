@@ -33,10 +33,8 @@ pub fn fetch(name: &str) -> Result<PathBuf> {
         Error::InvalidOption(format!("`hf:{name}` is not of the form hf:OWNER/NAME[@REVISION][/FILE]"))
     })?;
     let settings = Settings::from_environment().map_err(refused)?;
-    let source = Repository {
-        cache: Cache::new(&settings.cache, repository),
-        client: Client::new(&settings, repository),
-    };
+    let cache = Cache::new(&settings.cache, repository);
+    let source = Repository { cache, client: Client::new(&settings, repository) };
 
     let candidates = file.map_or(USUAL_FILES.to_vec(), |file| vec![file]);
     let (file, commit) = source.first_of(&candidates, &revision).map_err(failed)?;
