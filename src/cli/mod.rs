@@ -84,7 +84,7 @@ fn help(error: &Error) -> Option<String> {
             "check the values of the input or weight that this index comes from".into()
         }
         Error::DeviceUnavailable(_) => {
-            "`einfuse doctor` lists what was found, and --device cpu needs none of it".into()
+            "`einfuse doctor` lists what was found, and the CPU needs none of it".into()
         }
         _ => return None,
     })

@@ -130,3 +130,23 @@ fn a_session_lists_the_fallback_that_its_weights_force() {
     let [even, masked] = [even, masked].map(|model| on_cpu(&model).plan(&Shapes::new()).unwrap());
     assert_eq!([unread, even, masked].map(second), ["winograd", "winograd", "gemm"]);
 }
+
+#[test]
+fn a_floor_counts_only_the_keys_that_a_mask_leaves() {
+    let floor = |condition: &str| {
+        let program = format!(
+            "input Q, K, V: f32[4096, 64]\nindex i, j < 4096, e, f < 64
+             S[i, j] = where({condition}, sum(e) Q[i, e] * K[j, e], -inf)
+             output O[i, f] = sum(j) exp(S[i, j] - logsumexp(j) S[i, j]) * V[j, f]"
+        );
+        let options = CompileOptions::new().target(Target::Cpu);
+        let plan = Model::from_ein(&program).unwrap().compile(&Shapes::new(), &options).unwrap();
+        plan.steps()
+            .iter()
+            .flat_map(|step| &step.launches)
+            .map(|launch| launch.floor.as_secs_f64())
+            .sum::<f64>()
+    };
+    let ratio = floor("j <= i") / floor("j <= i and j > i - 256");
+    assert!((7.5..8.5).contains(&ratio), "{ratio}");
+}

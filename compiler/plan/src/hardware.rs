@@ -65,7 +65,7 @@ impl Hardware {
 impl Work {
     pub fn of(plan: &Plan, step: &Step, sizes: &Sizes) -> Self {
         Self {
-            flops: step.flops(sizes),
+            flops: (step.flops(sizes) as f64 * step.share_in_band(sizes)) as u64,
             math: step.math().unwrap_or(Math::F32),
             bytes: step.bytes(plan, sizes),
         }

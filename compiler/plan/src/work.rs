@@ -60,6 +60,27 @@ impl Step {
         }
     }
 
+    /// The share of an attention's scores that its band leaves, from evenly spaced queries. Otherwise 1.
+    pub(crate) fn share_in_band(&self, sizes: &Sizes) -> f64 {
+        const SAMPLES: u32 = 64;
+        let Some(Attention { band: Some(band), keys, .. }) = self.kernel.attention() else { return 1.0 };
+        let size = |dim: &Dim| dim.eval(sizes) as f64;
+        let keys = size(&self.extent(keys));
+        let visible = |sample: u32| {
+            let fraction = (f64::from(sample) + 0.5) / f64::from(SAMPLES);
+            let key = |end: &Affine| {
+                let term = |(axis, stride): &(Axis, Dim)| {
+                    (fraction * size(&self.extents[*axis])).floor() * size(stride)
+                };
+                size(&end.offset) + end.terms().iter().map(term).sum::<f64>()
+            };
+            let first = band.first.as_ref().map_or(0.0, key).max(0.0);
+            let end = band.last.as_ref().map_or(keys, |last| key(last) + 1.0).min(keys);
+            (end - first).max(0.0)
+        };
+        (0..SAMPLES).map(visible).sum::<f64>() / f64::from(SAMPLES) / keys
+    }
+
     /// The bytes read and written, if each element that the step touches moves once.
     pub fn bytes(&self, plan: &Plan, sizes: &Sizes) -> u64 {
         let along = |index: &Affine| index.axes().collect::<Vec<_>>();

@@ -95,13 +95,16 @@ impl Schedule {
                 bytes: std::mem::take(&mut bytes) / mains,
                 ..*work
             };
-            launches.iter().map(|launch| launch.summary(share, &self.hardware)).collect()
+            let fallback = alternatives[1..].last().and_then(Alternative::main).map(Launch::name);
+            launches.iter().map(|launch| launch.summary(share, &self.hardware, fallback)).collect()
         };
         let mut steps: Vec<Vec<_>> = self.steps.iter().zip(&self.work).map(summarise).collect();
         for &step in &self.probes {
             let reason = || "only once, before the first run: checks that its ReLU keeps a NaN".into();
             let probe = LaunchSummary::main(&steps[step]).map(|call| LaunchSummary {
                 reason: reason(),
+                // Its work is no part of a run, so the total takes it as a bare launch.
+                floor_us: self.hardware.floor_us(Work { flops: 0, math: Math::F32, bytes: 0 }, None),
                 is_helper: true,
                 ..*call
             });
@@ -163,13 +166,16 @@ impl Launch {
         }
     }
 
-    /// `share` is the work of a main launch.
-    fn summary(&self, share: Work, hardware: &Hardware) -> LaunchSummary {
+    /// `share` is the work of a main launch, and `fallback` the kernel that runs if a library declines.
+    fn summary(&self, share: Work, hardware: &Hardware, fallback: Option<&str>) -> LaunchSummary {
         let work = self.helper_bytes.map_or(share, |bytes| Work { flops: 0, math: Math::F32, bytes });
         let blocks = if let Call::Kernel { blocks, .. } = self.call { Some(blocks.into()) } else { None };
         LaunchSummary {
             name: self.name(),
-            reason: self.reason.clone(),
+            reason: match fallback.filter(|_| blocks.is_none()) {
+                Some(kernel) => format!("{}; {kernel} runs if it declines", self.reason),
+                None => self.reason.clone(),
+            },
             floor_us: hardware.floor_us(work, blocks),
             blocks,
             is_helper: self.helper_bytes.is_some(),
