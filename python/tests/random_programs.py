@@ -159,6 +159,8 @@ def observe(program, function):
 
 
 def compare(program, backend):
+    # Dynamo takes all the programs for one function, and would soon refuse to compile it again.
+    torch.compiler.reset()
     with warnings.catch_warnings(action="ignore"):
         expected = observe(program, program.function())
         actual = observe(program, torch.compile(program.function(), backend=backend, dynamic=program.seed % 8 == 0))
@@ -198,6 +200,5 @@ if __name__ == "__main__":
         except BaseException as error:
             tally["failed"] += 1
             print(*traceback.format_exception_only(error), flush=True)
-        torch.compiler.reset()
     print(", ".join(f"{tally[kind]} {kind}" for kind in ["passed", "wrong in Dynamo itself", "failed"]))
     sys.exit(tally["failed"] > 0)

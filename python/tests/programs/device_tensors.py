@@ -117,7 +117,7 @@ with pytest.raises(ValueError, match="input `X`: it is on cuda:0, and the sessio
 
 # As the PyTorch back end runs: on the caller's stream, into the caller's memory, with a graph once addresses repeat.
 onnx = _native.encode([("x", 1, ["n"])], [], [("negate", "Neg", ["x"], ["y"], [])], ["y"])
-[forward], _ = _native.Program(onnx, [], "cuda:0", 0, (False, False)).passes([("x", [COUNT])])
+[forward], _ = _native.Program(onnx, [], "cuda:0", 0, (False, False), False).passes([("x", [COUNT])])
 x, result = Foreign(7), create("cuMemAlloc_v2", 4 * COUNT)
 for _ in range(3):
     forward.run([x.address], [result], x.stream)
