@@ -18,7 +18,9 @@ def run(program, *arguments, **environment):
 
 def test_dlpack_and_streams_on_the_simulator(tmp_path):
     """NVRTC must be found through `sys.path` alone."""
-    run("device_tensors.py", tmp_path, EINFUSE_LIBCUDA=SIMULATOR, EINFUSE_CUDA_LIBS="", VIRTUAL_ENV=tmp_path)
+    # PyTorch chooses that NVRTC, so the driver must take any PTX of its major version.
+    driver = {"EINFUSE_LIBCUDA": SIMULATOR, "EINFUSE_SIMULATOR_DRIVER_VERSION": "13990"}
+    run("device_tensors.py", tmp_path, EINFUSE_CUDA_LIBS="", VIRTUAL_ENV=tmp_path, **driver)
 
 
 def test_a_child_that_is_forked_at_any_moment_can_work(tmp_path):
