@@ -78,7 +78,7 @@ class Exporter:
         histories = [base.history for base in self._trace.inputs.values()]
         relied: dict[str, set[int]] = {}
         for stage in reversed(stages):
-            for name, sources in stage.ancestors(passes_gradients=True).items():
+            for name, sources in stage.sources.items():
                 if sources and name in self._found:
                     owner = self._trace.contents[self._found[name].base].owner
                     relied[name] = saved_memory([owner.tensor], histories)
@@ -93,11 +93,10 @@ class Exporter:
         inputs = {name: self._input(value, first) for name, value in stage.inputs.items()}
         outputs = {name: self._output(value, last) for name, value in stage.outputs.items()}
         taken, given = ([port.value for port in side.values()] for side in (inputs, outputs))
-        sources = stage.ancestors(passes_gradients=True)
         segment = Segment(
             encode(trace.graph, taken, [*first, *stage.nodes, *last], given),
             taken,
-            {outputs[y].value.name: {inputs[x].value.name for x in sources[y]} for y in outputs},
+            {outputs[y].value.name: {inputs[x].value.name for x in stage.sources[y]} for y in outputs},
             {port.value.name: port.order for port in outputs.values() if list(port.order) != sorted(port.order)},
             self._volatile(stage, inputs | outputs, relied),
             trace.speller.device,

@@ -30,8 +30,6 @@ _TRANSPARENT = {
     "_assert_scalar",
 }
 
-_DROPOUTS = (torch.nn.functional.dropout, torch.dropout, torch.ops.aten.dropout, torch.ops.aten.dropout.default)
-
 
 def name(node: fx.Node) -> str:
     return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", str(node.target))
@@ -65,18 +63,9 @@ def attribute(node: fx.Node) -> Any:
 
 
 def call(node: fx.Node, args: Any, kwargs: Any) -> Any:
-    if node.target in _DROPOUTS and (same := _idle_dropout(*args, **kwargs)) is not None:
-        return same
     if node.op == "call_method":
         return getattr(args[0], node.target)(*args[1:], **kwargs)
     return SUBSTITUTES.get(node.target, node.target)(*args, **kwargs)
-
-
-def _idle_dropout(
-    input: FakeTensor, p: float = 0.5, training: bool = True, inplace: bool = False, train: bool = True
-) -> FakeTensor | None:
-    """Eager code then returns the input itself. The decomposition that tracing would use returns a copy."""
-    return None if training and train and p != 0 else input
 
 
 def inline_regions(module: fx.GraphModule) -> None:

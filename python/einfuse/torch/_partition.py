@@ -57,7 +57,7 @@ class CompiledGraph:
         if self.written and _shares_memory(inputs, self.written):
             self._fall_back("a call whose inputs share memory", "it writes to one of them")
             return self._module.forward(*inputs)
-        # Before 2.16, Dynamo does not guard on this.
+        # Dynamo 2.11 does not guard on this.
         if any(inputs[position].requires_grad for position in self._frozen):
             reason = "it was frozen when the graph was compiled; `torch.compiler.reset()` compiles it again"
             self._fall_back("a graph whose parameter now needs a gradient", reason)

@@ -164,11 +164,11 @@ class _Differentiable(torch.autograd.Function):
     def forward(
         context: Any, segment: Segment, seed: torch.Tensor | None, *tensors: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
-        known, (_, backward) = segment.forward(seed, tensors)
+        known, (forward, backward) = segment.forward(seed, tensors)
         names = [name for name, _, _ in backward.inputs if not name.startswith(_OUTPUT_GRADIENT)]
         saved = [known[name].clone() if name in segment.volatile else known[name] for name in names]
         context.segment, context.backward_pass, context.names = segment, backward, names
-        context.shapes, context.versions = [(x.shape, x.dtype) for x in tensors], [x._version for x in saved]
+        context.ports, context.versions = forward.inputs, [x._version for x in saved]
         context.save_for_backward(*saved)
         results = segment.results(known)
         context.mark_non_differentiable(*compress(results, (not sources for sources in segment.outputs.values())))
@@ -197,7 +197,7 @@ class _Differentiable(torch.autograd.Function):
                 results[key]
                 if (key := f"grad.{x}") in results
                 else torch.zeros(shape, dtype=dtype, device=segment.device)
-                for x, (shape, dtype) in zip(segment.inputs, context.shapes, strict=True)
+                for x, dtype, shape in context.ports
                 if x in reached
             ]
 

@@ -22,6 +22,11 @@ class Stage:
     inputs: dict[str, Value] = field(default_factory=dict)
     outputs: dict[str, Value] = field(default_factory=dict)
 
+    @functools.cached_property
+    def sources(self) -> dict[str, set[str]]:
+        """For each output of a finished stage, the inputs that it passes a gradient to."""
+        return self.ancestors(passes_gradients=True)
+
     def ancestors(self, passes_gradients: bool) -> dict[str, set[str]]:
         """For each output, the inputs that it is computed from, or only those that it passes a gradient to."""
         bits = {name: 1 << position for position, name in enumerate(self.inputs)}

@@ -20,6 +20,11 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     return (classes.index_select(0, tensor.flatten()).view(*tensor.shape, 1) == classes).long()
 
 
+def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, train: bool = True) -> Tensor:
+    """When it is idle, eager code returns the input itself, and its expansion a copy. ATen calls the switch `train`."""
+    return F.dropout(input, p, True, inplace) if training and train and p != 0 else input
+
+
 def _rounded_factors(image: Tensor, lengths: Sequence[int], mode: str) -> tuple[int, ...]:
     """If an axis grows by one of these, the kernel that eager code picks ignores the scale that was asked for."""
     if mode in ("linear", "bilinear", "trilinear"):
@@ -102,6 +107,7 @@ def _multilabel_margin_loss(
 
 
 SUBSTITUTES: dict[Any, Callable[..., Tensor]] = {
+    **dict.fromkeys([F.dropout, torch.dropout, torch.ops.aten.dropout, torch.ops.aten.dropout.default], _dropout),
     F.one_hot: _one_hot,
     F.interpolate: _interpolate,
     F.multi_margin_loss: _multi_margin_loss,
