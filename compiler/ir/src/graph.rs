@@ -2,7 +2,7 @@
 
 use std::ops::Index;
 
-use einfuse_core::{Affine, Axis, DType, Dim, Func, Symbol, Tensor};
+use einfuse_core::{Affine, Axis, DType, Dim, Func, InPlace, Symbol, Tensor};
 use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
@@ -31,6 +31,14 @@ pub struct Binding {
     pub name: Symbol,
     pub shape: Vec<Dim>,
     pub node: NodeId,
+    /// Found only on outputs.
+    pub in_place: Option<InPlace>,
+}
+
+impl Binding {
+    pub fn new(name: Symbol, shape: Vec<Dim>, node: NodeId) -> Self {
+        Self { name, shape, node, in_place: None }
+    }
 }
 
 #[derive(Clone, Debug, Default)]

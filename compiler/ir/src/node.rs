@@ -43,7 +43,8 @@ pub enum Op {
     Concat(Dim),
     /// Operands: the table, then the positions on each looked-up axis, which are as long as the result.
     Gather(Addressing),
-    /// Operands: the table, the updates, then the positions, which are as long as the updates.
+    /// Operands: the table, the updates, then the positions, which are as long as the updates. With no looked-up axes,
+    /// it replaces a part of the table that the sizes alone decide.
     Scatter(Addressing, Option<Reduction>),
     /// Has no elements of its own: its results are read with `Get`.
     Attention(Arc<Attention>),

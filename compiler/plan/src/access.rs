@@ -21,8 +21,8 @@ macro_rules! parts {
                 None
             }
             Kernel::Matmul(kernel) => {
-                let Matmul { a, b, epilogue, .. } = &$($mut)? **kernel;
-                parts.read.extend([a, b]);
+                let Matmul { a, b, paired, epilogue, .. } = &$($mut)? **kernel;
+                parts.read.extend([a, b].into_iter().chain(paired));
                 parts.programs.push(epilogue);
                 None
             }
@@ -108,7 +108,7 @@ impl Step {
             return vec![scan.output];
         }
         let Parts { written, programs, .. } = parts!(&self.kernel);
-        let stored = programs.into_iter().flat_map(|program| &program.stores).map(|store| store.buffer);
+        let stored = programs.into_iter().flat_map(Program::writes).map(|store| store.buffer);
         distinct(stored.chain(written.into_iter().map(|to| to.buffer)))
     }
 

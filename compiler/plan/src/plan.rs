@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::{DType, Dim, Guard, Sizes, Step, Stored, Symbol};
+use crate::{DType, Dim, Guard, InPlace, Sizes, Step, Stored, Symbol};
 
 /// A position in [`Plan::buffers`].
 pub type BufferId = usize;
@@ -45,6 +45,14 @@ pub struct Port {
     pub name: Symbol,
     pub shape: Vec<Dim>,
     pub buffer: BufferId,
+    /// Found only on outputs. The input that it names has no port of its own.
+    pub in_place: Option<InPlace>,
+}
+
+impl Port {
+    pub fn new(name: Symbol, shape: Vec<Dim>, buffer: BufferId) -> Self {
+        Self { name, shape, buffer, in_place: None }
+    }
 }
 
 /// A flat run of elements.

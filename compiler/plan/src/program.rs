@@ -61,6 +61,8 @@ pub enum Op {
     Apply(Func, SmallVec<[Reg; 3]>),
     /// The accumulator: the product in an epilogue, or `q·k` in a score modifier.
     Product,
+    /// In an epilogue, the sum for [`Matmul::paired`].
+    PairedProduct,
     /// The fold of a value over the columns of a [`Loop`](crate::Loop).
     Reduce(Reduction, Reg),
     /// `Σ exp(x − max)` over the columns, where `max` is always `Reduce(Max, x)`, so the two can be found in
@@ -80,7 +82,7 @@ impl Op {
     /// The values that this reads.
     pub fn args(&self) -> SmallVec<[Reg; 3]> {
         match self {
-            Self::Const(_) | Self::Index(_) | Self::Product => SmallVec::new(),
+            Self::Const(_) | Self::Index(_) | Self::Product | Self::PairedProduct => SmallVec::new(),
             Self::Load { lookups, .. } => lookups.iter().map(|lookup| lookup.position).collect(),
             Self::Apply(_, args) => args.clone(),
             Self::Reduce(_, x) => [*x].into_iter().collect(),
@@ -90,7 +92,7 @@ impl Op {
 
     pub fn args_mut(&mut self) -> Vec<&mut Reg> {
         match self {
-            Self::Const(_) | Self::Index(_) | Self::Product => Vec::new(),
+            Self::Const(_) | Self::Index(_) | Self::Product | Self::PairedProduct => Vec::new(),
             Self::Load { lookups, .. } => lookups.iter_mut().map(|lookup| &mut lookup.position).collect(),
             Self::Apply(_, args) => args.iter_mut().collect(),
             Self::Reduce(_, x) => vec![x],
@@ -119,7 +121,9 @@ pub struct Store {
     pub value: Reg,
     pub buffer: BufferId,
     pub index: Affine,
-    /// Found only in a loop without columns.
+    /// Where one of these fails, nothing is written. Found only in a product's epilogue for a GPU.
+    pub bounds: Vec<Bound>,
+    /// Found in a loop without columns, and in a product's epilogue for a GPU if the plan is not deterministic.
     pub lookups: Vec<Lookup>,
     /// Folds the value into what the buffer holds, instead of replacing it. Found only with lookups.
     pub combine: Option<Reduction>,
@@ -127,7 +131,16 @@ pub struct Store {
 
 impl Store {
     pub fn new(value: Reg, buffer: BufferId, index: Affine) -> Self {
-        Self { value, buffer, index, lookups: Vec::new(), combine: None }
+        Self { value, buffer, index, bounds: Vec::new(), lookups: Vec::new(), combine: None }
+    }
+
+    pub fn affines_mut(&mut self) -> impl Iterator<Item = &mut Affine> {
+        std::iter::once(&mut self.index).chain(self.bounds.iter_mut().map(|bound| &mut bound.coordinate))
+    }
+
+    /// For a total: whether it keeps one sum for each row, rather than for each of these columns.
+    pub fn is_per_row(&self, columns: &[Axis]) -> bool {
+        !columns.is_empty() && !columns.iter().any(|&axis| self.index.varies_along(axis))
     }
 }
 
@@ -137,6 +150,10 @@ pub struct Program {
     /// Each instruction reads only earlier ones.
     pub insts: Vec<Inst>,
     pub stores: Vec<Store>,
+    /// Each stores the sum of an `f32` over all the rows, for each column, as a bias's gradient is. A product's may
+    /// instead be over all the columns, for each row, as a norm's statistic is. The terms are added in a fixed order.
+    /// None has bounds or lookups.
+    pub totals: Vec<Store>,
 }
 
 impl Program {
@@ -207,11 +224,16 @@ impl Program {
             let directly = match op {
                 Op::Index(index) => axes.iter().any(|&axis| index.varies_along(axis)),
                 Op::Load { from, .. } => axes.iter().any(|&axis| from.varies_along(axis)),
-                _ => *op == Op::Product,
+                _ => matches!(op, Op::Product | Op::PairedProduct),
             };
             varies.push(!op.is_reduction() && (directly || op.args().iter().any(|&arg| varies[arg])));
         }
         varies
+    }
+
+    /// The stores and the totals.
+    pub fn writes(&self) -> impl Iterator<Item = &Store> {
+        self.stores.iter().chain(&self.totals)
     }
 
     pub fn loads(&self) -> impl Iterator<Item = &Operand> {
@@ -226,12 +248,13 @@ impl Program {
             Op::Load { from, .. } => Some(&mut from.buffer),
             _ => None,
         });
-        loaded.chain(self.stores.iter_mut().map(|store| &mut store.buffer))
+        loaded.chain(self.stores.iter_mut().chain(&mut self.totals).map(|store| &mut store.buffer))
     }
 
     /// Every function of the axes in the program.
     pub fn affines_mut(&mut self) -> Vec<&mut Affine> {
-        let mut affines: Vec<_> = self.stores.iter_mut().map(|store| &mut store.index).collect();
+        let stores = self.stores.iter_mut().chain(&mut self.totals);
+        let mut affines: Vec<_> = stores.flat_map(Store::affines_mut).collect();
         for inst in &mut self.insts {
             match &mut inst.op {
                 Op::Index(index) => affines.push(index),

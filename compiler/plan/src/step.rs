@@ -89,8 +89,12 @@ pub struct Matmul {
     pub depth: Vec<Axis>,
     pub a: Operand,
     pub b: Operand,
+    /// A second `b`, with the same type, that multiplies the same `a`: a gate's value, or the other half of a rotation.
+    /// Found only in a plain product for a GPU.
+    pub paired: Option<Operand>,
     pub math: Math,
-    /// Runs at each batch, row and column, and makes the stores. It has no reductions.
+    /// Runs at each batch, row and column, and makes the stores. It has no reductions. It has totals only in a plain
+    /// product for a GPU, with no batch.
     pub epilogue: Program,
     pub form: Form,
 }

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use crate::{
     Affine, Arena, Attention, Axis, BufferId, ClearedRows, Form, Func, Grads, Kernel, LaunchSummary, Lookup,
-    Math, Op, Operand, Place, Plan, Program, Sizes, Step,
+    Math, Op, Operand, Place, Plan, Program, Sizes, Step, Store,
 };
 
 /// A size such as `1.5 MiB`.
@@ -103,6 +103,9 @@ impl Plan {
             }
             Kernel::Matmul(kernel) => {
                 let mut lines = vec![format!("sum = Σ {} * {}", read(&kernel.a), read(&kernel.b))];
+                lines.extend(
+                    kernel.paired.iter().map(|b| format!("paired = Σ {} * {}", read(&kernel.a), read(b))),
+                );
                 if let Form::Conv(conv) = &kernel.form {
                     let windows = conv.windows.iter().map(|w| {
                         format!(
@@ -221,7 +224,7 @@ impl Plan {
         const LONGEST_EXPRESSION: usize = 72;
         let mut uses = vec![0; program.insts.len()];
         let args = program.insts.iter().flat_map(|inst| inst.op.args());
-        args.chain(program.stores.iter().map(|store| store.value)).for_each(|reg| uses[reg] += 1);
+        args.chain(program.writes().map(|store| store.value)).for_each(|reg| uses[reg] += 1);
         let (mut lines, mut values) = (Vec::new(), Vec::<String>::new());
         let bare = |value: &str| {
             value.strip_prefix('(').and_then(|inner| inner.strip_suffix(')')).unwrap_or(value).to_owned()
@@ -242,6 +245,7 @@ impl Plan {
                     format!("{}({})", func.name(), join(args.iter().map(|&arg| bare(&values[arg]))))
                 }
                 Op::Product => product.to_owned(),
+                Op::PairedProduct => "paired".to_owned(),
                 Op::Reduce(reduction, x) => format!("row_{}({})", reduction.name(), bare(&values[*x])),
                 Op::SumExp { x, max } => format!("row_sum_exp({} - {})", values[*x], values[*max]),
             };
@@ -251,14 +255,18 @@ impl Plan {
             }
             values.push(value);
         }
+        let target = |store: &Store| {
+            let to =
+                Operand { buffer: store.buffer, index: store.index.clone(), bounds: store.bounds.clone() };
+            self.element(&to, &store.lookups, &values)
+        };
         for store in &program.stores {
-            let to = self.element(&Operand::new(store.buffer, store.index.clone()), &store.lookups, &values);
-            lines.push(format!(
-                "{to} {}= {}",
-                store.combine.map_or("", |reduction| reduction.name()),
-                bare(&values[store.value])
-            ));
+            let fold = store.combine.map_or("", |reduction| reduction.name());
+            lines.push(format!("{} {fold}= {}", target(store), bare(&values[store.value])));
         }
+        lines.extend(
+            program.totals.iter().map(|total| format!("{} = Σ {}", target(total), values[total.value])),
+        );
         (lines, values.last().map(|value| bare(value)).unwrap_or_default())
     }
 }

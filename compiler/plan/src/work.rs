@@ -51,7 +51,7 @@ impl Step {
                 times.fold(0, u64::saturating_add)
             }
             Kernel::Scan(_) => points,
-            Kernel::Matmul(_) => points.saturating_mul(2),
+            Kernel::Matmul(kernel) => points.saturating_mul(if kernel.paired.is_some() { 4 } else { 2 }),
             Kernel::Attention(kernel) => products(kernel, 1, 1),
             Kernel::AttentionGrad(kernel) => match kernel.grads {
                 Grads::Queries { .. } => products(&kernel.forward, 2, 1),
@@ -89,7 +89,7 @@ impl Step {
             self.operands().iter().map(|from| (from.buffer, along(&from.index))).collect();
         for program in self.programs() {
             accesses.extend(
-                program.stores.iter().map(|to| {
+                program.writes().map(|to| {
                     (to.buffer, if to.lookups.is_empty() { along(&to.index) } else { all.clone() })
                 }),
             );

@@ -44,7 +44,7 @@ pub fn differentiate(graph: &mut Graph, wrt: &[Symbol], allow_unused: bool) -> R
             tape.graph.origin = None;
             let node = tape.graph.add(Op::Input(name), &[], dtype, len);
             tape.graph.name(node, name);
-            tape.graph.inputs.push(Binding { name, shape: output.shape, node });
+            tape.graph.inputs.push(Binding::new(name, output.shape, node));
             tape.accumulate(output.node, |_| node);
         }
     }
@@ -55,7 +55,7 @@ pub fn differentiate(graph: &mut Graph, wrt: &[Symbol], allow_unused: bool) -> R
     // Work on an empty batch is not in the graph, so what only that work reads has a gradient of zero.
     let mut ports = tape.graph.inputs.iter().chain(&tape.graph.outputs);
     let has_empty_port = ports.any(|port| tape.graph[port.node].len.is_zero());
-    for Binding { name, shape, node } in variables {
+    for Binding { name, shape, node, .. } in variables {
         let adjoint = tape.adjoints[node].filter(|_| !tape.graph[node].len.is_zero());
         let Some(node) = adjoint.or_else(|| has_empty_port.then(|| tape.number(node, 0.0))) else {
             ensure!(
@@ -65,7 +65,7 @@ pub fn differentiate(graph: &mut Graph, wrt: &[Symbol], allow_unused: bool) -> R
             continue;
         };
         let name = unused_name(&tape.graph.outputs, format!("grad.{name}"))?;
-        tape.graph.outputs.push(Binding { name, shape, node });
+        tape.graph.outputs.push(Binding::new(name, shape, node));
     }
     Ok(())
 }

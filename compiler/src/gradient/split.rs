@@ -47,7 +47,7 @@ pub fn split(forward: &Graph, whole: &Graph) -> (Graph, Graph) {
             Some(port) => port.clone(),
             None if is_saved(id) => {
                 let name = Symbol::new(&format!("saved.{}", first.outputs.len() - forward.outputs.len()));
-                first.outputs.push(Binding { name, shape: vec![whole[id].len.clone()], node: id });
+                first.outputs.push(Binding::new(name, vec![whole[id].len.clone()], id));
                 first.outputs[first.outputs.len() - 1].clone()
             }
             None => {

@@ -43,7 +43,7 @@ impl Lowering<'_> {
             bindings
                 .iter()
                 .zip(first..)
-                .map(|(port, buffer)| Port { name: port.name, shape: port.shape.clone(), buffer })
+                .map(|(port, buffer)| Port::new(port.name, port.shape.clone(), buffer))
                 .collect()
         };
         Plan {
@@ -88,11 +88,7 @@ impl Lowering<'_> {
         ancestors.new = einfuse_ir::Graph::default();
         self.graph.reachable([id]).into_iter().for_each(|id| _ = ancestors.copy(id));
         let (node, mut graph) = (ancestors.of(id), ancestors.new);
-        graph.outputs.push(Binding {
-            name: Symbol::new("weight"),
-            shape: vec![graph[node].len.clone()],
-            node,
-        });
+        graph.outputs.push(Binding::new(Symbol::new("weight"), vec![graph[node].len.clone()], node));
         if matches!(graph[node].op, Op::Const(_)) {
             separate_outputs(&mut graph);
         }

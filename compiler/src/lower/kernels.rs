@@ -60,6 +60,7 @@ impl Lowering<'_> {
             depth,
             a,
             b,
+            paired: None,
             math,
             epilogue,
             form,

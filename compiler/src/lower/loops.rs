@@ -79,7 +79,7 @@ impl<'g> Lowering<'g> {
             let (base, lookups) =
                 emitter.address(addressing, &node.args[2..], &index, Refusal::NotYetWritten)?;
             let value = emitter.read(node.args[1], &index)?;
-            group.stores.push(Store { value, buffer: id, index: base, lookups, combine });
+            group.stores.push(Store { lookups, combine, ..Store::new(value, id, base) });
             group.kind = Kind::Scatter;
             Ok(lowering.push(group))
         })

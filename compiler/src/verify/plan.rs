@@ -175,7 +175,9 @@ impl<'a> StepChecker<'a> {
                 buffer.dtype
             }
             Op::Apply(func, _) => result_type(*func, &types)?,
-            Op::Product => self.step.math().ok_or("the step has no product")?.accumulator(),
+            Op::Product | Op::PairedProduct => {
+                self.step.math().ok_or("the step has no product")?.accumulator()
+            }
             Op::Reduce(..) | Op::SumExp { .. } => {
                 require!(matches!(self.step.kernel, Kernel::Loop(_)), "only a loop can reduce");
                 types[0]

@@ -66,7 +66,7 @@ fn faults_in_a_graph_are_named() {
     let with_output = |op: Op, args: &[NodeId], dtype: DType, len: i64| {
         let mut graph: Graph = compiled.graph.clone();
         let node = graph.add(op, args, dtype, len.into());
-        graph.outputs.push(Binding { name: "Z".into(), shape: vec![len.into()], node });
+        graph.outputs.push(Binding::new("Z".into(), vec![len.into()], node));
         verify_graph(&graph, &sizes)
     };
     let padded = |limit: i64| {

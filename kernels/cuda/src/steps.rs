@@ -30,7 +30,7 @@ pub(crate) fn copy(dtype: DType, from: &Operand, to: &Operand) -> Program {
 /// so that plans which pack alike get equal weights, and share one on the device.
 pub(crate) fn derived_weight(dtype: DType, len: &Dim, weights: Vec<Buffer>, step: Step) -> Weight {
     let packed = Buffer { name: "packed".into(), dtype, len: len.clone(), place: Place::Output(0) };
-    let outputs = vec![Port { name: packed.name, shape: vec![len.clone()], buffer: 0 }];
+    let outputs = vec![Port::new(packed.name, vec![len.clone()], 0)];
     let weights = weights.into_iter().map(|weight| Buffer { name: "weight".into(), ..weight });
     let buffers = [packed].into_iter().chain(weights).collect();
     Weight::Derived(Arc::new(Plan { outputs, steps: vec![step], ..without_steps(Target::Cpu, buffers) }))

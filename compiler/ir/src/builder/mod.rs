@@ -112,12 +112,12 @@ impl<'r> Builder<'r> {
         ensure!(self.graph.inputs.iter().all(|input| input.name != name), "input `{name}` is declared twice");
         let node = self.graph.add(Op::Input(name), &[], dtype, shape.iter().product());
         self.graph.name(node, name);
-        self.graph.inputs.push(Binding { name, shape: shape.clone(), node });
+        self.graph.inputs.push(Binding::new(name, shape.clone(), node));
         Ok(self.value_of_input(self.graph.inputs.len() - 1))
     }
 
     fn value_of_input(&mut self, position: usize) -> Value {
-        let Binding { name, shape, node } = self.graph.inputs[position].clone();
+        let Binding { name, shape, node, .. } = self.graph.inputs[position].clone();
         match self.graph.fixed_inputs.iter().find(|fixed| fixed.0 == name) {
             Some((_, tensor)) => self.constant(&tensor.clone()),
             None => Value { id: node, dtype: self.graph[node].dtype, shape },
@@ -126,7 +126,7 @@ impl<'r> Builder<'r> {
 
     pub fn output(&mut self, name: Symbol, value: &Value) {
         self.graph.name(value.id, name);
-        self.graph.outputs.push(Binding { name, shape: value.shape.clone(), node: value.id });
+        self.graph.outputs.push(Binding::new(name, value.shape.clone(), value.id));
     }
 
     /// A tensor of the model. Its memory is shared, and for a weight hardly read.

@@ -125,6 +125,7 @@ impl Lowering<'_> {
         match op {
             Op::Const(value) => self.constant(*value, dtype),
             Op::Product => self.push(Action::Product, &[], dtype),
+            Op::PairedProduct => unreachable!("products are paired only for a GPU"),
             Op::Index(index) => self.index(index),
             Op::Load { from, lookups, fill } => self.load(from, lookups, *fill),
             Op::Apply(func, args) => self.apply_to_registers(*func, args),

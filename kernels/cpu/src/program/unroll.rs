@@ -20,7 +20,7 @@ pub(crate) fn unroll(program: &Program, columns: &[Axis], extents: &[Dim]) -> Op
 
     let (mut unrolled, mut registers) = (Program::default(), vec![0; program.insts.len()]);
     let copy = |unrolled: &mut Program, registers: &[Reg], register: Reg, mut point: i64| {
-        let mut one = Program { insts: vec![program.insts[register].clone()], stores: Vec::new() };
+        let mut one = Program { insts: vec![program.insts[register].clone()], ..Program::default() };
         one.insts[0].op.args_mut().into_iter().for_each(|arg| *arg = registers[*arg]);
         for (&held, &extent) in columns.iter().zip(&extents).rev() {
             let coordinate =

@@ -40,7 +40,7 @@ pub(super) fn accesses(program: &Program) -> impl Iterator<Item = Access<'_>> {
 
 impl<'a> Access<'a> {
     pub fn of_store(store: &'a Store) -> Self {
-        Self { buffer: store.buffer, index: &store.index, bounds: &[], lookups: &store.lookups }
+        Self { buffer: store.buffer, index: &store.index, bounds: &store.bounds, lookups: &store.lookups }
     }
 
     pub fn width(&self, axis: Axis, most: usize) -> usize {
@@ -134,6 +134,7 @@ impl<'a> Printer<'a> {
                 apply(*func, &args.iter().map(|&arg| self.element(arg)).collect::<Vec<_>>())
             }
             Op::Product => format!("product[{}]", if self.packed[reg] { "e" } else { "0" }),
+            Op::PairedProduct => format!("paired[{}]", if self.packed[reg] { "e" } else { "0" }),
             Op::Load { from, lookups, fill } => {
                 let access =
                     Access { buffer: from.buffer, index: &from.index, bounds: &from.bounds, lookups };

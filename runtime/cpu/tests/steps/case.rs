@@ -100,7 +100,7 @@ impl Case {
     pub fn buffer(&mut self, dtype: DType, len: i64, place: Place) -> BufferId {
         let (buffer, len) = (self.plan.buffers.len(), Dim::new(len));
         let name = format!("b{buffer}").as_str().into();
-        let port = Port { name, shape: vec![len.clone()], buffer };
+        let port = Port::new(name, vec![len.clone()], buffer);
         match place {
             Place::Input(_) => self.plan.inputs.push(port),
             Place::Output(_) => self.plan.outputs.push(port),

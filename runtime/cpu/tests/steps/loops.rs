@@ -207,7 +207,7 @@ fn scatters_replace_or_combine_in_order() {
         let along = case.pick(&[&axes[..1], &axes[..]]);
         let lookups = vec![lookup(&mut case, along, len, |i| i * 5 % 22 - 11)];
         let buffer = case.buffer(dtype, 11 * len, einfuse_plan::Place::Output(0));
-        case.program.stores.push(Store { value, buffer, index, lookups, combine });
+        case.program.stores.push(Store { lookups, combine, ..Store::new(value, buffer, index) });
         case.loop_step(&axes, &[]);
         case.check(0.0, 0.0);
     }

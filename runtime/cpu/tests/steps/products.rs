@@ -33,6 +33,7 @@ pub fn product(
     }
     let epilogue = case.take_program();
     case.step(Kernel::Matmul(Box::new(Matmul {
+        paired: None,
         batch,
         rows,
         columns,

@@ -20,7 +20,8 @@ pub fn product(s: &mut Sketch, math: Math, [a, b]: [Operand; 2], result: &str, f
     s.emit(&mut epilogue, value, sum, result);
     s.emit(&mut epilogue, value, math.storage(), result);
     let [batch, rows, columns, depth] = ["bg", "myx", "no", "ijkc"].map(|role| s.axes(role));
-    s.step(Kernel::Matmul(Box::new(Matmul { batch, rows, columns, depth, a, b, math, epilogue, form })));
+    let kernel = Matmul { batch, rows, columns, depth, a, b, paired: None, math, epilogue, form };
+    s.step(Kernel::Matmul(Box::new(kernel)));
 }
 
 pub fn plain(axes: &str, math: Math, [a, b, result]: [&str; 3]) -> Sketch {

@@ -66,7 +66,7 @@ impl Sketch {
 
     pub fn buffer(&mut self, dtype: DType, len: Dim, place: Place) -> BufferId {
         let (buffer, name) = (self.buffers.len(), Symbol::new(&format!("t{}", self.buffers.len())));
-        let port = Port { name, shape: vec![len.clone()], buffer };
+        let port = Port::new(name, vec![len.clone()], buffer);
         let place = match place {
             Place::Input(_) => Place::Input(self.inputs.len()),
             Place::Output(_) => Place::Output(self.outputs.len()),

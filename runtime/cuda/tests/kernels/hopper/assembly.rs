@@ -27,7 +27,8 @@ fn per_head(rows: &str) -> Sketch {
     s.emit(&mut epilogue, sum, DType::Bf16, "mbn");
     let [batch, rows, columns, depth] = ["b", "m", "n", "k"].map(|role| s.axes(role));
     let form = Form::PerHead;
-    s.step(Kernel::Matmul(Box::new(Matmul { batch, rows, columns, depth, a, b, math, epilogue, form })));
+    let kernel = Matmul { batch, rows, columns, depth, a, b, paired: None, math, epilogue, form };
+    s.step(Kernel::Matmul(Box::new(kernel)));
     s
 }
 
