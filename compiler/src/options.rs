@@ -39,7 +39,11 @@ impl Options {
 
     /// The same, from the operation and its types. An attention's operands of two 16-bit types meet in `f32`.
     pub(crate) fn math(&self, op: &Op, dtype: DType, operands: impl Iterator<Item = DType>) -> Math {
-        let is_mixed = !matches!(op, Op::Contract(_)) && operands.take(3).any(|operand| operand != dtype);
+        let operands: Vec<DType> = operands.take(3).collect();
+        if operands == Math::I8.operands() {
+            return Math::I8;
+        }
+        let is_mixed = !matches!(op, Op::Contract(_)) && operands.iter().any(|&operand| operand != dtype);
         let is_conv = matches!(op, Op::Contract(product) if matches!(product.form, Form::Conv(_)));
         let allows_tf32 = if is_conv { self.tf32.convolutions } else { self.tf32.products };
         let own = match if is_mixed { DType::F32 } else { dtype } {

@@ -5,6 +5,7 @@
 mod affine;
 mod dim;
 mod dtype;
+mod encoding;
 mod fault;
 mod form;
 mod func;
@@ -16,6 +17,7 @@ mod tensor;
 pub use affine::{Affine, Axis, Bound};
 pub use dim::{Dim, Guard, Sizes};
 pub use dtype::{DType, Scalar};
+pub use encoding::Encoding;
 pub use fault::Fault;
 pub use form::{ClearedRows, Conv, ConvPass, Form, Window};
 pub use func::{Func, Reduction};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use einfuse_core::{
-    Affine, Axis, Bound, ClearedRows, DType, Dim, Form, Func, Reduction, Scalar, Stored, Symbol,
+    Affine, Axis, Bound, ClearedRows, DType, Dim, Encoding, Form, Func, Reduction, Scalar, Stored, Symbol,
 };
 use smallvec::SmallVec;
 
@@ -25,6 +25,8 @@ pub struct Node {
 pub enum Op {
     Input(Symbol),
     Const(Stored),
+    /// A weight of floats that stays packed. The operands are constants: its codes, scales and any zero points.
+    Decode(Encoding),
     /// One element.
     Scalar(Scalar),
     /// The values of an access's index: ranges, coordinates and lengths.
@@ -217,6 +219,7 @@ impl Op {
         }
         match self {
             Self::Input(_) | Self::Const(_) | Self::Scalar(_) | Self::Map(_) | Self::Get(_) => Vec::new(),
+            Self::Decode(_) => Vec::new(),
             Self::Index(access) | Self::View(access) => {
                 access.extents.iter().chain(of_read(&access.index, &access.bounds)).collect()
             }

@@ -103,6 +103,7 @@ fn place_the_rest(nodes: &mut [Node], last_step: usize) {
 fn operation(op: &Op) -> Option<String> {
     let name = match op {
         Op::Input(_) | Op::Const(_) | Op::Scalar(_) | Op::Index(_) | Op::View(_) | Op::Get(_) => return None,
+        Op::Decode(_) => "decode",
         Op::Map(Func::Cast(_)) => "cast",
         Op::Map(func) => return Some(func.name()),
         Op::Reduce(Fold::Plain(reduction), _) => reduction.name(),

@@ -54,6 +54,7 @@ impl Hardware {
     fn busy_us(&self, work: Work) -> f64 {
         let rate = match work.math {
             Math::F16 | Math::Bf16 => self.rates[0],
+            Math::I8 => 2.0 * self.rates[0],
             Math::Tf32 => self.rates[1],
             Math::F32 => self.rates[2],
             Math::F64 | Math::I64 => self.rates[3],

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::{Arena, Axis, BufferId, Form, Kernel, LaunchSummary, Place, Plan, Port, Sizes, Step};
+use crate::{Arena, Axis, BufferId, Encoding, Form, Kernel, LaunchSummary, Place, Plan, Port, Sizes, Step};
 
 fn strings(items: &[impl ToString]) -> Vec<String> {
     items.iter().map(ToString::to_string).collect()
@@ -28,8 +28,12 @@ impl Plan {
                 "name": buffer.name.to_string(),
                 "place": place,
                 "dtype": buffer.dtype.name(),
-                "bytes": buffer.bytes(sizes),
+                "bytes": buffer.packed_bytes(sizes),
             });
+            if let Some(encoded) = buffer.encoded() {
+                let Encoding { bits, block, may_round } = encoded.encoding;
+                entry["encoding"] = json!({"bits": bits, "block": block, "may_round": may_round});
+            }
             if place == "arena" {
                 entry["offset"] = arena.ranges[id].start.into();
             }

@@ -8,6 +8,7 @@
 
 mod access;
 mod arena;
+mod encoded;
 mod epilogue;
 mod hardware;
 mod json;
@@ -21,6 +22,7 @@ mod work;
 
 pub use arena::{ARENA_ALIGNMENT, Arena, aligned};
 pub use einfuse_core::*;
+pub use encoded::Encoded;
 pub use epilogue::{Activation, BiasAndResidual, LinearEpilogue};
 pub use hardware::{Hardware, Work};
 pub use launch::LaunchSummary;

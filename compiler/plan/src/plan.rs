@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::{DType, Dim, Guard, InPlace, Sizes, Step, Stored, Symbol};
+use crate::{DType, Dim, Encoded, Guard, InPlace, Sizes, Step, Stored, Symbol};
 
 /// A position in [`Plan::buffers`].
 pub type BufferId = usize;
@@ -85,6 +85,7 @@ pub enum Weight {
     Stored(Stored),
     /// The one output of a plan for the CPU that has no inputs and no dimensions.
     Derived(Arc<Plan>),
+    Encoded(Arc<Encoded>),
 }
 
 impl Buffer {

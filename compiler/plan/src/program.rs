@@ -270,7 +270,11 @@ impl Matmul {
     /// The program of a [`Loop`](crate::Loop) over the depth that does the same work, with `b` as its B.
     pub fn dot_program(&self, b: &Operand) -> Program {
         let (mut program, dtype) = (Program::default(), self.math.accumulator());
-        let factors = [&self.a, b].map(|from| program.push(dtype, Op::load(dtype, from.clone())));
+        let [of_a, of_b] = self.math.operands();
+        let factors = [(&self.a, of_a), (b, of_b)].map(|(from, own)| {
+            let factor = program.push(own, Op::load(own, from.clone()));
+            if own == dtype { factor } else { program.apply(Func::Cast(dtype), &[factor]) }
+        });
         let mut product = program.apply(Func::Mul, &factors);
         if !self.depth.is_empty() {
             product = program.push(dtype, Op::Reduce(Reduction::Sum, product));

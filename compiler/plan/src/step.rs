@@ -54,12 +54,15 @@ pub enum Math {
     F64,
     /// Wrapping arithmetic on `i64` buffers; never in attention.
     I64,
+    /// A `u8` buffer `a` times an `i8` buffer `b`, with exact sums that wrap as `i32`; never in attention. Zero points
+    /// and scales are ordinary code in the epilogue.
+    I8,
 }
 
 impl Math {
     /// The type of sums, scores and [`Op::Product`](crate::Op::Product).
     pub fn accumulator(self) -> DType {
-        self.storage().computed()
+        if self == Self::I8 { DType::I32 } else { self.storage().computed() }
     }
 
     /// The buffer type that needs no conversion.
@@ -70,7 +73,13 @@ impl Math {
             Self::Tf32 | Self::F32 => DType::F32,
             Self::F64 => DType::F64,
             Self::I64 => DType::I64,
+            Self::I8 => DType::I8,
         }
+    }
+
+    /// The computed types of the buffers `a` and `b`.
+    pub fn operands(self) -> [DType; 2] {
+        if self == Self::I8 { [DType::U8, DType::I8] } else { [self.accumulator(); 2] }
     }
 
     pub fn name(self) -> &'static str {

@@ -193,7 +193,8 @@ impl Plan {
         [statements, vec![format!("{name} = {value}")]].concat()
     }
 
-    /// Inputs, outputs and the model's own weights go by name, other weights and arena buffers by number.
+    /// Inputs, outputs and the model's own weights go by name, other weights and arena buffers by number. An encoded
+    /// weight shows its bits and its block.
     pub fn label(&self, id: BufferId) -> String {
         let buffer = &self.buffers[id];
         let narrow = if buffer.dtype == buffer.dtype.computed() {
@@ -204,6 +205,9 @@ impl Plan {
         match buffer.place {
             Place::Arena => format!("t{id}{narrow}"),
             Place::Weight(crate::Weight::Derived(_)) => format!("w{id}{narrow}"),
+            Place::Weight(crate::Weight::Encoded(ref encoded)) => {
+                format!("w{id}:q{}/{}", encoded.encoding.bits, encoded.encoding.block)
+            }
             _ => buffer.name.to_string(),
         }
     }

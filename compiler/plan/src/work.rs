@@ -107,7 +107,13 @@ impl Step {
             let touched = own.map(|(_, axes)| self.extent(axes).eval(sizes)).reduce(i64::saturating_add);
             let buffer = &plan.buffers[buffer];
             let elements = buffer.len.eval(sizes).min(touched.unwrap_or(i64::MAX));
-            elements.unsigned_abs().saturating_mul(buffer.dtype.size() as u64)
+            match buffer.encoded() {
+                Some(_) => {
+                    let share = elements as f64 / buffer.len.eval(sizes) as f64;
+                    (share * buffer.packed_bytes(sizes) as f64) as u64
+                }
+                None => elements.unsigned_abs().saturating_mul(buffer.dtype.size() as u64),
+            }
         };
         self.reads().into_iter().chain(self.writes()).map(bytes).fold(0, u64::saturating_add)
     }

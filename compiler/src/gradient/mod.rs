@@ -160,6 +160,7 @@ impl Tape<'_> {
         match &node.op {
             Op::Input(_)
             | Op::Const(_)
+            | Op::Decode(_)
             | Op::Scalar(_)
             | Op::Index(_)
             | Op::Attention(_)

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use einfuse_ir::{Binding, NodeId, Op, Space};
 use einfuse_plan::{
-    Axis, Buffer, Dim, Form, Func, Kernel, Loop, Place, Plan, Port, Program, Step, Symbol, Target, Weight,
+    Axis, Buffer, Dim, Encoded, Form, Func, Kernel, Loop, Place, Plan, Port, Program, Step, Symbol, Target,
+    Weight,
 };
 use indexmap::IndexSet;
 
@@ -64,10 +65,7 @@ impl Lowering<'_> {
         let place = match (&node.op, port) {
             (Op::Input(_), _) => Place::Input(number),
             (_, Some(_)) => Place::Output(number - graph.inputs.len()),
-            (Op::Const(stored), _) => Place::Weight(Weight::Stored(stored.clone())),
-            _ if self.storage[id] == Storage::Given => {
-                Place::Weight(Weight::Derived(Arc::new(self.recipe(id))))
-            }
+            _ if self.storage[id] == Storage::Given => Place::Weight(self.weight(id)),
             _ => Place::Arena,
         };
         let name = port
@@ -79,6 +77,19 @@ impl Lowering<'_> {
             dtype: node.dtype,
             len: node.len.clone(),
             place,
+        }
+    }
+
+    fn weight(&self, id: NodeId) -> Weight {
+        let node = &self.graph[id];
+        match &node.op {
+            Op::Const(stored) => Weight::Stored(stored.clone()),
+            &Op::Decode(encoding) => {
+                let [codes, scales] = [0, 1].map(|part| self.weight(node.args[part]));
+                let zeros = node.args.get(2).map(|&zeros| self.weight(zeros));
+                Weight::Encoded(Arc::new(Encoded { encoding, dtype: node.dtype, codes, scales, zeros }))
+            }
+            _ => Weight::Derived(Arc::new(self.recipe(id))),
         }
     }
 

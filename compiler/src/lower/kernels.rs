@@ -1,7 +1,7 @@
 //! Starts a step for each product and scan.
 
 use einfuse_ir::{Contraction, NodeId};
-use einfuse_plan::{Axis, Dim, Form, Func, Kernel, Matmul, Op, Operand, Program, Reduction, Scan};
+use einfuse_plan::{Axis, Dim, Form, Func, Kernel, Math, Matmul, Op, Operand, Program, Reduction, Scan};
 
 use super::Lowering;
 use super::emit::Refusal;
@@ -40,7 +40,7 @@ impl Lowering<'_> {
             };
             affines.into_iter().any(|affine| group.space.normal(affine).varies_along(digit))
         };
-        if product.form == Form::Plain {
+        if product.form == Form::Plain && math != Math::I8 {
             let [a_is_weight, b_is_weight] =
                 operands.each_ref().map(|operand| self.uses.is_constant[operand.buffer]);
             let a_is_innermost = kept.last().is_some_and(|&digit| !varies(&operands, 1, digit));

@@ -49,7 +49,7 @@ pub fn decide(graph: &Graph, uses: &Uses, folds_constants: bool) -> Vec<Storage>
         let is_number = is_leaf(id) || (matches!(node.op, Op::View(_)) && is_leaf(node.args[0]));
         work[id] = if is_number { 0 } else { 1 + inlined.sum::<usize>() };
         constant_elements[id] = match node.op {
-            Op::Const(_) => node.len.generous(),
+            Op::Const(_) | Op::Decode(_) => node.len.generous(),
             _ => node.args.iter().fold(0, |total, &arg| constant_elements[arg].saturating_add(total)),
         };
         let can_inline = work[id] <= INLINE_LIMIT
@@ -65,7 +65,7 @@ pub fn decide(graph: &Graph, uses: &Uses, folds_constants: bool) -> Vec<Storage>
         let is_wasteful = demand.readers > 1 || (demand.is_repeated && !(demand.is_in_score && is_cheap));
 
         storage[id] = match node.op {
-            Op::Input(_) | Op::Const(_) => Storage::Given,
+            Op::Input(_) | Op::Const(_) | Op::Decode(_) => Storage::Given,
             _ if uses.is_output(id) => Storage::Pending,
             Op::View(_) if can_inline => Storage::Inline,
             _ if is_arithmetic[id] => Storage::Inline,

@@ -23,7 +23,7 @@ pub fn convert(graph: &Graph, options: &Options) -> Graph {
         let own = Options::new(options.target);
         let math = if uses.is_constant[id] { &own } else { options }.math_of(graph, id);
         let mut args: Vec<NodeId> = node.args.iter().map(|&arg| rebuild.of(arg)).collect();
-        for position in operands {
+        for position in operands.into_iter().filter(|_| math != Math::I8) {
             let (arg, old) = (&mut args[position], node.args[position]);
             // The step that makes an operand also converts it.
             rebuild.new.origin = graph.origin_of(old);
@@ -69,8 +69,8 @@ fn cast_under_views(graph: &mut Graph, id: NodeId, to: DType) -> NodeId {
         views.push(access.clone());
         base = graph[base].args[0];
     }
-    // Kernels convert a float input as they load it, which saves a step.
-    if graph[id].dtype == to || (to.is_float() && matches!(graph[base].op, Op::Input(_))) {
+    // Kernels convert a float input or an encoded weight as they load it, which saves a step.
+    if graph[id].dtype == to || (to.is_float() && matches!(graph[base].op, Op::Input(_) | Op::Decode(_))) {
         return id;
     }
     let cast = cast(graph, base, to);

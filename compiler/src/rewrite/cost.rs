@@ -99,6 +99,7 @@ impl Pricer<'_> {
         let args = || member.args.iter().copied();
         match &member.operation.op {
             Op::Input(_) | Op::Const(_) | Op::Scalar(_) | Op::Index(_) | Op::View(_) | Op::Get(_) => 0,
+            Op::Decode(_) => 0,
             Op::AttentionGrad(_) => unreachable!("gradients are taken after extraction"),
             // As an epilogue it moves no memory.
             Op::Map(_) if args().any(|arg| is_product(egraph, arg)) => 0,

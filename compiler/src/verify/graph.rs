@@ -65,7 +65,7 @@ fn arity(op: &Op) -> Option<usize> {
         Op::Gather(addressing) => 1 + addressing.axes.len(),
         Op::Scatter(addressing, _) => 2 + addressing.axes.len(),
         Op::Attention(attention) => attention.reads.len(),
-        Op::Concat(_) | Op::AttentionGrad(_) => return None,
+        Op::Concat(_) | Op::Decode(_) | Op::AttentionGrad(_) => return None,
     })
 }
 
@@ -91,6 +91,10 @@ fn expected_len(node: &Node, args: &[&Node], sizes: &Sizes) -> Checked<i64> {
     Ok(match &node.op {
         Op::Input(_) | Op::Attention(_) | Op::AttentionGrad(_) => len(node),
         Op::Const(stored) => stored.0.len() as i64,
+        Op::Decode(encoding) => {
+            let parts: Vec<(DType, i64)> = args.iter().map(|arg| (arg.dtype, len(arg))).collect();
+            encoding.decoded_len(&parts).ok_or_else(|| format!("{parts:?} do not fit {encoding:?}"))?
+        }
         Op::Scalar(_) => 1,
         Op::Index(access) | Op::View(access) => product(&access.extents, sizes),
         Op::Map(_) => all_of(args, len(args[0]))?,
@@ -121,7 +125,7 @@ fn expected_type(node: &Node, args: &[&Node]) -> Checked<DType> {
         Ok(node.dtype)
     };
     match &node.op {
-        Op::Input(_) | Op::Scalar(_) | Op::Index(_) | Op::Get(_) => Ok(node.dtype),
+        Op::Input(_) | Op::Scalar(_) | Op::Index(_) | Op::Decode(_) | Op::Get(_) => Ok(node.dtype),
         Op::Const(stored) => Ok(stored.0.dtype()),
         Op::Map(func) => result_type(*func, &types),
         Op::View(_) | Op::Reduce(..) | Op::Softmax(_) | Op::Scan(..) | Op::Concat(_) => {

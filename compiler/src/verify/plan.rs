@@ -95,8 +95,11 @@ impl<'a> StepChecker<'a> {
             }
             Kernel::Matmul(kernel) => {
                 self.check_roles(&[&kernel.batch, &kernel.rows, &kernel.columns, &kernel.depth])?;
-                for (operand, foreign) in [(&kernel.a, &kernel.columns), (&kernel.b, &kernel.rows)] {
-                    self.read(operand, kernel.math.accumulator())?;
+                let [of_a, of_b] = kernel.math.operands();
+                for (operand, dtype, foreign) in
+                    [(&kernel.a, of_a, &kernel.columns), (&kernel.b, of_b, &kernel.rows)]
+                {
+                    self.read(operand, dtype)?;
                     let varies = foreign.iter().any(|&axis| operand.varies_along(axis));
                     require!(!varies, "an operand varies along the other's own axes");
                 }

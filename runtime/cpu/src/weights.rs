@@ -11,11 +11,28 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::Engine;
 use crate::memory::{Block, MappedFiles, Slabs};
 
-/// Runs a weight's recipe.
+/// A weight as its buffer lays it out: a recipe is run, and an encoded weight is decoded.
 pub fn evaluate(weight: &Weight) -> Result<Tensor, Error> {
+    evaluate_with(weight, &|recipe| derive(recipe, &Engine::new(0), &MappedFiles::find()))
+}
+
+fn evaluate_with(
+    weight: &Weight,
+    run: &dyn Fn(&Arc<Plan>) -> Result<Tensor, Error>,
+) -> Result<Tensor, Error> {
     match weight {
         Weight::Stored(stored) => Ok(stored.0.clone()),
-        Weight::Derived(recipe) => derive(recipe, &Engine::new(0), &MappedFiles::find()),
+        Weight::Derived(recipe) => run(recipe),
+        Weight::Encoded(encoded) => {
+            let parts: Vec<Tensor> =
+                encoded.parts().map(|part| evaluate_with(part, run)).collect::<Result<_, _>>()?;
+            let blocks = parts[0].bytes().chunks(encoded.encoding.block_bytes()).enumerate();
+            let elements = blocks.flat_map(|(block, bytes)| {
+                let (scale, zero) = (parts[1].get(block), parts.get(2).map(|zeros| zeros.get(block)));
+                encoded.encoding.decode(bytes.iter().copied(), scale, zero)
+            });
+            Ok(Tensor::from_scalars(encoded.dtype, elements))
+        }
     }
 }
 
@@ -63,13 +80,12 @@ pub(crate) struct Loader<'a> {
 
 impl Loader<'_> {
     fn bytes(&self, weight: &Weight) -> Result<Bytes, Error> {
-        Ok(match (weight, self.weights.derived.get(weight)) {
-            (Weight::Stored(stored), _) => stored.0.bytes().clone(),
-            (_, Some(bytes)) => Bytes::clone(bytes),
-            (Weight::Derived(recipe), None) => {
-                derive(recipe, &self.engine.sibling(), self.files)?.bytes().clone()
-            }
-        })
+        if let Some(bytes) = self.weights.derived.get(weight) {
+            return Ok(Bytes::clone(bytes));
+        }
+        Ok(evaluate_with(weight, &|recipe| derive(recipe, &self.engine.sibling(), self.files))?
+            .bytes()
+            .clone())
     }
 
     /// A weight as its buffer lays it out.
@@ -78,7 +94,7 @@ impl Loader<'_> {
             return Ok(Arc::clone(bytes));
         }
         let bytes = Arc::new(self.bytes(weight)?);
-        if let Weight::Derived(_) = weight {
+        if !matches!(weight, Weight::Stored(_)) {
             self.weights.derived.insert(weight.clone(), bytes.clone());
         }
         Ok(bytes)
@@ -112,23 +128,21 @@ pub(crate) fn resident_bytes(plan: &Plan) -> usize {
     });
     let packed: FxHashSet<_> = packed.collect();
     let resident = plan.buffers.iter().enumerate().filter(|(id, buffer)| match buffer.place {
-        Place::Weight(Weight::Derived(_)) => true,
+        Place::Weight(Weight::Derived(_) | Weight::Encoded(_)) => true,
         Place::Weight(Weight::Stored(_)) => packed.contains(id),
         _ => false,
     });
-    resident.map(|(_, buffer)| buffer.bytes(&Sizes::default())).fold(0, usize::saturating_add)
+    resident.map(|(_, buffer)| buffer.packed_bytes(&Sizes::default())).fold(0, usize::saturating_add)
 }
 
 /// Fails unless a weight has as many bytes as its buffer says.
 pub(crate) fn check_length(buffer: &Buffer, weight: &Weight) -> Result<(), Error> {
-    let sizes = Sizes::default();
-    let bytes = match weight {
-        Weight::Stored(stored) => stored.0.bytes().len(),
-        Weight::Derived(recipe) => {
-            recipe.outputs.first().map_or(0, |port| recipe.buffers[port.buffer].bytes(&sizes))
-        }
-    };
-    let fits = buffer.len.as_const().is_some() && buffer.bytes(&sizes) <= bytes;
+    let bytes = if weight.size() == 0 { 0 } else { weight.size() * weight.dtype().size() };
+    let has_parts = buffer.encoded().is_none_or(|encoded| {
+        let parts: Vec<_> = encoded.parts().map(|part| (part.dtype(), part.size() as i64)).collect();
+        encoded.encoding.decoded_len(&parts).is_some()
+    });
+    let fits = buffer.len.as_const().is_some() && buffer.bytes(&Sizes::default()) <= bytes && has_parts;
     if fits {
         Ok(())
     } else {

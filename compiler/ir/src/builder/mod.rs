@@ -19,7 +19,7 @@ mod views;
 
 use std::rc::Rc;
 
-use einfuse_core::{Affine, DType, Dim, Scalar, Stored, Symbol, Tensor};
+use einfuse_core::{Affine, DType, Dim, Encoding, Scalar, Stored, Symbol, Tensor};
 use rustc_hash::FxHashMap;
 
 pub(crate) use self::dims::Lessons;
@@ -151,6 +151,21 @@ impl<'r> Builder<'r> {
         }
         let op = range.map_or_else(|| Op::Const(Stored(tensor.clone())), Op::Index);
         self.add(op, &[], dtype, shape)
+    }
+
+    /// The vector of floats that some codes, scales and any zero points stand for. `None` unless all are constants
+    /// of the types and lengths that the encoding needs.
+    pub fn decode(&mut self, encoding: Encoding, parts: &[Value], dtype: DType) -> Option<Value> {
+        let args: Vec<NodeId> = parts.iter().map(|part| part.id).collect();
+        let is_fixed = |&id: &NodeId| {
+            let op = &self.graph[id].op;
+            !matches!(op, Op::Input(_)) && op.dims().iter().all(|dim| dim.as_const().is_some())
+        };
+        let types: Vec<(DType, i64)> =
+            parts.iter().map(|part| Some((part.dtype, part.size().as_const()?))).collect::<Option<_>>()?;
+        let len = encoding.decoded_len(&types).filter(|&len| len > 0)?;
+        (dtype.computed() == DType::F32 && self.graph.reachable(args.clone()).iter().all(is_fixed))
+            .then(|| self.add(Op::Decode(encoding), &args, dtype, vec![Dim::new(len)]))
     }
 
     /// `value` as a tensor of rank 0. A 16-bit float keeps the precision of `f32`, in which it is computed.

@@ -116,6 +116,13 @@ pub(crate) fn evaluate_node(
     Ok(match &node.op {
         Op::Input(name) => return Err(Error::NeedsValue(*name)),
         Op::Const(stored) => stored.0.scalars().collect(),
+        Op::Decode(encoding) => {
+            let decode = |(block, bytes): (usize, &[Scalar])| {
+                let bytes: Vec<u8> = bytes.iter().map(|byte| byte.to_i64() as u8).collect();
+                encoding.decode(bytes.into_iter(), args[1][block], args.get(2).map(|zeros| zeros[block]))
+            };
+            args[0].chunks(encoding.block_bytes()).enumerate().flat_map(decode).collect()
+        }
         Op::Scalar(scalar) => vec![*scalar],
         Op::Index(access) => movement::table(&access.extents, &access.index, sizes)
             .map(|i| Scalar::Int(node.dtype.wrap(i)))

@@ -50,7 +50,7 @@ fn tiles_for(math: Math, columns: &Dim, depth: &Dim, hardware: &Hardware) -> [Ti
     match math {
         Math::F16 | Math::Bf16 | Math::Tf32 => [few, tile(64, 64, 128, 4), tile(128, 128, 64, 4)],
         Math::F32 => [few, tile(64, 32, 64, 4), tile(128, 64, 64, 3)],
-        Math::F64 | Math::I64 => [few, tile(32, 32, 64, 3), tile(64, 32, 64, 3)],
+        Math::F64 | Math::I64 | Math::I8 => [few, tile(32, 32, 64, 3), tile(64, 32, 64, 3)],
     }
 }
 

@@ -165,6 +165,6 @@ pub fn tolerance(math: Math) -> f64 {
         Math::F16 | Math::Tf32 => 6e-3,
         Math::Bf16 => 5e-2,
         Math::F32 => 1e-5,
-        Math::F64 | Math::I64 => 1e-13,
+        Math::F64 | Math::I64 | Math::I8 => 1e-13,
     }
 }

@@ -42,7 +42,7 @@ impl Tile {
             Math::F16 | Math::Bf16 if kernel.score.loads().next().is_some() => 96,
             Math::F16 | Math::Bf16 => 128,
             Math::Tf32 | Math::F32 => 64,
-            Math::F64 | Math::I64 => 0,
+            Math::F64 | Math::I64 | Math::I8 => 0,
         };
         let keys = if self.width > 96 { 32 } else { self.keys };
         (self.whole_depth && self.width.max(self.depth) <= widest).then_some(Self {
