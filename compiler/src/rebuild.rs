@@ -76,12 +76,17 @@ impl<'g> Rebuild<'g> {
     }
 }
 
-/// Makes each output a node that a step of its own can write: not an input, a constant, or another output.
+/// Makes each output a node that a step of its own can write: not an input, a constant, or another output. An output
+/// that stays in place, unchanged, needs no step.
 pub fn separate_outputs(graph: &mut Graph) {
     let uses = Uses::new(graph);
     let mut taken = rustc_hash::FxHashSet::default();
     for position in 0..graph.outputs.len() {
         let mut id = graph.outputs[position].node;
+        if graph.outputs[position].in_place.as_ref().is_some_and(|over| graph[id].op == Op::Input(over.input))
+        {
+            continue;
+        }
         let mut is_given = matches!(graph[id].op, Op::Input(_)) || uses.is_constant[id];
         while std::mem::take(&mut is_given) || !taken.insert(id) {
             let (dtype, len) = (graph[id].dtype, graph[id].len.clone());

@@ -4,6 +4,9 @@ use einfuse_plan::{Affine, DType, Func, Inst, Op, Program, Reduction, Reg, Scala
 use indexmap::IndexSet;
 use rustc_hash::FxBuildHasher;
 
+/// A step takes no more work once its program is this long.
+pub const PROGRAM_LIMIT: usize = 192;
+
 #[derive(Clone, Debug, Default)]
 pub struct Code {
     insts: IndexSet<Inst, FxBuildHasher>,
@@ -32,16 +35,38 @@ impl Code {
 
     /// Copies a program's instructions, and gives the new register of each.
     pub fn import(&mut self, program: &Program) -> Vec<Reg> {
+        self.import_with(program, |code, dtype, op| Some(code.push(dtype, op))).expect("none is refused")
+    }
+
+    /// The same, where `push` adds each instruction, or something in its place, or refuses it.
+    pub fn import_with(
+        &mut self,
+        program: &Program,
+        mut push: impl FnMut(&mut Self, DType, Op) -> Option<Reg>,
+    ) -> Option<Vec<Reg>> {
         let mut regs = Vec::with_capacity(program.insts.len());
         for Inst { mut op, dtype } in program.insts.iter().cloned() {
             op.args_mut().into_iter().for_each(|arg| *arg = regs[*arg]);
-            regs.push(self.push(dtype, op));
+            regs.push(push(self, dtype, op)?);
         }
-        regs
+        Some(regs)
+    }
+
+    /// The program that makes the writes of one that was imported into these registers.
+    pub fn program_like(&self, imported: &Program, regs: &[Reg]) -> Program {
+        let moved = |stores: &[Store]| stores.iter().map(|store| renumbered(store, regs)).collect();
+        self.with_totals(moved(&imported.stores), moved(&imported.totals))
+    }
+
+    pub fn with_totals(&self, stores: Vec<Store>, totals: Vec<Store>) -> Program {
+        let count = stores.len();
+        let mut program = self.program([stores, totals].concat(), None);
+        program.totals = program.stores.split_off(count);
+        program
     }
 
     /// The instructions that the stores need, and `result`, which then comes last.
-    pub fn program(&self, mut stores: Vec<Store>, result: Option<Reg>) -> Program {
+    pub fn program(&self, stores: Vec<Store>, result: Option<Reg>) -> Program {
         let mut is_live = vec![false; self.len()];
         let stored = stores
             .iter()
@@ -58,11 +83,7 @@ impl Code {
             op.args_mut().into_iter().for_each(|arg| *arg = regs[*arg]);
             regs[reg] = program.push(dtype, op);
         }
-        for store in &mut stores {
-            store.value = regs[store.value];
-            store.lookups.iter_mut().for_each(|lookup| lookup.position = regs[lookup.position]);
-        }
-        Program { stores, ..program }
+        Program { stores: stores.iter().map(|store| renumbered(store, &regs)).collect(), ..program }
     }
 
     pub fn push(&mut self, dtype: DType, op: Op) -> Reg {
@@ -238,6 +259,20 @@ impl Code {
         });
         Some(self.apply(Func::Select, &[condition, a, b]))
     }
+}
+
+/// The program with equal values shared, and without those that nothing needs.
+pub fn shared(program: &Program) -> Program {
+    let mut code = Code::default();
+    let regs = code.import(program);
+    code.program_like(program, &regs)
+}
+
+/// A store whose values have moved to other registers.
+pub fn renumbered(store: &Store, regs: &[Reg]) -> Store {
+    let mut store = Store { value: regs[store.value], ..store.clone() };
+    store.lookups.iter_mut().for_each(|lookup| lookup.position = regs[lookup.position]);
+    store
 }
 
 fn is_power_of_two(value: f64) -> bool {

@@ -4,14 +4,16 @@ use std::sync::Arc;
 
 use einfuse_ir::{Binding, NodeId, Op, Space};
 use einfuse_plan::{
-    Axis, Buffer, Dim, Encoded, Form, Func, Kernel, Loop, Place, Plan, Port, Program, Step, Symbol, Target,
-    Weight,
+    Axis, Buffer, Dim, Encoded, Form, Func, Kernel, Loop, Place, Plan, Port, Program, Step, Store, Symbol,
+    Target, Weight,
 };
 use indexmap::IndexSet;
 
 use super::Lowering;
-use super::code::Code;
+use super::code::shared;
 use super::group::{Group, Kind};
+use super::in_place::replaced_input;
+use super::merge::Merger;
 use super::storage::Storage;
 use crate::options::Options;
 use crate::rebuild::{Rebuild, separate_outputs};
@@ -19,65 +21,74 @@ use crate::rebuild::{Rebuild, separate_outputs};
 impl Lowering<'_> {
     pub(super) fn finish(mut self) -> Plan {
         let graph = self.graph;
-        let mut is_read: Vec<bool> = (0..graph.node_count()).map(|id| self.uses.is_output(id)).collect();
+        let mut steps = self.live_steps();
+        let outputs: Vec<NodeId> =
+            (0..graph.outputs.len()).map(|n| self.settle_output(n, &mut steps)).collect();
+        let scatters = self.uses.live.iter().filter(|&&id| matches!(graph[id].op, Op::Scatter(..)));
+        let replaced = || (0..graph.outputs.len()).filter_map(|n| replaced_input(graph, n));
+        let overwritten = scatters.map(|&id| self.memory_of(id)).chain(replaced()).collect();
+        let merger =
+            Merger { graph, options: self.options, outputs: outputs.iter().copied().collect(), overwritten };
+        let mut steps = merger.run(steps);
+
+        let inputs: Vec<&Binding> =
+            graph.inputs.iter().filter(|input| !merger.outputs.contains(&input.node)).collect();
+        let mut nodes: IndexSet<NodeId> = inputs.iter().map(|input| input.node).chain(outputs).collect();
+        for step in &mut steps {
+            step.buffers_mut().into_iter().for_each(|buffer| *buffer = nodes.insert_full(*buffer).0);
+        }
+        let bindings = inputs.iter().copied().chain(&graph.outputs).enumerate();
+        let mut ports: Vec<Port> = bindings
+            .map(|(buffer, port)| Port {
+                in_place: port.in_place.clone(),
+                ..Port::new(port.name, port.shape.clone(), buffer)
+            })
+            .collect();
+        let buffers = nodes.into_iter().enumerate().map(|(number, id)| {
+            let place = match number.checked_sub(inputs.len()) {
+                None => Place::Input(number),
+                Some(output) if output < graph.outputs.len() => Place::Output(output),
+                _ if self.storage[id] == Storage::Given => Place::Weight(self.weight(id)),
+                _ => Place::Arena,
+            };
+            let name = ports.get(number).map(|port| port.name).or(graph.name_of(id));
+            let name = name
+                .or(graph.origin_of(id).map(|origin| origin.name))
+                .unwrap_or_else(|| Symbol::new("value"));
+            Buffer { name, dtype: graph[id].dtype, len: graph[id].len.clone(), place }
+        });
+        Plan {
+            target: self.options.target,
+            is_deterministic: self.options.deterministic,
+            dims: graph.dims.clone(),
+            guards: graph.facts.guards().to_vec(),
+            buffers: buffers.collect(),
+            outputs: ports.split_off(inputs.len()),
+            inputs: ports,
+            steps,
+        }
+    }
+
+    /// The groups as steps, without what nothing reads.
+    fn live_steps(&mut self) -> Vec<Step> {
+        let mut is_read = vec![false; self.graph.node_count()];
+        self.graph.outputs.iter().for_each(|output| is_read[self.memory_of(output.node)] = true);
         let mut steps = Vec::new();
         for mut group in std::mem::take(&mut self.groups).into_iter().rev() {
-            group.stores.retain(|store| is_read[store.buffer]);
+            group.stores.retain(|store| is_read[self.memory_of(store.buffer)]);
             if let Kind::Kernel(Kernel::Attention(kernel)) = &mut group.kind {
                 kernel.row_max.take_if(|to| !is_read[to.buffer]);
                 kernel.row_log_sum.take_if(|to| !is_read[to.buffer]);
             }
-            let step = self.step(group);
+            let mut step = self.step(group);
+            step.buffers_mut().into_iter().for_each(|buffer| *buffer = self.memory_of(*buffer));
             if step.writes().into_iter().any(|id| is_read[id]) {
                 step.reads().into_iter().for_each(|id| is_read[id] = true);
                 steps.push(step);
             }
         }
         steps.reverse();
-
-        let mut nodes: IndexSet<NodeId> =
-            graph.inputs.iter().chain(&graph.outputs).map(|port| port.node).collect();
-        for step in &mut steps {
-            step.buffers_mut().into_iter().for_each(|buffer| *buffer = nodes.insert_full(*buffer).0);
-        }
-        let ports = |bindings: &[Binding], first: usize| {
-            bindings
-                .iter()
-                .zip(first..)
-                .map(|(port, buffer)| Port::new(port.name, port.shape.clone(), buffer))
-                .collect()
-        };
-        Plan {
-            target: self.options.target,
-            is_deterministic: self.options.deterministic,
-            dims: graph.dims.clone(),
-            guards: graph.facts.guards().to_vec(),
-            inputs: ports(&graph.inputs, 0),
-            outputs: ports(&graph.outputs, graph.inputs.len()),
-            buffers: nodes.into_iter().enumerate().map(|(number, id)| self.buffer(number, id)).collect(),
-            steps,
-        }
-    }
-
-    fn buffer(&self, number: usize, id: NodeId) -> Buffer {
-        let (graph, node) = (self.graph, &self.graph[id]);
-        let port = graph.inputs.iter().chain(&graph.outputs).nth(number);
-        let place = match (&node.op, port) {
-            (Op::Input(_), _) => Place::Input(number),
-            (_, Some(_)) => Place::Output(number - graph.inputs.len()),
-            _ if self.storage[id] == Storage::Given => Place::Weight(self.weight(id)),
-            _ => Place::Arena,
-        };
-        let name = port
-            .map(|port| port.name)
-            .or(graph.name_of(id))
-            .or(graph.origin_of(id).map(|origin| origin.name));
-        Buffer {
-            name: name.unwrap_or_else(|| Symbol::new("value")),
-            dtype: node.dtype,
-            len: node.len.clone(),
-            place,
-        }
+        steps
     }
 
     fn weight(&self, id: NodeId) -> Weight {
@@ -117,20 +128,10 @@ impl Lowering<'_> {
                 store.value = value;
             }
         }
-        let mut program = group.code.program(group.stores, None);
-        let space = &group.space;
+        let (program, space) = (group.code.program(group.stores, None), &group.space);
         let (extents, kernel) = match group.kind {
             Kind::Generated | Kind::Scatter => {
-                let has_reductions = program.insts.iter().any(|inst| inst.op.is_reduction());
-                let all = [&group.rows[..], &group.columns].concat();
-                let per_row = program.stores.iter().any(|store| {
-                    !space.leaves(&group.columns).iter().all(|&c| space.normal(&store.index).varies_along(c))
-                });
-                let roles: [&[Axis]; 2] =
-                    if has_reductions || per_row { [&group.rows, &group.columns] } else { [&all, &[]] };
-                let axes = space.compact(roles, &mut program.affines_mut(), true);
-                let [rows, columns] = axes.roles;
-                (axes.extents, Kernel::Loop(Loop { rows, columns, program: shared(&program) }))
+                return loop_step(space, [&group.rows, &group.columns], program, group.sources);
             }
             Kind::Scan(scan, extents) => (extents.into(), Kernel::Scan(scan)),
             Kind::Kernel(mut kernel) => (number_axes(&mut kernel, program, space), kernel),
@@ -139,8 +140,34 @@ impl Lowering<'_> {
     }
 }
 
+/// A loop over these digits. It has columns only if its program tells them from the rows.
+pub(super) fn loop_step(
+    space: &Space,
+    [rows, columns]: [&[Axis]; 2],
+    mut program: Program,
+    sources: Vec<Symbol>,
+) -> Step {
+    let is_per_row =
+        |store: &Store| !space.leaves(columns).iter().all(|&c| space.normal(&store.index).varies_along(c));
+    let has_columns = program.insts.iter().any(|inst| inst.op.is_reduction())
+        || program.stores.iter().any(is_per_row)
+        || !program.totals.is_empty();
+    let all = [rows, columns].concat();
+    let axes = space.compact(
+        if has_columns { [rows, columns] } else { [&all, &[]] },
+        &mut program.affines_mut(),
+        true,
+    );
+    let [rows, columns] = axes.roles;
+    Step {
+        extents: axes.extents,
+        kernel: Kernel::Loop(Loop { rows, columns, program: shared(&program) }),
+        sources,
+    }
+}
+
 /// Gives a product or an attention its epilogue, moves it from digits to axes, and gives their extents.
-fn number_axes(kernel: &mut Kernel, mut epilogue: Program, space: &Space) -> Vec<Dim> {
+pub(super) fn number_axes(kernel: &mut Kernel, mut epilogue: Program, space: &Space) -> Vec<Dim> {
     let mut band = kernel.attention_mut().and_then(|attention| attention.band.take());
     let roles = roles(kernel);
     let is_conv = matches!(kernel, Kernel::Matmul(product) if matches!(product.form, Form::Conv(_)));
@@ -174,16 +201,4 @@ fn roles(kernel: &Kernel) -> [Vec<Axis>; 5] {
         }
         _ => Default::default(),
     }
-}
-
-/// The program with equal values shared, now that its indices are in normal form.
-fn shared(program: &Program) -> Program {
-    let mut code = Code::default();
-    let regs = code.import(program);
-    let mut stores = program.stores.clone();
-    for store in &mut stores {
-        store.value = regs[store.value];
-        store.lookups.iter_mut().for_each(|lookup| lookup.position = regs[lookup.position]);
-    }
-    code.program(stores, None)
 }

@@ -4,12 +4,10 @@ use einfuse_ir::{Addressing, Fold, NodeId, Op, Space};
 use einfuse_plan::{Affine, Axis, Dim, Form, Hardware, Kernel, Math, Reduction, Store, Target, Work};
 
 use super::Lowering;
+use super::code::PROGRAM_LIMIT;
 use super::emit::{Emitter, Refusal};
 use super::group::{Group, Kind};
 use super::storage::Storage;
-
-/// A step takes no more work once its program is this long.
-const PROGRAM_LIMIT: usize = 192;
 
 /// Work over a grid of rows and columns. Only reductions and the pieces of a concatenation need the columns.
 struct Task {
@@ -68,9 +66,12 @@ impl<'g> Lowering<'g> {
         combine: Option<Reduction>,
     ) -> usize {
         let node = &self.graph[id];
-        let job = Job::Piece { piece: node.args[0], whole: id, offset: Dim::ZERO, pitch: Dim::ZERO };
-        let copy = Task { extents: [Dim::ONE, node.len.clone()], job };
-        self.retrying(|lowering| lowering.place_task(&copy));
+        let is_in_place = self.take_table(id);
+        if !is_in_place {
+            let job = Job::Piece { piece: node.args[0], whole: id, offset: Dim::ZERO, pitch: Dim::ZERO };
+            let copy = Task { extents: [Dim::ONE, node.len.clone()], job };
+            self.retrying(|lowering| lowering.place_task(&copy));
+        }
         self.retrying(|lowering| {
             let mut group = lowering.new_group(&addressing.base.extents);
             let (index, mut emitter) =
@@ -80,6 +81,7 @@ impl<'g> Lowering<'g> {
                 emitter.address(addressing, &node.args[2..], &index, Refusal::NotYetWritten)?;
             let value = emitter.read(node.args[1], &index)?;
             group.stores.push(Store { lookups, combine, ..Store::new(value, id, base) });
+            group.inputs.extend(is_in_place.then_some(node.args[0]));
             group.kind = Kind::Scatter;
             Ok(lowering.push(group))
         })

@@ -3,22 +3,25 @@
 //! `storage` decides which nodes are roots, which may get a buffer; the rest are recomputed inside their readers.
 //! Each root is then placed in order. It joins the latest step that it reads from, as an epilogue or as more of
 //! a generated kernel, if it needs each of that step's values at the very point where the step computes it.
-//! Otherwise it starts a step. At the end, only what another step or an output reads is stored.
+//! Otherwise it starts a step. At the end, only what another step or an output reads is stored, and
+//! `merge` joins the steps that can still share a launch.
 
 mod attention;
 mod code;
 mod emit;
 mod finish;
 mod group;
+mod in_place;
 mod kernels;
 mod key_ranges;
 mod loops;
 mod masks;
+mod merge;
 mod storage;
 
 use einfuse_ir::{Graph, NodeId, Op, rounding};
 use einfuse_plan::{Plan, Sizes};
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::emit::Refusal;
 use self::group::Group;
@@ -42,6 +45,10 @@ struct Lowering<'g> {
     groups: Vec<Group<'g>>,
     /// By node: the last generated kernel that loads it.
     last_reader: Vec<Option<usize>>,
+    /// For each scatter that is done in place: the first node that its memory held.
+    memory: FxHashMap<NodeId, NodeId>,
+    /// The scatters that are waiting for their tables' other readers to be placed.
+    waiting: Vec<NodeId>,
 }
 
 pub fn lower(graph: &Graph, options: &Options, sizes: &Sizes) -> Plan {
@@ -88,13 +95,17 @@ impl<'g> Lowering<'g> {
             rounded,
             groups: Vec::new(),
             last_reader,
+            memory: FxHashMap::default(),
+            waiting: Vec::new(),
         };
-        for id in lowering.uses.live.clone() {
-            if lowering.storage[id] == Storage::Pending && !graph[id].len.is_zero() {
-                lowering.place(id);
-            }
-        }
+        lowering.uses.live.clone().into_iter().for_each(|id| lowering.place_if_pending(id));
         lowering
+    }
+
+    fn place_if_pending(&mut self, id: NodeId) {
+        if self.storage[id] == Storage::Pending && !self.graph[id].len.is_zero() {
+            self.place(id);
+        }
     }
 
     /// Assigns a node, whose operands have been placed, to the step that computes it: its home.

@@ -3,6 +3,7 @@
 mod conv_scale;
 mod detach;
 mod operands;
+mod row_factors;
 mod siblings;
 mod sums;
 
@@ -21,6 +22,8 @@ pub fn prepare(graph: &Graph, options: &Options, sizes: &Sizes) -> Graph {
     verify("folding scales into convolutions", &graph);
     let graph = siblings::merge(&graph);
     verify("merging sibling products", &graph);
+    let graph = row_factors::defer(&graph, options);
+    verify("moving row factors past products", &graph);
     let graph = sums::widen(&graph);
     verify("widening sums", &graph);
     let mut graph = operands::convert(&graph, options);

@@ -19,6 +19,23 @@ impl<'a> Points<'a> {
         axes.into_iter().map(|axis| self.extents[axis]).fold(1, i64::saturating_mul)
     }
 
+    /// The points along an index's own axes at which the bounds hold.
+    pub fn count_within(&self, index: &Affine, bounds: &[Bound]) -> i64 {
+        let is_bounded = |&axis: &Axis| bounds.iter().any(|bound| bound.coordinate.varies_along(axis));
+        let bounded: Vec<Axis> = (0..self.extents.len()).filter(is_bounded).collect();
+        let holds = |&number: &i64| {
+            let (mut point, mut rest) = (vec![0; self.extents.len()], number);
+            for &axis in &bounded {
+                (point[axis], rest) = ((rest % self.extents[axis]).into(), rest / self.extents[axis]);
+            }
+            bounds
+                .iter()
+                .all(|bound| (0..self.eval(&bound.limit)).contains(&self.at(&bound.coordinate, &point)))
+        };
+        let within = (0..self.count(bounded.iter().copied())).filter(holds).count() as i64;
+        within.saturating_mul(self.count(index.axes().filter(|axis| !is_bounded(axis))))
+    }
+
     pub fn check_axes(&self, affine: &Affine) -> Checked {
         require!(
             affine.axes().all(|axis| axis < self.extents.len()),

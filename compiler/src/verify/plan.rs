@@ -17,6 +17,9 @@ pub fn check(plan: &Plan, sizes: &Sizes) -> Checked {
     // By buffer: how many of its elements have been written.
     let mut written: Vec<i64> =
         (0..plan.buffers.len()).map(|id| if is_given(id) { len(id) } else { 0 }).collect();
+    for port in plan.outputs.iter().filter(|port| port.in_place.is_some()) {
+        written[port.buffer] = len(port.buffer);
+    }
     let mut run = |step: &Step| {
         let (reads, writes) = (step.reads(), step.writes());
         require!(
@@ -28,7 +31,10 @@ pub fn check(plan: &Plan, sizes: &Sizes) -> Checked {
             require!(written[id] == len(id), "it reads `{}` before all of it is written", name(id));
         }
         require!(!writes.iter().any(|&id| is_given(id)), "it writes to an input or a weight");
-        for (id, count) in StepChecker::run(plan, step, sizes)? {
+        // A buffer that is complete may be updated in place.
+        let mut stores = StepChecker::run(plan, step, sizes)?;
+        stores.retain(|&(id, _)| written[id] < len(id));
+        for (id, count) in stores {
             written[id] = written[id].saturating_add(count);
             require!(written[id] <= len(id), "it writes elements of `{}` again", name(id));
         }
@@ -103,6 +109,7 @@ impl<'a> StepChecker<'a> {
                     let varies = foreign.iter().any(|&axis| operand.varies_along(axis));
                     require!(!varies, "an operand varies along the other's own axes");
                 }
+                kernel.paired.iter().try_for_each(|paired| self.read(paired, of_b))?;
             }
             Kernel::Attention(_) => {}
             Kernel::AttentionGrad(kernel) => {
@@ -148,7 +155,7 @@ impl<'a> StepChecker<'a> {
                 inst.dtype
             );
         }
-        for store in &program.stores {
+        for store in program.writes() {
             let dtype = program.insts.get(store.value).ok_or("a stored value is not there")?.dtype;
             let to = &self.plan.buffers[store.buffer];
             require!(
@@ -157,9 +164,13 @@ impl<'a> StepChecker<'a> {
                 to.name,
                 to.dtype
             );
-            match store.lookups.is_empty() {
-                true => self.write(store.buffer, &store.index)?,
-                false => self.points.check(&store.index, &[], &lookups(program, &store.lookups)?, &to.len)?,
+            if store.lookups.is_empty() && store.bounds.is_empty() {
+                self.write(store.buffer, &store.index)?;
+                continue;
+            }
+            self.points.check(&store.index, &store.bounds, &lookups(program, &store.lookups)?, &to.len)?;
+            if store.lookups.is_empty() {
+                self.written.push((store.buffer, self.points.count_within(&store.index, &store.bounds)));
             }
         }
         Ok(())
@@ -178,6 +189,10 @@ impl<'a> StepChecker<'a> {
                 buffer.dtype
             }
             Op::Apply(func, _) => result_type(*func, &types)?,
+            Op::PairedProduct if !matches!(&self.step.kernel, Kernel::Matmul(product) if product.paired.is_some()) =>
+            {
+                return Err("the product is not paired".into());
+            }
             Op::Product | Op::PairedProduct => {
                 self.step.math().ok_or("the step has no product")?.accumulator()
             }

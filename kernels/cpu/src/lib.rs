@@ -22,6 +22,7 @@ mod scratch;
 mod select;
 mod simd;
 mod step;
+mod totals;
 mod view;
 
 pub use error::Error;

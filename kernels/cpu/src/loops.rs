@@ -13,6 +13,7 @@ use crate::program::{Code, Ending, MAX_TILE, Routine, TILE, lower, unroll};
 use crate::scratch::Scratch;
 use crate::simd::Isa;
 use crate::step::{Binder, Bound, Loaded, Run, task_count};
+use crate::totals::{BoundTotals, Totals};
 use crate::view::View;
 
 type Axes = SmallVec<[Axis; 6]>;
@@ -31,11 +32,13 @@ struct Nest {
     /// The index of each store, and then of each load.
     indices: Vec<Affine>,
     scatters: bool,
+    has_totals: bool,
 }
 
 pub(crate) struct LoadedLoop {
     nest: Nest,
     code: Arc<Code>,
+    totals: Totals,
     /// For rows that are longer than a tile, if there are reductions.
     long_code: Option<Arc<Code>>,
     /// The same work with no columns, for when they are few and not contiguous.
@@ -74,6 +77,7 @@ impl LoadedLoop {
             unrolled: unrolled(kernel, extents)
                 .map(|kernel| Box::new(Self::new(&kernel, extents, buffers, isa))),
             code: lowered(Ending::Stores),
+            totals: Totals::new(&kernel.program.totals, buffers, isa),
             long_code: (!kernel.columns.is_empty()).then(|| lowered(Ending::StoresAfterPasses)),
         }
     }
@@ -102,6 +106,7 @@ impl Nest {
             reduced: columns.clone(),
             indices: stores.chain(program.loads().map(|load| &load.index)).cloned().collect(),
             scatters: program.stores.iter().any(|store| !store.lookups.is_empty()),
+            has_totals: !program.totals.is_empty(),
         }
     }
 
@@ -181,8 +186,8 @@ impl Nest {
     fn reducing_tiling(&self, space: Space) -> Tiling {
         let length = space.count(&self.reduced);
         let along = self.best_lanes(space, &self.reduced);
-        let across =
-            self.best_lanes(space, &self.kept).filter(|across| along.is_none_or(|along| across.0 < along.0));
+        let across = self.best_lanes(space, &self.kept).filter(|_| !self.has_totals);
+        let across = across.filter(|across| along.is_none_or(|along| across.0 < along.0));
         let innermost = across.or(along).map(|best| best.1);
         let mut reduced = Axes::from(&self.reduced[..]);
         reduced.sort_by_key(|&axis| Some(axis) == innermost);
@@ -234,7 +239,8 @@ impl Loaded for LoadedLoop {
         let routine = code.bind(space, direction, &mut binder.scratch)?;
         let long =
             long.then(|| LongRows { direction, count: code.passes(), stores_vary: routine.stores_vary() });
-        Ok(Box::new(BoundLoop { routine, rows, columns, height, width, grid, units, tasks, long }))
+        let totals = self.totals.bind(space, tasks, binder)?;
+        Ok(Box::new(BoundLoop { routine, totals, rows, columns, height, width, grid, units, tasks, long }))
     }
 }
 
@@ -247,6 +253,7 @@ struct LongRows {
 
 struct BoundLoop {
     routine: Routine,
+    totals: Option<BoundTotals>,
     rows: usize,
     columns: usize,
     height: usize,
@@ -291,8 +298,18 @@ impl BoundLoop {
 impl Bound for BoundLoop {
     unsafe fn run(&self, run: &Run) -> Result<(), Error> {
         run.each(self.tasks, &|task, scratch| {
-            // SAFETY: the caller vouches for the run.
-            share(self.units, self.tasks, task).try_for_each(|unit| unsafe { self.unit(run, scratch, unit) })
-        })
+            let sums = self.routine.totals(scratch);
+            // SAFETY: the caller vouches for the run, and binding reserved room for the sums and for each task's copy.
+            unsafe {
+                (*sums).fill(0.0);
+                share(self.units, self.tasks, task).try_for_each(|unit| self.unit(run, scratch, unit))?;
+                if let Some(totals) = &self.totals {
+                    totals.of_task(run, task).copy_from(sums.cast(), sums.len());
+                }
+            }
+            Ok(())
+        })?;
+        // SAFETY: all the tasks have ended.
+        self.totals.iter().try_for_each(|totals| unsafe { totals.finish(run) })
     }
 }

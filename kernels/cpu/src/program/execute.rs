@@ -19,6 +19,7 @@ pub(super) struct Frame<'a> {
     first: bool,
     views: *mut View,
     slots: *mut u8,
+    totals: *mut f64,
 }
 
 impl Routine {
@@ -56,7 +57,16 @@ impl Routine {
     ) -> Result<(), Error> {
         assert!(tile.rows * tile.columns <= MAX_TILE);
         let (views, slots) = (scratch.at(self.views), scratch.at(self.slots));
-        let frame = Frame { routine: self, run, tile, product, first, views, slots };
+        let frame = Frame {
+            routine: self,
+            run,
+            tile,
+            product,
+            first,
+            views,
+            slots,
+            totals: self.totals(scratch).cast(),
+        };
         for instruction in &self.code.passes[pass] {
             // SAFETY: the caller vouches for the frame, and the schedule makes each value before its readers.
             let (view, kept) = unsafe { (frame.execute(instruction)?, &mut *views.add(instruction.value)) };
@@ -64,6 +74,11 @@ impl Routine {
             (kept.start, kept.row, kept.column) = (view.start, view.row, view.column);
         }
         Ok(())
+    }
+
+    /// The running sums of one total after another. Passes add to them, and nothing here clears them.
+    pub fn totals(&self, scratch: Scratch) -> *mut [f64] {
+        std::ptr::slice_from_raw_parts_mut(scratch.at(self.totals.0), self.code.totals * self.totals.1)
     }
 
     /// The tile in each buffer where it has contiguous rows of its own, and so is worth fetching early.
@@ -89,7 +104,7 @@ impl Routine {
         self.code.nodes.iter().any(|node| match (&node.action, self.direction) {
             (&Action::Store { site }, Direction::Along) => self.accesses[site].varies.1,
             (&Action::Store { site }, Direction::Across) => self.accesses[site].varies.0,
-            _ => false,
+            (action, _) => matches!(action, Action::Total { .. }),
         })
     }
 }
@@ -182,6 +197,16 @@ impl Frame<'_> {
                 Action::Scatter { site, combine } => {
                     self.scatter(node, site, combine)?;
                     self.view(node.args[0])
+                }
+                Action::Total { number, fold } => {
+                    let x = self.spread(self.view(node.args[0]), node.args[0], 0, tile.rows, tile.columns);
+                    let (sums, _) = self.room(1, (false, true));
+                    fold(&Call::unary(sums, x, tile.rows, tile.columns));
+                    let totals = self.totals.add(number * routine.totals.1 + tile.column);
+                    let totals = std::slice::from_raw_parts_mut(totals, tile.columns);
+                    let parts = std::slice::from_raw_parts(sums.start.cast::<f32>(), tile.columns);
+                    totals.iter_mut().zip(parts).for_each(|(total, &part)| *total += f64::from(part));
+                    x
                 }
                 Action::Yield => {
                     let value = self.view(node.args[0]);

@@ -27,8 +27,14 @@ pub(crate) enum Ending {
 
 pub(crate) fn lower(program: &Program, buffers: &[Buffer], isa: Isa, ending: Ending) -> Arc<Code> {
     let kernels = dispatch!(isa, V => &Kernels::<V>(PhantomData) as &dyn KernelSet);
-    let code =
-        Code { nodes: Vec::new(), passes: Vec::new(), slots: 0, sites: Vec::new(), indices: Vec::new() };
+    let code = Code {
+        nodes: Vec::new(),
+        passes: Vec::new(),
+        slots: 0,
+        sites: Vec::new(),
+        indices: Vec::new(),
+        totals: program.totals.len(),
+    };
     let mut lowering = Lowering {
         program,
         buffers,
@@ -51,6 +57,10 @@ pub(crate) fn lower(program: &Program, buffers: &[Buffer], isa: Isa, ending: End
         levels.push(level + usize::from(inst.op.is_reduction()));
     }
     program.stores.iter().for_each(|store| lowering.store(store));
+    for (number, total) in program.totals.iter().enumerate() {
+        let fold = kernels.fold(Reduction::Sum, DType::F32, Direction::Across);
+        lowering.push(Action::Total { number, fold }, &[lowering.values[total.value]], DType::F32);
+    }
     if let Some(&last) = lowering.values.last().filter(|_| ending == Ending::Yields) {
         lowering.push(Action::Yield, &[last], lowering.code.nodes[last].dtype);
     }

@@ -48,6 +48,7 @@ pub(crate) struct Code {
     slots: usize,
     sites: Vec<Site>,
     indices: Vec<Affine>,
+    totals: usize,
 }
 
 struct Node {
@@ -103,6 +104,11 @@ enum Action {
         site: usize,
         combine: Option<Combine>,
     },
+    /// Adds each column of a tile to the running sums of the total with this number.
+    Total {
+        number: usize,
+        fold: Kernel,
+    },
     /// Replaces the product by the argument.
     Yield,
 }
@@ -140,6 +146,8 @@ pub(crate) struct Routine {
     /// Where the views of the values are in scratch memory, and the slots.
     views: usize,
     slots: usize,
+    /// Where the running sums of the totals are, in `f64`, and how many each total has.
+    totals: (usize, usize),
 }
 
 impl Code {
@@ -167,7 +175,9 @@ impl Code {
                 all_lookups.push((site, lookups));
             }
         }
+        let columns = space.count(space.roles[2]);
         Ok(Routine {
+            totals: (layout.reserve::<f64>(self.totals * columns), columns),
             code: Arc::clone(self),
             accesses,
             lookups: all_lookups,

@@ -12,7 +12,7 @@ impl Action {
     }
 
     fn has_effect(&self) -> bool {
-        matches!(self, Self::Store { .. } | Self::Scatter { .. } | Self::Yield)
+        matches!(self, Self::Store { .. } | Self::Scatter { .. } | Self::Total { .. } | Self::Yield)
     }
 }
 

@@ -14,7 +14,7 @@ pub(crate) fn unroll(program: &Program, columns: &[Axis], extents: &[Dim]) -> Op
     let varies = program.varies_along(columns);
     let stores_vary =
         program.stores.iter().any(|store| columns.iter().any(|&axis| store.index.varies_along(axis)));
-    if stores_vary || !(1..=MOST_POINTS).contains(&points) {
+    if stores_vary || !program.totals.is_empty() || !(1..=MOST_POINTS).contains(&points) {
         return None;
     }
 

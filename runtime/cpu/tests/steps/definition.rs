@@ -121,6 +121,7 @@ impl Memory {
                         let dtype = program.insts[args[args.len() - 1]].dtype;
                         func.eval(dtype, &args.iter().map(|&arg| values[arg]).collect::<Vec<_>>())
                     }
+                    Op::PairedProduct => unreachable!("products are paired only for a GPU"),
                     Op::Product | Op::Reduce(..) | Op::SumExp { .. } => folded.unwrap_or(product),
                 };
                 values.push(rounded(value, inst.dtype));
