@@ -20,7 +20,13 @@ macro_rules! counters {
 counters! {
     /// Kernels and library calls.
     Launches "launches",
+    /// Kernels that may start before the launch ahead of them has ended.
+    DependentLaunches "dependent_launches",
     GraphLaunches "graph_launches",
+    GraphsInstantiated "graphs_instantiated",
+    NodeUpdates "node_updates",
+    /// Calls that hold the host up until the device has done something.
+    HostWaits "host_waits",
     ModulesLoaded "modules_loaded",
     Cudnn "cudnn",
     Cublaslt "cublaslt",
@@ -33,6 +39,9 @@ counters! {
     /// Whole 32-byte sectors, counted at each access: there is no model of a cache.
     GlobalBytesRead "global_bytes_read",
     GlobalBytesWritten "global_bytes_written",
+    /// The same with each sector counted once in a launch, a copy or a fill, as memory behind a cache sees it.
+    DistinctBytesRead "distinct_bytes_read",
+    DistinctBytesWritten "distinct_bytes_written",
     /// Sectors beyond the fewest that could have held what an access asked for.
     UncoalescedSectors "uncoalesced_sectors",
     /// Extra passes through shared memory.
@@ -93,7 +102,7 @@ thread_local! {
     static THREAD: Cell<Counts> = const { Cell::new(Counts::ZERO) };
 }
 
-fn add(counts: &Counts) {
+pub(crate) fn add(counts: &Counts) {
     THREAD.set(THREAD.get().plus(counts));
     let mut report = lock(&REPORT);
     report.total = report.total.plus(counts);

@@ -21,6 +21,7 @@ pub enum Kind {
     InvalidHandle,
     IllegalState,
     NotFound,
+    NotReady,
     OutOfBounds,
     OutOfResources,
     Deadlock,
@@ -29,13 +30,21 @@ pub enum Kind {
     LaunchFailed,
     Unwritten,
     Race,
+    NotPermitted,
     NotSupported,
     IllegalInCapture,
     CaptureInvalidated,
+    CaptureMerge,
+    CaptureUnmatched,
+    CaptureUnjoined,
+    CaptureIsolation,
+    CaptureImplicit,
+    CapturedEvent,
     CaptureWrongThread,
+    UpdateRefused,
 }
 
-const STATUSES: [(Kind, Status, &CStr); 23] = [
+const STATUSES: [(Kind, Status, &CStr); 32] = [
     (Kind::InvalidValue, 1, c"CUDA_ERROR_INVALID_VALUE"),
     (Kind::OutOfMemory, 2, c"CUDA_ERROR_OUT_OF_MEMORY"),
     (Kind::NotInitialised, 3, c"CUDA_ERROR_NOT_INITIALIZED"),
@@ -47,6 +56,7 @@ const STATUSES: [(Kind, Status, &CStr); 23] = [
     (Kind::InvalidHandle, 400, c"CUDA_ERROR_INVALID_HANDLE"),
     (Kind::IllegalState, 401, c"CUDA_ERROR_ILLEGAL_STATE"),
     (Kind::NotFound, 500, c"CUDA_ERROR_NOT_FOUND"),
+    (Kind::NotReady, 600, c"CUDA_ERROR_NOT_READY"),
     (Kind::OutOfBounds, 700, c"CUDA_ERROR_ILLEGAL_ADDRESS"),
     (Kind::OutOfResources, 701, c"CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"),
     (Kind::Deadlock, 702, c"CUDA_ERROR_LAUNCH_TIMEOUT"),
@@ -56,10 +66,18 @@ const STATUSES: [(Kind, Status, &CStr); 23] = [
     // Hardware notices neither of these two, so they have no status of their own.
     (Kind::Unwritten, 719, c"CUDA_ERROR_LAUNCH_FAILED"),
     (Kind::Race, 719, c"CUDA_ERROR_LAUNCH_FAILED"),
+    (Kind::NotPermitted, 800, c"CUDA_ERROR_NOT_PERMITTED"),
     (Kind::NotSupported, 801, c"CUDA_ERROR_NOT_SUPPORTED"),
     (Kind::IllegalInCapture, 900, c"CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED"),
     (Kind::CaptureInvalidated, 901, c"CUDA_ERROR_STREAM_CAPTURE_INVALIDATED"),
+    (Kind::CaptureMerge, 902, c"CUDA_ERROR_STREAM_CAPTURE_MERGE"),
+    (Kind::CaptureUnmatched, 903, c"CUDA_ERROR_STREAM_CAPTURE_UNMATCHED"),
+    (Kind::CaptureUnjoined, 904, c"CUDA_ERROR_STREAM_CAPTURE_UNJOINED"),
+    (Kind::CaptureIsolation, 905, c"CUDA_ERROR_STREAM_CAPTURE_ISOLATION"),
+    (Kind::CaptureImplicit, 906, c"CUDA_ERROR_STREAM_CAPTURE_IMPLICIT"),
+    (Kind::CapturedEvent, 907, c"CUDA_ERROR_CAPTURED_EVENT"),
     (Kind::CaptureWrongThread, 908, c"CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD"),
+    (Kind::UpdateRefused, 910, c"CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE"),
 ];
 
 impl Kind {

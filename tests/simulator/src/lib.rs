@@ -19,9 +19,3 @@ mod machine;
 mod memory;
 mod ptx;
 mod settings;
-
-// What a stand-in for a library such as cuDNN needs.
-pub use counters::Counter;
-pub use driver::stream::enqueue_library_call;
-pub use fault::{Fault, Kind};
-pub use memory::Memory;

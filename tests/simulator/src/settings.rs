@@ -6,8 +6,19 @@ use std::collections::HashMap;
 
 use crate::fault::{Result, ensure, fail};
 
-const NAMES: [&str; 9] =
-    ["ARCH", "STRICT", "BLOCKS", "MEMORY", "DRIVER_VERSION", "FAIL", "CUDNN", "CUBLASLT", "CLOCK"];
+const NAMES: [&str; 11] = [
+    "ARCH",
+    "STRICT",
+    "BLOCKS",
+    "MEMORY",
+    "DRIVER_VERSION",
+    "FAIL",
+    "CUDNN",
+    "CUBLASLT",
+    "CLOCK",
+    "LAG",
+    "PROCESS",
+];
 
 thread_local! {
     static OVERRIDES: RefCell<HashMap<String, String>> = RefCell::default();
@@ -35,18 +46,27 @@ fn number(name: &str, default: u64) -> Result<u64> {
 }
 
 /// The device that the simulator poses as.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Arch {
     Sm80 = 80,
+    Sm86 = 86,
+    Sm89 = 89,
     Sm90 = 90,
+    Sm120 = 120,
 }
 
 impl Arch {
     pub fn current() -> Result<Self> {
         match get("ARCH").as_deref() {
             Some("sm_80") => Ok(Self::Sm80),
+            Some("sm_86") => Ok(Self::Sm86),
+            Some("sm_89") => Ok(Self::Sm89),
             Some("sm_90") | None => Ok(Self::Sm90),
-            Some(other) => fail!(InvalidValue, "EINFUSE_SIMULATOR_ARCH is `{other}`; use sm_80 or sm_90"),
+            Some("sm_120") => Ok(Self::Sm120),
+            Some(other) => fail!(
+                InvalidValue,
+                "EINFUSE_SIMULATOR_ARCH is `{other}`; use sm_80, sm_86, sm_89, sm_90 or sm_120"
+            ),
         }
     }
 
@@ -54,6 +74,7 @@ impl Arch {
     pub(crate) fn shared_bytes(self) -> u32 {
         match self {
             Self::Sm80 => 163 << 10,
+            Self::Sm86 | Self::Sm89 | Self::Sm120 => 99 << 10,
             Self::Sm90 => 227 << 10,
         }
     }
@@ -67,6 +88,11 @@ pub(crate) fn strict() -> Result<bool> {
 /// How many blocks of each launch to run.
 pub(crate) fn block_limit() -> Result<u64> {
     number("BLOCKS", u64::MAX)
+}
+
+/// How many queries find work unfinished before one finds it over.
+pub(crate) fn lag() -> Result<u64> {
+    number("LAG", 0)
 }
 
 pub(crate) fn memory_bytes() -> Result<u64> {

@@ -15,7 +15,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use self::product::{Algorithm, Layout, Operation, Preference, Product, Run, format};
 use crate::counters::Counter;
 use crate::driver::handles::{Handle, Handles};
-use crate::driver::{self, Out, put, stream};
+use crate::driver::stream::{self, Stream};
+use crate::driver::{self, Out, capture, process, put};
 use crate::fault::{Kind, Result, Status, ensure, fail, lock};
 use crate::isa::rounding::Format;
 
@@ -89,16 +90,14 @@ extern "C" fn cublasLtGetVersion() -> usize {
 extern "C" fn cublasLtCreate(handle: Out<'_, Handle>) -> Status {
     call("cublasLtCreate", || {
         driver::require_context()?;
-        stream::forbid_during_capture()?;
+        capture::check_unsafe_call()?;
         SESSIONS.create(handle, false.into())
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cublasLtDestroy(handle: Handle) -> Status {
-    call("cublasLtDestroy", || {
-        stream::forbid_during_any_capture().and_then(|()| SESSIONS.destroy(handle).map(drop))
-    })
+    call("cublasLtDestroy", || process::wait_for_device().and_then(|()| SESSIONS.destroy(handle).map(drop)))
 }
 
 #[unsafe(no_mangle)]
@@ -254,14 +253,14 @@ extern "C" fn cublasLtMatmul(
     call("cublasLtMatmul", || {
         let has_run = SESSIONS.get(handle)?;
         if !has_run.load(Relaxed) {
-            stream::forbid_if_capturing(stream, "a handle's first product")?;
+            Stream::outside_capture(stream, "a handle's first product")?;
         }
         let (Some(&alpha), Some(&beta)) = (alpha, beta) else { fail!(InvalidValue, "a scale is null") };
         let product = product(operation, [a_layout, b_layout, c_layout, d_layout])?;
         let algorithm = Algorithm::decoded(algorithm)?;
         let run = Run { product, algorithm, matrices: [a, b, c, d], scales: [alpha, beta], workspace };
         run.check(workspace_bytes)?;
-        stream::enqueue_library_call(stream, Counter::Cublaslt, move |memory| run.evaluate(memory))?;
+        stream::enqueue_library_call(stream, Counter::Cublaslt, None, move |memory| run.evaluate(memory))?;
         has_run.store(true, Relaxed);
         Ok(())
     })

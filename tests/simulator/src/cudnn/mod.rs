@@ -23,7 +23,8 @@ use self::attributes::{Attributes, Kind as DescriptorKind};
 use self::objects::{Answer, Object};
 use crate::counters::Counter;
 use crate::driver::handles::{Handle, Handles};
-use crate::driver::{self, Out, put, stream};
+use crate::driver::stream::{self, Stream};
+use crate::driver::{self, Out, capture, pending, process, put};
 use crate::fault::{Kind, Result, Status, ensure, fail, lock};
 
 const VERSION: usize = 91900;
@@ -95,16 +96,14 @@ unsafe extern "C" fn cudnnGetLastErrorString(message: *mut c_char, room: usize) 
 extern "C" fn cudnnCreate(handle: Out<'_, Handle>) -> Status {
     call("cudnnCreate", || {
         driver::require_context()?;
-        stream::forbid_during_capture()?;
+        capture::check_unsafe_call()?;
         SESSIONS.create(handle, Session::default())
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cudnnDestroy(handle: Handle) -> Status {
-    call("cudnnDestroy", || {
-        stream::forbid_during_any_capture().and_then(|()| SESSIONS.destroy(handle).map(drop))
-    })
+    call("cudnnDestroy", || process::wait_for_device().and_then(|()| SESSIONS.destroy(handle).map(drop)))
 }
 
 #[unsafe(no_mangle)]
@@ -122,7 +121,10 @@ extern "C" fn cudnnBackendCreateDescriptor(kind: u32, descriptor: Out<'_, Handle
 
 #[unsafe(no_mangle)]
 extern "C" fn cudnnBackendDestroyDescriptor(descriptor: Handle) -> Status {
-    call("cudnnBackendDestroyDescriptor", || DESCRIPTORS.destroy(descriptor).map(drop))
+    call("cudnnBackendDestroyDescriptor", || {
+        DESCRIPTORS.destroy(descriptor)?;
+        pending::check_code_idle(|plan| plan == descriptor)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -201,19 +203,20 @@ fn fill(blank: Handle, kind: DescriptorKind, object: Object) -> Result {
 #[unsafe(no_mangle)]
 extern "C" fn cudnnBackendExecute(handle: Handle, plan: Handle, pack: Handle) -> Status {
     call("cudnnBackendExecute", || {
+        let code = Some(plan);
         let (session, plan, pack) = (SESSIONS.get(handle)?, finalised(plan)?, finalised(pack)?);
         let (Object::Plan(engine), Object::Pack(pack)) = (&*plan, &*pack) else {
             fail!(InvalidValue, "it takes an execution plan and a variant pack")
         };
         let stream = session.stream.load(Relaxed);
         if !session.has_run.load(Relaxed) {
-            stream::forbid_if_capturing(stream, "a handle's first execution")?;
+            Stream::outside_capture(stream, "a handle's first execution")?;
         }
         // SAFETY: the caller's pack points to host memory for each tensor that is passed by value.
         let run = unsafe { evaluate::Run::new(engine, pack)? };
         // The plan owns its kernels, and a CUDA graph keeps none alive.
         let plan = Arc::downgrade(&plan);
-        stream::enqueue_library_call(stream, Counter::Cudnn, move |memory| {
+        stream::enqueue_library_call(stream, Counter::Cudnn, code, move |memory| {
             ensure!(plan.strong_count() > 0, InvalidHandle, "a graph's cuDNN plan was destroyed");
             run.evaluate(memory)
         })?;

@@ -102,7 +102,7 @@ impl Object {
             Kind::Plan => {
                 driver::require_context()?;
                 // It may load a module.
-                driver::stream::forbid_during_capture()?;
+                driver::capture::check_unsafe_call()?;
                 set.integer(Name::PlanHandle)?;
                 Self::Plan(linked!(set, Name::PlanConfig, Config))
             }

@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_void};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use super::handles::Handle;
-use super::{Out, call, call_in_context, pinned, put, stream};
+use super::{Out, call, call_in_context, process, put};
 use crate::fault::{Kind, Result, Status, ensure, fail, status_name};
 use crate::settings::{self, Arch};
 
@@ -36,33 +36,41 @@ fn require_retained(context: Handle) -> Result {
     Ok(())
 }
 
-/// A `CUdevice_attribute` of an A100 or an H100.
+/// A `CUdevice_attribute` of an A100, an RTX 3090, an RTX 4090, an H100 or an RTX 5090.
 fn attribute(number: u32, arch: Arch) -> Result<i32> {
-    let by_arch = |sm_80, sm_90| if arch == Arch::Sm80 { sm_80 } else { sm_90 };
+    let by_arch = |[sm_80, sm_86, sm_89, sm_90, sm_120]: [i32; 5]| match arch {
+        Arch::Sm80 => sm_80,
+        Arch::Sm86 => sm_86,
+        Arch::Sm89 => sm_89,
+        Arch::Sm90 => sm_90,
+        Arch::Sm120 => sm_120,
+    };
     Ok(match number {
-        1..=3 => 1024,                           // Threads in a block, and along x and y.
-        4 => 64,                                 // Along z.
-        5 => i32::MAX,                           // Blocks along x.
-        6 | 7 => 65535,                          // Along y and z.
-        8 => 48 << 10,                           // Shared memory without opting in.
-        9 => 64 << 10,                           // Constant memory.
-        10 => 32,                                // Warp size.
-        12 | 82 => 65536,                        // Registers in a block, and in a multiprocessor.
-        13 => by_arch(1_410_000, 1_980_000),     // Clock, in kHz.
-        16 => by_arch(108, 132),                 // Multiprocessors.
-        17 | 18 | 20 | 33 | 34 | 50 | 76 => 0,   // Timeout, integrated, mode, PCI place, minor version.
-        19 | 83 | 95 | 120 => 0,                 // Mapped and managed memory, cooperative launches, clusters.
-        31 | 41 | 115 => 1,                      // Concurrent kernels, unified addresses, memory pools.
-        36 => by_arch(1_593_000, 2_619_000),     // Memory clock, in kHz.
-        37 => 5120,                              // Memory bus, in bits.
-        38 => by_arch(40 << 20, 50 << 20),       // L2 cache.
-        39 => 2048,                              // Threads in a multiprocessor.
-        75 => arch as i32 / 10,                  // Major version.
+        1..=3 => 1024,                                          // Threads in a block, and along x and y.
+        4 => 64,                                                // Along z.
+        5 | 11 => i32::MAX,                                     // Blocks along x, and the pitch of a copy.
+        6 | 7 => 65535,                                         // Along y and z.
+        8 => 48 << 10,                                          // Shared memory without opting in.
+        9 => 64 << 10,                                          // Constant memory.
+        10 => 32,                                               // Warp size.
+        12 | 82 => 65536, // Registers in a block, and in a multiprocessor.
+        13 => 1000 * by_arch([1410, 1695, 2520, 1980, 2407]), // Clock, in kHz.
+        16 => by_arch([108, 82, 128, 132, 170]), // Multiprocessors.
+        17 | 18 | 20 | 33 | 34 | 50 => 0, // Timeout, integrated, mode, PCI place.
+        83 | 95 | 120 => 0, // Managed memory, cooperative launches, clusters.
+        19 | 31 => 1,     // Mapped memory, concurrent kernels.
+        41 | 115 => 1,    // Unified addresses, memory pools.
+        36 => 1000 * by_arch([1593, 9751, 10501, 2619, 14001]), // Memory clock, in kHz.
+        37 => by_arch([5120, 384, 384, 5120, 512]), // Memory bus, in bits.
+        38 => by_arch([40, 6, 72, 50, 96]) << 20, // L2 cache.
+        39 => by_arch([2048, 1536, 1536, 2048, 1536]), // Threads in a multiprocessor.
+        75 => arch as i32 / 10, // Major version.
+        76 => arch as i32 % 10, // Minor version.
         81 => arch.shared_bytes() as i32 + 1024, // Shared memory in a multiprocessor.
-        97 => arch.shared_bytes() as i32,        // In a block, by opting in.
-        106 => 32,                               // Blocks in a multiprocessor.
-        111 => 1024,                             // Shared memory reserved in each block.
-        127 => by_arch(0, 1),                    // Tensor maps.
+        97 => arch.shared_bytes() as i32, // In a block, by opting in.
+        106 => by_arch([32, 16, 24, 32, 24]), // Blocks in a multiprocessor.
+        111 => 1024,      // Shared memory reserved in each block.
+        127 => i32::from(arch >= Arch::Sm90), // Tensor maps.
         _ => fail!(InvalidValue, "device attribute {number} is not simulated"),
     })
 }
@@ -192,7 +200,5 @@ extern "C" fn cuCtxGetDevice(device: Out<'_, i32>) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxSynchronize() -> Status {
-    call_in_context("cuCtxSynchronize", || {
-        stream::forbid_during_capture().and_then(|()| pinned::settle_thread())
-    })
+    call_in_context("cuCtxSynchronize", process::wait_for_device)
 }

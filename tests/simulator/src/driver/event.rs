@@ -1,23 +1,25 @@
 //! Events. The times between them say nothing about a GPU.
 
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
+use super::capture::{self, Capturing};
 use super::handles::{Handle, Handles};
-use super::{Out, call_in_context, pinned, put, stream};
+use super::pending::{self, Clock};
+use super::stream::{self, Stream};
+use super::{Out, call_in_context, put};
 use crate::fault::{Result, Status, ensure, fail, lock};
 use crate::{counters, settings};
 
 const DISABLE_TIMING: u32 = 2;
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 enum State {
     Fresh,
-    /// Last recorded during the capture of this stream, which makes it a mere edge of the graph.
-    Captured(Handle),
+    /// Last recorded during a capture, which makes it a mere edge of the graph.
+    Captured(Capturing),
     Recorded {
-        stream: Handle,
-        position: u64,
+        clock: Clock,
         time: Duration,
     },
 }
@@ -41,17 +43,19 @@ fn now() -> Result<Duration> {
 }
 
 fn state(event: Handle) -> Result<State> {
-    Ok(*lock(&EVENTS.get(event)?.state))
+    Ok(lock(&EVENTS.get(event)?.state).clone())
 }
 
-fn synchronise(event: Handle) -> Result {
-    match state(event)? {
-        State::Fresh => Ok(()),
-        State::Captured(_) => {
-            fail!(IllegalInCapture, "waiting for an event that was recorded during capture")
+fn awaited(event: Handle) -> Result<Clock> {
+    let clock = match state(event)? {
+        State::Fresh => Clock::default(),
+        State::Captured(point) => {
+            point.capture.invalidate();
+            fail!(CapturedEvent, "waiting for an event that was recorded during capture")
         }
-        State::Recorded { stream, position, .. } => pinned::settle(stream, position),
-    }
+        State::Recorded { clock, .. } => clock,
+    };
+    capture::check_unsafe_call().map(|()| clock)
 }
 
 #[unsafe(no_mangle)]
@@ -69,34 +73,43 @@ extern "C" fn cuEventDestroy_v2(event: Handle) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn cuEventRecord(event: Handle, stream: Handle) -> Status {
     call_in_context("cuEventRecord", || {
-        *lock(&EVENTS.get(event)?.state) = match stream::is_capturing(stream)? {
-            true => State::Captured(stream),
-            false => State::Recorded { stream, position: pinned::now(), time: now()? },
+        let (event, stream) = (EVENTS.get(event)?, Stream::find(stream)?);
+        let capturing = lock(&stream.capturing).clone();
+        let state = match capturing {
+            Some(point) => State::Captured(point),
+            None => State::Recorded { clock: stream.clock(), time: now()? },
         };
+        *lock(&event.state) = state;
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuEventSynchronize(event: Handle) -> Status {
-    call_in_context("cuEventSynchronize", || synchronise(event))
+    call_in_context("cuEventSynchronize", || stream::wait(&awaited(event)?))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuEventQuery(event: Handle) -> Status {
-    call_in_context("cuEventQuery", || synchronise(event))
+    call_in_context("cuEventQuery", || pending::query(&awaited(event)?))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamWaitEvent(waiter: Handle, event: Handle, _flags: u32) -> Status {
-    call_in_context("cuStreamWaitEvent", || match state(event)? {
-        State::Fresh => stream::is_capturing(waiter).map(drop),
-        State::Captured(stream) if stream == waiter => Ok(()),
-        State::Captured(_) => fail!(NotSupported, "a capture that spans streams is not simulated"),
-        State::Recorded { stream, position, .. } => {
-            stream::forbid_if_capturing(waiter, "waiting for an event from outside the capture")?;
-            stream::submit(waiter, Arc::new(move |_| pinned::settle(stream, position)))
+    call_in_context("cuStreamWaitEvent", || {
+        let waiter = Stream::find(waiter)?;
+        match state(event)? {
+            State::Fresh => {}
+            State::Captured(point) => point.precede(&waiter)?,
+            State::Recorded { clock, .. } => {
+                if let Some(capturing) = &*lock(&waiter.capturing) {
+                    capturing.capture.invalidate();
+                    fail!(CaptureIsolation, "waiting for an event from outside is illegal during capture");
+                }
+                waiter.advance(|position| position.wait_for(&clock));
+            }
         }
+        Ok(())
     })
 }
 
@@ -106,7 +119,7 @@ extern "C" fn cuEventElapsedTime(milliseconds: Out<'_, f32>, start: Handle, end:
         let time = |event| {
             ensure!(EVENTS.get(event)?.timed, InvalidHandle, "the event was created without timing");
             match state(event)? {
-                State::Recorded { time, .. } => Ok(time),
+                State::Recorded { clock, time } => pending::query(&clock).map(|()| time),
                 _ => fail!(InvalidHandle, "the event has not been recorded outside a capture"),
             }
         };

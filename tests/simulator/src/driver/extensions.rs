@@ -3,6 +3,7 @@
 use std::ffi::c_char;
 
 use super::handles::Handle;
+use super::work::Work;
 use super::{LAST_FAULT, Out, call, call_in_context, injection, put, stream, text};
 use crate::fault::{Status, fail};
 use crate::{counters, settings};
@@ -12,10 +13,7 @@ use crate::{counters, settings};
 #[unsafe(no_mangle)]
 extern "C" fn einfuseSimulatorMarkUnwritten(address: u64, bytes: usize, stream: Handle) -> Status {
     call_in_context("einfuseSimulatorMarkUnwritten", || {
-        stream::enqueue(
-            stream,
-            move |memory| if bytes == 0 { Ok(()) } else { memory.mark_unwritten(address, bytes) },
-        )
+        stream::submit(stream, Work::MarkUnwritten(address, bytes))
     })
 }
 

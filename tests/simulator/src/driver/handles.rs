@@ -32,10 +32,14 @@ impl<T> Handles<T> {
 
     pub fn create(&self, out: Out<'_, Handle>, value: T) -> Result {
         ensure!(out.is_some(), InvalidValue, "the pointer for the new {} is null", self.what);
+        put(out, self.insert(value))
+    }
+
+    pub fn insert(&self, value: T) -> Handle {
         let handle = fresh_handle();
         lock(&self.live).insert(handle, Arc::new(value));
         count(Counter::HandlesCreated);
-        put(out, handle)
+        handle
     }
 
     pub fn get(&self, handle: Handle) -> Result<Arc<T>> {
@@ -46,9 +50,5 @@ impl<T> Handles<T> {
         let value = lock(&self.live).remove(&handle).ok_or_else(|| self.missing(handle))?;
         count(Counter::HandlesDestroyed);
         Ok(value)
-    }
-
-    pub fn all(&self) -> Vec<Arc<T>> {
-        lock(&self.live).values().cloned().collect()
     }
 }

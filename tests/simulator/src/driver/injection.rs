@@ -3,12 +3,14 @@
 
 use std::cell::Cell;
 
-use super::stream;
+use super::capture::Capture;
+use super::process::{self, Process};
 use crate::fault::{Result, fail};
 use crate::settings;
 
 /// A client can do nothing about a failure of these, so a prefix passes over them.
-const CLEAN_UP: [&str; 7] = ["Destroy", "Free", "Unload", "Release", "Current", "GetError", "Capturing"];
+const CLEAN_UP: [&str; 8] =
+    ["Destroy", "Free", "Unload", "Release", "Current", "GetError", "Capturing", "CaptureMode"];
 
 thread_local! {
     static MATCHES: Cell<u64> = const { Cell::new(0) };
@@ -34,7 +36,10 @@ pub fn strike(name: &str) -> Result {
     if MATCHES.get() != ordinal {
         return Ok(());
     }
-    let was_capturing = stream::invalidate_own_captures();
+    let was_capturing = Process::current().invalidate_captures(Capture::is_this_threads);
+    if name.contains("Synchronize") {
+        process::abandon_pending_work();
+    }
     match name {
         // It must still run, to end the capture, and it fails now that the capture is invalid.
         "cuStreamEndCapture" if was_capturing => Ok(()),

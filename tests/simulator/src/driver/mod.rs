@@ -1,10 +1,13 @@
 //! The exported driver calls.
 //!
 //! Work runs at once, on the thread that submits it, and a fault is the status of that call alone: it does
-//! not stick to the context. Pointers from the caller must be as the CUDA driver's manual says.
+//! not stick to the context. The work then stays `pending` until the host waits for it.
+//! Pointers from the caller must be as the CUDA driver's manual says.
 
 #![allow(non_snake_case)]
 
+pub mod capture;
+mod copy;
 mod device;
 mod event;
 mod extensions;
@@ -14,11 +17,14 @@ mod injection;
 mod launch;
 mod memory;
 mod module;
+pub mod pending;
 mod pinned;
+pub mod process;
 pub mod stream;
 mod tensor_map;
+mod work;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::{CStr, CString, c_char};
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -36,6 +42,22 @@ pub fn put<T>(out: Out<'_, T>, value: T) -> Result {
     Ok(())
 }
 
+/// An argument that must not be null.
+fn given<T>(argument: Option<T>) -> Result<T> {
+    argument.ok_or_else(|| Kind::InvalidValue.because("an argument is null"))
+}
+
+/// # Safety
+/// `first` must be null or point to `count` elements.
+unsafe fn array<'a, T>(first: *const T, count: usize) -> Result<&'a [T]> {
+    if count == 0 {
+        return Ok(&[]);
+    }
+    ensure!(!first.is_null(), InvalidValue, "an array is null");
+    // SAFETY: the caller's promise.
+    Ok(unsafe { std::slice::from_raw_parts(first, count) })
+}
+
 /// # Safety
 /// `pointer` must be null or point to a C string.
 unsafe fn text<'a>(pointer: *const c_char) -> Result<&'a str> {
@@ -48,13 +70,14 @@ unsafe fn text<'a>(pointer: *const c_char) -> Result<&'a str> {
 
 thread_local! {
     static LAST_FAULT: RefCell<CString> = RefCell::default();
+    static IS_IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Prints a fault and remembers it for this thread.
 pub fn report(name: &str, fault: &Fault) {
     let message = format!("{name}: {fault}");
-    // Clients offer machine code first as a matter of course.
-    if fault.kind() != Kind::NoBinary {
+    // Clients meet these as a matter of course: they offer machine code first, poll, and try an update.
+    if !matches!(fault.kind(), Kind::NoBinary | Kind::NotReady | Kind::UpdateRefused) {
         counters::count(Counter::Faults);
         eprintln!("einfuse simulator: {message}");
     }
@@ -67,7 +90,10 @@ pub fn last_fault() -> String {
 
 /// The body of an exported call that needs no context.
 pub fn call(name: &str, body: impl FnOnce() -> Result) -> Status {
-    let outcome = catch_unwind(AssertUnwindSafe(|| injection::strike(name).and_then(|()| body())));
+    let outcome = catch_unwind(AssertUnwindSafe(|| {
+        ensure!(!IS_IN_CALLBACK.get(), NotPermitted, "a user object's destructor must not call the driver");
+        injection::strike(name).and_then(|()| body())
+    }));
     let outcome = outcome.unwrap_or_else(|_| fail!(LaunchFailed, "the simulator itself failed"));
     let status = outcome.map_or_else(
         |fault| {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use super::handles::{Handle, Handles, fresh_handle};
-use super::{Out, call_in_context, put, stream, text};
+use super::{Out, call_in_context, capture, pending, put, text};
 use crate::counters::{Counter, count};
 use crate::fault::{Kind, Result, Status, ensure, fail, lock};
 use crate::isa::{self, Globals};
@@ -61,6 +61,7 @@ fn check_target(source: &ptx::Module<'_>, arch: Arch) -> Result {
     // A target with a suffix runs on that architecture alone.
     let runs = match source.target.strip_prefix("sm_") {
         Some("90a") => arch == Arch::Sm90,
+        Some("120a" | "120f") => arch == Arch::Sm120,
         number => {
             number.and_then(|number| number.parse().ok()).is_some_and(|number: u32| number <= arch as u32)
         }
@@ -111,7 +112,7 @@ impl Module {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuModuleLoadData(module: Out<'_, Handle>, image: *const c_char) -> Status {
     call_in_context("cuModuleLoadData", || {
-        stream::forbid_during_capture()?;
+        capture::check_unsafe_call()?;
         ensure!(!image.is_null(), InvalidValue, "the image is null");
         // SAFETY: PTX ends in a NUL, and the header of a binary has one.
         let image = unsafe { CStr::from_ptr(image) }.to_bytes();
@@ -126,7 +127,9 @@ unsafe extern "C" fn cuModuleLoadData(module: Out<'_, Handle>, image: *const c_c
 #[unsafe(no_mangle)]
 extern "C" fn cuModuleUnload(module: Handle) -> Status {
     call_in_context("cuModuleUnload", || {
-        stream::forbid_during_capture().and_then(|()| MODULES.destroy(module)).map(drop)
+        capture::check_unsafe_call()?;
+        let module = MODULES.destroy(module)?;
+        pending::check_code_idle(|code| module.functions.values().any(|&function| function == code))
     })
 }
 

@@ -1,139 +1,136 @@
-//! Streams, and the rules of capture.
+//! Streams.
 
-use std::sync::{Arc, LazyLock, Mutex};
-use std::thread::{self, ThreadId};
+use std::sync::{Arc, Mutex};
 
-use super::graph::GRAPHS;
+use super::capture::{self, Capturing};
 use super::handles::{Handle, Handles};
-use super::{Out, call_in_context, pinned, put};
+use super::pending::{self, Clock, Position};
+use super::process::Process;
+use super::work::Work;
+use super::{Out, call_in_context};
 use crate::counters::{Counter, count};
 use crate::fault::{Result, Status, ensure, fail, lock};
 use crate::memory::Memory;
 
-/// A step of a stream or of a graph. It is told which stream runs it.
-pub type Work = Arc<dyn Fn(Handle) -> Result + Send + Sync>;
+/// The null stream is the legacy default stream too.
+pub const LEGACY: Handle = 1;
+const PER_THREAD: Handle = 2;
 
-const GLOBAL: u32 = 0;
-const RELAXED: u32 = 2;
-
-struct Capture {
-    /// A `CUstreamCaptureMode`.
-    mode: u32,
-    thread: ThreadId,
-    invalidated: bool,
-    steps: Vec<Work>,
+/// How a stream relates to the legacy default stream.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Synchrony {
+    Legacy,
+    Blocking,
+    NonBlocking,
 }
 
-#[derive(Default)]
-struct Stream {
-    /// Whether it synchronises with the default stream.
-    blocking: bool,
-    capture: Mutex<Option<Capture>>,
+pub struct Stream {
+    pub process: &'static Process,
+    pub synchrony: Synchrony,
+    /// Held while work runs, so that threads which share the stream take turns.
+    position: Mutex<Position>,
+    pub capturing: Mutex<Option<Capturing>>,
 }
 
 static STREAMS: Handles<Stream> = Handles::new("stream");
 
-/// The null stream, and the handles of the legacy and per-thread default streams.
-fn is_default(handle: Handle) -> bool {
-    handle <= 2
-}
-
-fn find(handle: Handle) -> Result<Arc<Stream>> {
-    static DEFAULT: LazyLock<Arc<Stream>> = LazyLock::new(Arc::default);
-    if !is_default(handle) {
-        return STREAMS.get(handle);
-    }
-    let joined = invalidate(|stream, _| stream.blocking);
-    ensure!(!joined, IllegalInCapture, "the default stream is illegal during capture of a blocking stream");
-    Ok(DEFAULT.clone())
-}
-
-/// Invalidates the chosen captures, and says whether there were any.
-fn invalidate(chosen: impl Fn(&Stream, &Capture) -> bool) -> bool {
-    let mut any = false;
-    for stream in STREAMS.all() {
-        if let Some(capture) = lock(&stream.capture).as_mut().filter(|capture| chosen(&stream, capture)) {
-            (capture.invalidated, any) = (true, true);
+impl Stream {
+    fn new(synchrony: Synchrony) -> Self {
+        Self {
+            process: Process::current(),
+            synchrony,
+            position: Mutex::default(),
+            capturing: Mutex::default(),
         }
     }
-    any
-}
 
-pub(super) fn invalidate_own_captures() -> bool {
-    invalidate(|_, capture| capture.thread == thread::current().id())
-}
-
-/// For calls that may synchronise the device, which this thread's captures and all global ones forbid.
-pub fn forbid_during_capture() -> Result {
-    let forbidden = invalidate(|_, capture| {
-        capture.mode == GLOBAL || capture.mode != RELAXED && capture.thread == thread::current().id()
-    });
-    ensure!(!forbidden, IllegalInCapture, "this call is illegal during capture");
-    Ok(())
-}
-
-/// For destroying a library's handle, which waits for the whole device, as a capture of any mode forbids. Other
-/// threads' captures are left valid, since they may be other tests'.
-pub fn forbid_during_any_capture() -> Result {
-    forbid_during_capture()?;
-    let is_idle = STREAMS.all().iter().all(|stream| lock(&stream.capture).is_none());
-    ensure!(
-        is_idle,
-        IllegalInCapture,
-        "this call waits for the device, which would void another thread's capture"
-    );
-    Ok(())
-}
-
-/// For what cannot be recorded in a graph.
-pub fn forbid_if_capturing(handle: Handle, what: &str) -> Result {
-    if let Some(capture) = lock(&find(handle)?.capture).as_mut() {
-        capture.invalidated = true;
-        fail!(IllegalInCapture, "{what} is illegal during capture");
+    /// Finds a stream that is only asked about, which spoils no capture.
+    pub fn look_up(handle: Handle) -> Result<Arc<Self>> {
+        thread_local! {
+            static OWN: Arc<Stream> = Stream::new(Synchrony::Blocking).into();
+        }
+        match handle {
+            0 | LEGACY => Ok(Process::current()
+                .legacy_stream
+                .get_or_init(|| Self::new(Synchrony::Legacy).into())
+                .clone()),
+            PER_THREAD => Ok(OWN.with(Arc::clone)),
+            _ => STREAMS.get(handle),
+        }
     }
-    Ok(())
-}
 
-pub(super) fn is_capturing(handle: Handle) -> Result<bool> {
-    Ok(lock(&find(handle)?.capture).is_some())
-}
-
-pub(super) fn submit(handle: Handle, work: Work) -> Result {
-    if let Some(capture) = lock(&find(handle)?.capture).as_mut() {
-        ensure!(!capture.invalidated, CaptureInvalidated, "an earlier fault invalidated the capture");
-        capture.steps.push(work);
-        return Ok(());
+    /// Finds a stream that is about to be used.
+    pub fn find(handle: Handle) -> Result<Arc<Self>> {
+        let stream = Self::look_up(handle)?;
+        let joins = stream.synchrony == Synchrony::Legacy
+            && stream.process.invalidate_captures(|capture| capture.is_blocking);
+        ensure!(!joins, CaptureImplicit, "the default stream is illegal during capture of a blocking stream");
+        Ok(stream)
     }
-    work(handle)
+
+    /// Finds a stream for what cannot be recorded in a graph.
+    pub fn outside_capture(handle: Handle, what: &str) -> Result<Arc<Self>> {
+        let stream = Self::find(handle)?;
+        if let Some(capturing) = &*lock(&stream.capturing) {
+            capturing.capture.invalidate();
+            fail!(IllegalInCapture, "{what} is illegal during capture");
+        }
+        Ok(stream)
+    }
+
+    /// Adds to the end of the stream.
+    pub fn advance<T>(&self, step: impl FnOnce(&mut Position) -> T) -> T {
+        let mut position = lock(&self.position);
+        position.wait_for(&self.process.implicitly_before(self.synchrony));
+        let result = step(&mut position);
+        self.process.note_submitted(self.synchrony, &position.clock);
+        result
+    }
+
+    /// All that the stream's next work would come after.
+    pub fn clock(&self) -> Clock {
+        self.advance(|position| position.clock.clone())
+    }
+
+    /// Runs work, or records it during a capture.
+    pub fn submit(&self, work: Work, is_dependent: bool) -> Result {
+        if let Some(capturing) = &mut *lock(&self.capturing) {
+            return capturing.record(work, is_dependent);
+        }
+        self.advance(|position| work.run(position, is_dependent))
+    }
 }
 
-/// Runs host code in a stream's order, with checked access to device memory. During capture it is recorded
-/// instead, and runs at each launch of the graph.
-pub fn enqueue(stream: Handle, work: impl Fn(&mut Memory) -> Result + Send + Sync + 'static) -> Result {
-    submit(stream, Arc::new(move |_| work(&mut Memory::default())))
+pub fn submit(handle: Handle, work: Work) -> Result {
+    Stream::find(handle)?.submit(work, false)
 }
 
-/// [`enqueue`] for a stand-in library, whose call counts as a launch and as one of `library` each time it
-/// runs.
+/// Blocks the host until the work up to a clock has ended.
+pub fn wait(clock: &Clock) -> Result {
+    count(Counter::HostWaits);
+    pending::complete(clock)
+}
+
+/// Runs a stand-in library's call in a stream's order, with checked access to device memory. During capture it
+/// is recorded instead. Each run counts as a launch and as one of `library`, and keeps `plan` in use.
 pub fn enqueue_library_call(
     stream: Handle,
     library: Counter,
-    work: impl Fn(&mut Memory) -> Result + Send + Sync + 'static,
+    plan: Option<Handle>,
+    routine: impl Fn(&mut Memory) -> Result + Send + Sync + 'static,
 ) -> Result {
     super::device::require_context()?;
-    let outcome = enqueue(stream, move |memory| {
-        count(Counter::Launches);
-        count(library);
-        work(memory)
-    });
-    outcome.and(crate::counters::write_report())
+    submit(stream, Work::Library(library, plan, Arc::new(routine)))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamCreate(stream: Out<'_, Handle>, flags: u32) -> Status {
     call_in_context("cuStreamCreate", || {
         ensure!(flags <= 1, InvalidValue, "unknown flags {flags}");
-        STREAMS.create(stream, Stream { blocking: flags == 0, ..Stream::default() })
+        STREAMS.create(
+            stream,
+            Stream::new(if flags == 0 { Synchrony::Blocking } else { Synchrony::NonBlocking }),
+        )
     })
 }
 
@@ -142,66 +139,27 @@ extern "C" fn cuStreamCreateWithPriority(stream: Out<'_, Handle>, flags: u32, _p
     cuStreamCreate(stream, flags)
 }
 
+/// The stream's work stays pending.
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamDestroy_v2(stream: Handle) -> Status {
     call_in_context("cuStreamDestroy_v2", || {
-        let was_capturing = lock(&STREAMS.destroy(stream)?.capture).is_some();
-        ensure!(!was_capturing, IllegalInCapture, "destroying the stream is illegal during capture");
-        Ok(())
+        let Some(capturing) = lock(&STREAMS.destroy(stream)?.capturing).take() else { return Ok(()) };
+        capturing.abandon();
+        fail!(IllegalInCapture, "destroying the stream is illegal during capture")
     })
 }
 
-fn synchronise(stream: Handle) -> Result {
-    forbid_if_capturing(stream, "waiting for the stream")?;
-    pinned::settle(stream, pinned::now())
+fn awaited(stream: Handle) -> Result<Clock> {
+    let stream = Stream::outside_capture(stream, "waiting for the stream")?;
+    capture::check_unsafe_call().map(|()| stream.clock())
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamSynchronize(stream: Handle) -> Status {
-    call_in_context("cuStreamSynchronize", || synchronise(stream))
+    call_in_context("cuStreamSynchronize", || wait(&awaited(stream)?))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamQuery(stream: Handle) -> Status {
-    call_in_context("cuStreamQuery", || synchronise(stream))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuStreamBeginCapture_v2(handle: Handle, mode: u32) -> Status {
-    call_in_context("cuStreamBeginCapture_v2", || {
-        ensure!(!is_default(handle), IllegalInCapture, "the default stream cannot be captured");
-        ensure!(mode <= RELAXED, InvalidValue, "unknown capture mode {mode}");
-        let stream = find(handle)?;
-        let mut capture = lock(&stream.capture);
-        ensure!(capture.is_none(), IllegalState, "the stream is capturing already");
-        *capture =
-            Some(Capture { mode, thread: thread::current().id(), invalidated: false, steps: Vec::new() });
-        count(Counter::CapturesBegun);
-        Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuStreamEndCapture(stream: Handle, mut graph: Out<'_, Handle>) -> Status {
-    call_in_context("cuStreamEndCapture", || {
-        put(graph.as_deref_mut(), 0)?;
-        let Some(capture) = lock(&find(stream)?.capture).take() else {
-            fail!(IllegalState, "the stream is not capturing")
-        };
-        count(Counter::CapturesEnded);
-        let own = capture.mode == RELAXED || capture.thread == thread::current().id();
-        ensure!(own, CaptureWrongThread, "another thread began the capture");
-        ensure!(!capture.invalidated, CaptureInvalidated, "an earlier fault invalidated the capture");
-        GRAPHS.create(graph, capture.steps)
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuStreamIsCapturing(stream: Handle, status: Out<'_, u32>) -> Status {
-    call_in_context("cuStreamIsCapturing", || {
-        put(
-            status,
-            lock(&find(stream)?.capture).as_ref().map_or(0, |capture| 1 + u32::from(capture.invalidated)),
-        )
-    })
+    call_in_context("cuStreamQuery", || pending::query(&awaited(stream)?))
 }

@@ -26,7 +26,7 @@ unsafe extern "C" fn cuTensorMapEncodeTiled(
     fill: u32,
 ) -> Status {
     call_in_context("cuTensorMapEncodeTiled", || {
-        ensure!(Arch::current()? == Arch::Sm90, NotSupported, "tensor maps need sm_90");
+        ensure!(Arch::current()? >= Arch::Sm90, NotSupported, "tensor maps need sm_90");
         ensure!(
             !map.is_null() && map.addr().is_multiple_of(64),
             InvalidValue,

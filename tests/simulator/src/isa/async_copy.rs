@@ -72,9 +72,10 @@ impl Decoder<'_> {
         let size = self.immediate(2)? as usize;
         ensure!(size == 16 || !bypasses_l1 && matches!(size, 4 | 8), InvalidPtx, "cannot copy {size} bytes");
         let (to, from) = (self.address(0, Space::Shared, 4)?, self.address(1, Space::Global, 4)?);
-        let ignores = self.operands.len() > 3 && self.is_predicate(3)?;
-        let wanted =
-            if self.operands.len() > 3 { self.source(3, Type::U32)? } else { self.constant(size as u64) };
+        let is_partial = self.operands.len() > 3 + usize::from(self.modifiers.contains(&"L2::cache_hint"));
+        let ignores = is_partial && self.is_predicate(3)?;
+        let wanted = if is_partial { self.source(3, Type::U32)? } else { self.constant(size as u64) };
+        self.take_cache_policy()?;
         Ok(Op::Effect(Box::new(move |warp, block, mask| {
             let (addresses, sources) = (to.narrow(&warp.registers), from.wide(&warp.registers));
             let wanted = &warp.registers[wanted.slot];

@@ -11,6 +11,7 @@ use crate::fault::{Result, fail, lock};
 use crate::machine::Op;
 use crate::machine::access::{check_aligned, for_lanes};
 use crate::machine::global::Access;
+use crate::machine::handover::Fence;
 use crate::machine::registers::Register;
 use crate::ptx::{Space, Type};
 
@@ -54,6 +55,7 @@ fn float_update(name: &str) -> Option<Update> {
 
 impl Decoder<'_> {
     pub(super) fn atomic(&mut self, gives_old: bool) -> Result<Op> {
+        let fence = self.take_fence("relaxed");
         self.take_hints();
         self.take("noftz");
         let (space, count, ty) = (self.take_space(), self.take_vector_length(), self.take_type()?);
@@ -73,6 +75,7 @@ impl Decoder<'_> {
         let size = ty.bytes() as usize;
         Ok(Op::Effect(Box::new(move |warp, block, mask| {
             let _exclusive = lock(&GLOBAL_UPDATES);
+            block.fence(Fence { acquires: false, ..fence }, warp.index);
             let (addresses, swap) = (address.wide(&warp.registers), swap.read(&warp.registers));
             let spaces: Vec<_> = address.spaces(&warp.registers, mask).collect();
             for (element, (result, operand)) in results.iter().zip(&operands).enumerate() {
@@ -85,6 +88,9 @@ impl Decoder<'_> {
                         old[lane] = match space {
                             Space::Shared => block.shared.update(warp.thread(lane), at as u32, size, new)?,
                             Space::Global => {
+                                if gives_old {
+                                    block.watch(warp.thread(lane), at, size, Access::StrongRead)?;
+                                }
                                 block.watch(warp.thread(lane), at, size, Access::StrongWrite)?;
                                 let mut bytes = [0; 8];
                                 block.global.read(at, &mut bytes[..size])?;
@@ -99,6 +105,7 @@ impl Decoder<'_> {
                 }
                 result.write(&mut warp.registers, mask, old);
             }
+            block.fence(Fence { releases: false, ..fence }, warp.index);
             for &(_, mask) in spaces.iter().filter(|(space, _)| *space == Space::Global) {
                 block.count_sectors(Counter::GlobalBytesWritten, mask, &addresses, size * count);
             }

@@ -1,7 +1,7 @@
 //! `cp.async.bulk`: the tensor memory accelerator's copies, of boxes or of plain ranges.
 
 use super::decoder::Decoder;
-use super::unknown;
+use super::{nothing, unknown};
 use crate::counters::Counter;
 use crate::fault::{Result, ensure, fail};
 use crate::hopper::BulkStore;
@@ -86,7 +86,7 @@ fn load(shared: Address, region: Region, mbarrier: Address) -> Op {
             let (thread, chunks) =
                 (warp.thread(lane), region.chunks(warp, block, lane, starts[lane], false)?);
             for chunk in chunks.iter().filter(|chunk| chunk.inside > 0) {
-                block.watch(thread, chunk.global, chunk.inside, Access::IncoherentRead)?;
+                block.watch(thread, chunk.global, chunk.inside, Access::BulkRead)?;
             }
             let barrier = block.hopper.mbarriers.find(&block.shared, thread, mbarriers[lane])?;
             let ready = barrier.fenced || !block.strict;
@@ -127,6 +127,23 @@ fn store(region: Region, shared: Address) -> Op {
     }))
 }
 
+/// A prefetch moves no value, and so races with nothing.
+fn prefetch(start: Address, bytes: Slot) -> Op {
+    Op::Effect(Box::new(move |warp, block, mask| {
+        let starts = start.wide(&warp.registers);
+        for_lanes(mask, |lane| {
+            let bytes = warp.registers[bytes][lane];
+            check_aligned(starts[lane], 16)?;
+            ensure!(
+                bytes % 16 == 0,
+                Misaligned,
+                "a prefetch of {bytes} bytes is misaligned: not a multiple of 16"
+            );
+            block.global.check(starts[lane], bytes as usize)
+        })
+    }))
+}
+
 impl Decoder<'_> {
     pub(super) fn bulk_copy(&mut self) -> Result<Op> {
         self.require(90)?;
@@ -151,8 +168,14 @@ impl Decoder<'_> {
                 Ok(())
             })));
         }
-        let hinted = self.take("L2::cache_hint");
         let op = match (self.take_space(), self.take_space()) {
+            (Space::Global, Space::Generic) if self.take("prefetch") && self.take("L2") => {
+                if self.modifiers.contains(&"tensor") {
+                    self.region(0).map(|_| nothing())?
+                } else {
+                    prefetch(self.address(0, Space::Global, 16)?, self.source(1, Type::U32)?.slot)
+                }
+            }
             (Space::Shared, Space::Global) if self.take("mbarrier::complete_tx::bytes") => {
                 let (shared, region) = (self.address(0, Space::Shared, 16)?, self.region(1)?);
                 load(shared, region, self.address(self.operands_used, Space::Shared, 8)?)
@@ -162,10 +185,7 @@ impl Decoder<'_> {
             }
             _ => return unknown(),
         };
-        if hinted {
-            self.source(self.operands_used, Type::U64)?;
-        }
-        Ok(op)
+        self.take_cache_policy().map(|()| op)
     }
 
     fn region(&mut self, index: usize) -> Result<Region> {

@@ -2,6 +2,7 @@
 
 use super::compare::Relation;
 use super::decoder::Decoder;
+use super::float::{reciprocal, round, truncate};
 use super::integer::permute;
 use super::rounding::{f16_to_f32, f32_to_bf16, f32_to_f16};
 use crate::fault::Result;
@@ -20,7 +21,33 @@ fn flush(value: f32) -> f32 {
     if value.abs() < f32::MIN_POSITIVE { 0f32.copysign(value) } else { value }
 }
 
-fn operation<D: Value, A: Value, B: Value, C: Value>(
+/// `a * b + c` rounded to odd, after which a rounding to 16 bits is as if it were the only one.
+#[inline(always)]
+fn fma_to_odd([a, b, c]: [f32; 3]) -> f32 {
+    let (product, c) = (f64::from(a) * f64::from(b), f64::from(c));
+    let sum = product + c;
+    let (taken, nearest) = (sum - product, sum as f32);
+    let error = (sum - f64::from(nearest)) + ((product - (sum - taken)) + (c - taken));
+    let is_inexact = error.abs() > 0.0 && nearest.is_finite();
+    let is_too_large = is_inexact && error.is_sign_negative() != nearest.is_sign_negative();
+    f32::from_bits(nearest.to_bits().wrapping_sub(is_too_large.into()) | u32::from(is_inexact))
+}
+
+#[inline(always)]
+fn fma_f16x2(a: u32, b: u32, c: u32) -> u32 {
+    let low = fma_to_odd([f16_to_f32(a), f16_to_f32(b), f16_to_f32(c)]);
+    let high = fma_to_odd([f16_to_f32(a >> 16), f16_to_f32(b >> 16), f16_to_f32(c >> 16)]);
+    f32_to_f16(high) << 16 | f32_to_f16(low)
+}
+
+#[inline(always)]
+fn fma_bf16x2(a: u32, b: u32, c: u32) -> u32 {
+    let widen = |word: u32| f32::from_bits(word & 0xffff_0000);
+    let low = fma_to_odd([widen(a << 16), widen(b << 16), widen(c << 16)]);
+    f32_to_bf16(fma_to_odd([widen(a), widen(b), widen(c)])) << 16 | f32_to_bf16(low)
+}
+
+pub(super) fn operation<D: Value, A: Value, B: Value, C: Value>(
     [d, a, b, c]: [Slot; 4],
     function: impl Fn(A, B, C) -> D + Copy + Send + Sync + 'static,
 ) -> Op {
@@ -148,13 +175,26 @@ impl Decoder<'_> {
             "add.f32" | "add.rn.f32" => self.binary(|a: f32, b: f32| a + b),
             "sub.f32" | "sub.rn.f32" => self.binary(|a: f32, b: f32| a - b),
             "mul.f32" | "mul.rn.f32" => self.binary(|a: f32, b: f32| a * b),
-            "div.rn.f32" | "div.full.f32" => self.binary(|a: f32, b: f32| a / b),
+            "div.rn.f32" => self.binary(|a: f32, b: f32| a / b),
+            "div.full.f32" => self.binary(|a: f32, b: f32| (f64::from(a) * reciprocal(b.into())) as f32),
+            "rcp.approx.ftz.f32" => {
+                self.unary(|a: f32| flush(truncate::<24>(1.0 / f64::from(flush(a))) as f32))
+            }
+            "tanh.approx.f32" => self.unary(|a: f32| round::<11>(f64::from(a).tanh()) as f32),
             "fma.rn.f32" => self.ternary(f32::mul_add),
             "neg.f32" => self.unary(|a: f32| -a),
             "abs.f32" => self.unary(f32::abs),
             "max.f32" => self.binary(greater),
             "min.f32" => self.binary(|a: f32, b: f32| -greater(-a, -b)),
-            "ex2.approx.ftz.f32" => self.unary(|a: f32| flush(f64::from(a).exp2() as f32)),
+            "ex2.approx.ftz.f32" => {
+                self.unary(|a: f32| flush(truncate::<23>(f64::from(flush(a)).exp2()) as f32))
+            }
+            "fma.rn.f16x2" => self.ternary(fma_f16x2),
+            "fma.rn.bf16x2" => self.ternary(fma_bf16x2),
+            "sub.f16x2" | "sub.rn.f16x2" => self.binary(|a, b| fma_f16x2(b, 0xbc00_bc00, a)),
+            "sub.bf16x2" | "sub.rn.bf16x2" => self.binary(|a, b| fma_bf16x2(b, 0xbf80_bf80, a)),
+            "mul.f16x2" | "mul.rn.f16x2" => self.binary(|a, b| fma_f16x2(a, b, 0x8000_8000)),
+            "mul.bf16x2" | "mul.rn.bf16x2" => self.binary(|a, b| fma_bf16x2(a, b, 0x8000_8000)),
             "add.f64" | "add.rn.f64" => self.binary(|a: f64, b: f64| a + b),
             "mul.f64" | "mul.rn.f64" => self.binary(|a: f64, b: f64| a * b),
             "fma.rn.f64" => self.ternary(f64::mul_add),

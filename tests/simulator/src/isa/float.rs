@@ -75,7 +75,7 @@ impl Decoder<'_> {
         }
     }
 
-    /// Approximations are as exact as their format allows, except where the manual promises much less.
+    /// The approximations that kernels lean on are as far off as the manual lets them be, or nearly.
     fn float_function(&mut self, name: &str, ty: Type) -> Result<(usize, Function)> {
         let approximate = self.take("approx");
         Ok(match (name, approximate) {
@@ -83,23 +83,21 @@ impl Decoder<'_> {
             ("sub", false) => (2, |[a, b, _], mode| Exact::fma(a, 1.0, -b, mode)),
             ("mul", false) => (2, |[a, b, _], _| Exact::product(a, b)),
             ("fma" | "mad", false) => (3, |[a, b, c], mode| Exact::fma(a, b, c, mode)),
-            ("div", true) => {
-                (2, |[a, b, _], _| if b.abs() > 2f64.powi(126) { a * (0.0 / b) } else { a / b }.into())
-            }
-            ("div", false) => {
-                self.take("full");
-                (2, |[a, b, _], _| Exact::quotient(a, b))
-            }
+            ("div", true) => (2, |[a, b, _], _| {
+                (a * if b.abs() > 2f64.powi(126) { 0.0 / b } else { reciprocal(b) }).into()
+            }),
+            ("div", false) if self.take("full") => (2, |[a, b, _], _| (a * reciprocal(b)).into()),
+            ("div", false) => (2, |[a, b, _], _| Exact::quotient(a, b)),
             ("rcp", true) if ty == Type::F64 => (1, |[a, ..], _| high_word(1.0 / high_word(a)).into()),
-            ("rcp", _) => (1, |[a, ..], _| Exact::quotient(1.0, a)),
+            ("rcp", true) => (1, |[a, ..], _| truncate::<24>(1.0 / a).into()),
+            ("rcp", false) => (1, |[a, ..], _| Exact::quotient(1.0, a)),
             ("sqrt", _) => (1, |[a, ..], _| Exact::root(a)),
             ("rsqrt", true) => (1, |[a, ..], _| (1.0 / a.sqrt()).into()),
-            ("ex2", true) => (1, |[a, ..], _| a.exp2().into()),
+            ("ex2", true) => (1, |[a, ..], _| truncate::<23>(a.exp2()).into()),
             ("lg2", true) => (1, |[a, ..], _| a.log2().into()),
             ("sin", true) => (1, |[a, ..], _| a.sin().into()),
             ("cos", true) => (1, |[a, ..], _| a.cos().into()),
-            // Good to a relative 2^-11 only.
-            ("tanh", true) => (1, |[a, ..], _| Format::TF32.value(Format::TF32.nearest(a.tanh())).into()),
+            ("tanh", true) => (1, |[a, ..], _| round::<11>(a.tanh()).into()),
             ("neg", false) => (1, |[a, ..], _| (-a).into()),
             ("abs", false) => (1, |[a, ..], _| a.abs().into()),
             ("copysign", false) => (2, |[a, b, _], _| b.copysign(a).into()),
@@ -114,6 +112,28 @@ impl Decoder<'_> {
 
 fn keep_nan(a: f64, b: f64, greater: bool) -> f64 {
     if a.is_nan() || b.is_nan() { f64::NAN } else { extreme(a, b, greater) }
+}
+
+/// Keeps so many significant bits.
+#[inline(always)]
+pub(super) fn truncate<const BITS: u32>(value: f64) -> f64 {
+    f64::from_bits(value.to_bits() >> (53 - BITS) << (53 - BITS))
+}
+
+/// The same to the nearest.
+#[inline(always)]
+pub(super) fn round<const BITS: u32>(value: f64) -> f64 {
+    if value.is_nan() {
+        value
+    } else {
+        truncate::<BITS>(f64::from_bits(value.to_bits() + (1 << (52 - BITS))))
+    }
+}
+
+/// A fast division multiplies by this, and so rounds twice.
+#[inline(always)]
+pub(super) fn reciprocal(value: f64) -> f64 {
+    round::<24>(1.0 / value)
 }
 
 fn high_word(value: f64) -> f64 {

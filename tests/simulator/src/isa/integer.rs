@@ -2,6 +2,7 @@
 
 use super::atomic::integer_update;
 use super::decoder::Decoder;
+use super::fast::operation;
 use super::operands::per_lane;
 use super::unknown;
 use crate::fault::{Result, ensure};
@@ -68,11 +69,7 @@ impl Decoder<'_> {
             "xor" => self.lanewise(ty, &[ty; 2], |[a, b, ..]| a ^ b),
             "not" => self.lanewise(ty, &[ty], |[a, ..]| !a),
             "cnot" => self.lanewise(ty, &[ty], move |[a, ..]| (n(a) == 0).into()),
-            "lop3" => self.lanewise(ty, &[ty; 4], |[a, b, c, table]| {
-                let pick = |value: u64, set: u64| if set != 0 { value } else { !value };
-                let rows = (0..8).filter(|row| table >> row & 1 != 0);
-                rows.fold(0, |result, row| result | pick(a, row & 4) & pick(b, row & 2) & pick(c, row & 1))
-            }),
+            "lop3" => self.logic(ty),
             "shl" => self.lanewise(ty, &[ty, U32], |[a, b, ..]| a.unbounded_shl(b as u32)),
             "shr" => self.lanewise(ty, &[ty, U32], move |[a, b, ..]| (n(a) >> (b as u32).min(64)) as u64),
             "shf" => self.funnel_shift(ty),
@@ -101,6 +98,18 @@ impl Decoder<'_> {
             }
             _ => unknown(),
         }
+    }
+
+    /// Any function of three bits, by its truth table.
+    fn logic(&mut self, ty: Type) -> Result<Op> {
+        let (result, sources) = (self.destination(0, ty)?, self.sources(&[ty; 3])?);
+        let table = self.immediate(4)?;
+        let rows: [u32; 8] = std::array::from_fn(|row| (table as u32 >> row & 1).wrapping_neg());
+        let select = |bits: u32, set: u32, clear: u32| bits & set | !bits & clear;
+        Ok(operation([result.slot, sources[0].slot, sources[1].slot, sources[2].slot], move |a, b, c| {
+            let by_c = |row: usize| select(c, rows[row + 1], rows[row]);
+            select(a, select(b, by_c(6), by_c(4)), select(b, by_c(2), by_c(0)))
+        }))
     }
 
     fn packed_integer(&mut self, name: &str, half: Type) -> Result<Op> {

@@ -98,6 +98,39 @@ fn multiply<const DEPTH: usize>(registers: &mut Registers, ty: Type, [d, a, b, c
     write_accumulator(registers, d, &tile);
 }
 
+/// The same for 8-bit integers, of which a register holds 8 rows of 16.
+#[inline(always)]
+fn multiply_bytes(
+    registers: &mut Registers,
+    types: [Type; 2],
+    saturates: bool,
+    [d, a, b, c]: &[Vec<Slot>; 4],
+) {
+    let widen = |slot: Slot, ty: Type| -> [[i16; 16]; 8] {
+        let (bytes, mut values) = (bytemuck::bytes_of(&registers[slot]), [0; 128]);
+        let sign = if ty.is_signed() { 128 } else { 0 };
+        values.iter_mut().zip(bytes).for_each(|(value, &byte)| *value = (i16::from(byte) ^ sign) - sign);
+        bytemuck::cast(values)
+    };
+    let mut sums = [[0i32; 64]; 2];
+    for (a, &b) in a.chunks_exact(2).zip(b) {
+        let columns = widen(b, types[1]);
+        for (sums, &a) in sums.iter_mut().zip(a) {
+            let rows = widen(a, types[0]);
+            for (index, sum) in sums.iter_mut().enumerate() {
+                let terms = rows[index / 8].iter().zip(&columns[index % 8]);
+                *sum = terms.fold(*sum, |sum, (&a, &b)| sum.wrapping_add(i32::from(a) * i32::from(b)));
+            }
+        }
+    }
+    let add = if saturates { i32::saturating_add } else { i32::wrapping_add };
+    let results: [[u32; 32]; 4] = std::array::from_fn(|index| {
+        let old = &registers[c[index]];
+        each_lane(|lane| add(old[lane] as i32, sums[index / 2][2 * lane + index % 2]) as u32)
+    });
+    d.iter().zip(results).for_each(|(&slot, result)| registers[slot] = result);
+}
+
 /// Transposes an 8 × 8 matrix of 16-bit elements.
 pub(super) fn transpose_halves(words: &[u32; 32]) -> [u32; 32] {
     let elements: &[[u16; 8]; 8] = bytemuck::cast_ref(words);
@@ -123,7 +156,12 @@ impl Decoder<'_> {
         self.expect(&["sync", "aligned", "row", "col"])?;
         let types = [self.take_type()?, self.take_type()?, self.take_type()?, self.take_type()?];
         let ty = types[1];
-        let steps = match (self.take_one(&["m16n8k4", "m16n8k8", "m16n8k16"]), ty) {
+        let is_byte = |ty| matches!(ty, Type::Signed(8) | Type::Unsigned(8));
+        let is_integer =
+            types == [Type::Signed(32), ty, types[2], Type::Signed(32)] && is_byte(ty) && is_byte(types[2]);
+        let saturates = is_integer && self.take("satfinite");
+        let steps = match (self.take_one(&["m16n8k4", "m16n8k8", "m16n8k16", "m16n8k32"]), ty) {
+            (Some("m16n8k32"), _) if is_integer => 2,
             _ if types != [Type::F32, ty, ty, Type::F32] => return unknown(),
             (Some("m16n8k8"), Type::F16 | Type::Bf16) | (Some("m16n8k4"), Type::Tf32) => 1,
             (Some("m16n8k16"), Type::F16 | Type::Bf16) | (Some("m16n8k8"), Type::Tf32) => 2,
@@ -140,6 +178,7 @@ impl Decoder<'_> {
             vectorised(
                 #[inline(always)]
                 || match ty {
+                    _ if is_integer => multiply_bytes(&mut warp.registers, [ty, types[2]], saturates, &slots),
                     Type::Tf32 => multiply::<4>(&mut warp.registers, ty, &slots),
                     _ => multiply::<8>(&mut warp.registers, ty, &slots),
                 },

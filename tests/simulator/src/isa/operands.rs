@@ -4,6 +4,7 @@ use super::decoder::{Binding, Decoder};
 use super::unknown;
 use crate::fault::{Result, ensure, fail};
 use crate::machine::access::Address;
+use crate::machine::handover::Fence;
 use crate::machine::registers::{Register, Slot, lanes};
 use crate::machine::{Condition, Op, Special};
 use crate::ptx::{Operand, Space, Type};
@@ -93,8 +94,27 @@ impl<'a> Decoder<'a> {
         space.unwrap_or(Space::Generic)
     }
 
-    /// Claims the modifiers that choose a cache policy or a memory order. Neither changes a value here,
-    /// where every access takes effect at once.
+    /// Claims the scope and the memory order, and gives what they order among blocks. `implied` is the order of
+    /// an instruction that states none.
+    pub fn take_fence(&mut self, implied: &'a str) -> Fence {
+        let order = self.take_one(&["acquire", "release", "acq_rel", "sc"]).unwrap_or(implied);
+        let has = |half| order == half || matches!(order, "acq_rel" | "sc");
+        match self.take_one(&["cta", "cluster"]) {
+            Some(_) => Fence::default(),
+            None => Fence { releases: has("release"), acquires: has("acquire") },
+        }
+    }
+
+    /// Claims the last operand of an access that has a cache policy.
+    pub fn take_cache_policy(&mut self) -> Result {
+        if self.take("L2::cache_hint") {
+            self.source(self.operands_used, Type::U64)?;
+        }
+        Ok(())
+    }
+
+    /// Claims the modifiers that choose a cache or a memory order. Neither changes a value here, where every
+    /// access takes effect at once.
     pub fn take_hints(&mut self) {
         const CACHES: [&str; 8] = ["nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt"];
         const ORDERS: [&str; 7] = ["weak", "volatile", "relaxed", "acquire", "release", "acq_rel", "sc"];

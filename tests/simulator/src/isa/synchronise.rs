@@ -6,6 +6,7 @@ use super::{nothing, unknown};
 use crate::fault::Result;
 use crate::machine::Op;
 use crate::machine::barriers::{Arrival, Tally};
+use crate::machine::overlap::Overlap;
 use crate::machine::registers::{Mask, POISON, Registers, Slot, Value, each_lane, lanes};
 use crate::ptx::{Space, Type};
 
@@ -85,7 +86,14 @@ impl Decoder<'_> {
     }
 
     pub(super) fn fence(&mut self) -> Result<Op> {
+        let fence = self.take_fence("acq_rel");
         self.take_hints();
+        if self.modifiers.is_empty() {
+            return Ok(Op::Effect(Box::new(move |warp, block, _| {
+                block.fence(fence, warp.index);
+                Ok(())
+            })));
+        }
         let proxy = self.take("proxy") && self.take("async");
         let covers_shared = proxy && self.take_space() != Space::Global;
         if !covers_shared && !self.take("mbarrier_init") {
@@ -97,6 +105,17 @@ impl Decoder<'_> {
             if covers_shared {
                 block.shared.clocks.fence_proxy(warp.index);
             }
+            Ok(())
+        })))
+    }
+
+    pub(super) fn grid_dependency(&mut self) -> Result<Op> {
+        self.require(90)?;
+        let Some(action) = self.take_one(&["wait", "launch_dependents"]) else { return unknown() };
+        let waits = action == "wait";
+        Ok(Op::Effect(Box::new(move |warp, block, mask| {
+            let action = if waits { Overlap::wait } else { Overlap::signal };
+            action(&mut block.overlap, warp.index, mask, &block.shared.clocks);
             Ok(())
         })))
     }

@@ -108,38 +108,60 @@ impl Decoder<'_> {
 
     pub(super) fn prefetch(&mut self) -> Result<Op> {
         let space = self.take_space();
-        if self.take_one(&["L1", "L2", "tensormap"]).is_none() {
+        if self.take_one(&["L1", "L2", "L2::evict_last", "L2::evict_normal", "tensormap"]).is_none() {
             return unknown();
         }
         self.address(0, space, 4).map(|_| nothing())
     }
 
+    /// No cache is modelled, so a policy's value means nothing.
+    pub(super) fn create_policy(&mut self) -> Result<Op> {
+        self.expect(&["fractional", "b64"])?;
+        self.take_hints();
+        self.lanewise(Type::U64, &[Type::F32][..self.operands.len().clamp(1, 2) - 1], |_| 0)
+    }
+
+    /// A vector is not read or written as one, so it cannot be a flag, and is checked as plain data.
+    fn is_strong(&self) -> bool {
+        let has = |words: &[&str]| self.modifiers.iter().any(|word| words.contains(word));
+        has(&["volatile", "relaxed", "acquire", "release"]) && !has(&["v2", "v4", "v8"])
+    }
+
     pub(super) fn load(&mut self) -> Result<Op> {
-        let access = match self.take_one(&["nc", "volatile", "relaxed", "acquire"]) {
-            None => Access::Read,
-            Some("nc") => Access::IncoherentRead,
-            Some(_) => Access::StrongRead,
+        let access = match self.take("nc") {
+            true => Access::ReadOnly,
+            false if self.is_strong() => Access::StrongRead,
+            false => Access::Read,
         };
+        let fence = self.take_fence("weak");
         self.take_hints();
         let (space, count, ty) = (self.take_space(), self.take_vector_length(), self.take_type()?);
         let vector = self.vector(0, ty, count, true)?;
         let address = self.address(1, space, vector.bytes())?;
+        self.take_cache_policy()?;
         Ok(Op::Effect(Box::new(move |warp, block, mask| {
             let mut data = [[0; 4]; 32];
             warp.load(block, mask, &address, vector.bytes() as usize, access, &mut data)?;
+            if fence.acquires {
+                block.fence(fence, warp.index);
+            }
             vector.unpack(&mut warp.registers, mask, &data);
             Ok(())
         })))
     }
 
     pub(super) fn store(&mut self) -> Result<Op> {
-        let is_strong = self.take_one(&["volatile", "relaxed", "release"]).is_some();
+        let (is_strong, fence) = (self.is_strong(), self.take_fence("weak"));
         self.take_hints();
         let (space, count, ty) = (self.take_space(), self.take_vector_length(), self.take_type()?);
         ensure!(space != Space::Const, InvalidPtx, "constants cannot be stored to");
         let vector = self.vector(1, ty, count, false)?;
         let address = self.address(0, space, vector.bytes())?;
+        self.take_cache_policy()?;
         Ok(Op::Effect(Box::new(move |warp, block, mask| {
+            if fence.releases {
+                block.fence(fence, warp.index);
+            }
             let data = vector.pack(&warp.registers);
             warp.store(block, mask, &address, vector.bytes() as usize, is_strong, &data)
         })))

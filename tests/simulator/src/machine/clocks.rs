@@ -81,10 +81,15 @@ impl Clocks {
         self.now
     }
 
+    /// Starts a warp's next epoch, and gives it.
+    pub fn renew(&mut self, warp: usize) -> u32 {
+        self.warps[warp].epoch = self.tick();
+        self.now
+    }
+
     /// Adds all that a warp has done or knows of to `into`.
     pub fn release(&mut self, warp: usize, into: &mut Clock) {
-        let epoch = self.tick();
-        self.warps[warp].epoch = epoch;
+        let epoch = self.renew(warp);
         into.join(&self.warps[warp].known);
         into.warps[warp] = epoch;
     }
@@ -98,17 +103,14 @@ impl Clocks {
 
     /// Shows the asynchronous units the warp's own writes, and all those that it is ordered after.
     pub fn fence_proxy(&mut self, warp: usize) {
-        let epoch = self.tick();
+        let epoch = self.renew(warp);
         let clock = &mut self.warps[warp];
-        clock.epoch = epoch;
         clock.known.fenced = clock.known.warps;
         clock.known.fenced[warp] = epoch;
     }
 
     /// Orders the lanes of a warp with each other.
     pub fn synchronise_lanes(&mut self, warp: usize) {
-        let epoch = self.tick();
-        self.warps[warp].epoch = epoch;
-        self.warps[warp].known.warps[warp] = epoch;
+        self.warps[warp].known.warps[warp] = self.renew(warp);
     }
 }

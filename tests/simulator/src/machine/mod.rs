@@ -5,6 +5,8 @@ pub mod access;
 pub mod barriers;
 pub mod clocks;
 pub mod global;
+pub mod handover;
+pub mod overlap;
 pub mod registers;
 mod scheduler;
 pub mod shared;
@@ -142,8 +144,10 @@ pub struct Warp {
 /// What the warps of a block have in common.
 pub struct Block<'a> {
     pub launch: &'a Launch,
-    pub global: Memory,
+    pub global: &'a mut Memory,
     pub shadow: global::Shadow,
+    pub handover: handover::Handover,
+    pub overlap: overlap::Overlap<'a>,
     pub shared: Shared,
     pub barriers: Barriers,
     pub hopper: hopper::BlockState,

@@ -1,13 +1,14 @@
 //! Runs a launch: picks the next warp, and within it the next group of lanes.
 
 use super::barriers::Barriers;
+use super::overlap::{Guarantees, Overlap};
 use super::registers::{ALL_LANES, Mask, Registers, each_lane, lanes};
 use super::shared::Shared;
 use super::{Block, Kernel, Launch, Op, Warp};
-use crate::counters::{self, Counter, Counts};
+use crate::counters::{Counter, Counts};
 use crate::fault::{Kind, Result, ensure, fail};
 use crate::hopper;
-use crate::memory::Memory;
+use crate::memory::{Footprint, Memory};
 use crate::settings;
 
 /// A warp gives way after this many branches, so that one that spins lets the others run.
@@ -35,13 +36,22 @@ enum Stop {
     TurnOver,
 }
 
-pub fn run(kernel: &Kernel, launch: &Launch) -> Result {
+/// Runs a launch, which may start while those `ahead` of it still run.
+pub fn run(
+    kernel: &Kernel,
+    launch: &Launch,
+    ahead: &[&Footprint],
+    memory: &mut Memory,
+    counts: &mut Counts,
+) -> Result<Guarantees> {
     let warps = launch.threads().div_ceil(32) as usize;
     let mut tasks: Vec<_> = (0..warps).map(|index| Task::new(kernel, index)).collect();
     let mut block = Block {
         launch,
-        global: Memory::default(),
+        global: memory,
         shadow: Default::default(),
+        handover: Default::default(),
+        overlap: Overlap::new(ahead),
         shared: Shared::new(kernel.shared_bytes + launch.dynamic_shared_bytes, kernel.shared_grain, warps),
         barriers: Barriers::default(),
         hopper: Default::default(),
@@ -50,19 +60,20 @@ pub fn run(kernel: &Kernel, launch: &Launch) -> Result {
         strict: settings::strict()?,
     };
     block.counts[Counter::Launches] = 1;
+    block.counts[Counter::DependentLaunches] = u64::from(!ahead.is_empty());
     let [x, y, z] = launch.grid.map(u64::from);
     let outcome = (0..(x * y * z).min(settings::block_limit()?)).try_for_each(|number| {
         let place = [number % x, number / x % y, number / x / y].map(|n| n as u32);
         run_block(kernel, &mut block, &mut tasks, place)
             .map_err(|fault| fault.at(format_args!("kernel `{}`, block {place:?}", kernel.name)))
     });
-    counters::count_launch(&kernel.name, &block.counts);
-    outcome
+    *counts = block.counts;
+    outcome.map(|()| block.overlap.guarantees)
 }
 
 fn run_block(kernel: &Kernel, block: &mut Block<'_>, tasks: &mut [Task], place: [u32; 3]) -> Result {
     block.counts[Counter::Blocks] += 1;
-    block.shadow.start_block();
+    block.handover.start_block();
     block.shared.start_block();
     block.hopper = Default::default();
     block.barriers.start_block(tasks.len());
@@ -80,6 +91,7 @@ fn run_block(kernel: &Kernel, block: &mut Block<'_>, tasks: &mut [Task], place: 
             fail!(Deadlock, "deadlock: every thread is waiting; {}", whereabouts(kernel, block, tasks));
         }
     }
+    block.overlap.end_block();
     hopper::check_finished(&block.hopper, tasks.iter().map(|task| &task.warp.hopper))
 }
 

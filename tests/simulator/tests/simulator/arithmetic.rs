@@ -38,6 +38,11 @@ fn integers() {
         ("bfi.b32 $, 0xab, 0x11111111, 28, 8", 0xb111_1111),
         ("prmt.b32 $, 0x33221180, 0x77665544, 0x8714", 0xff77_1144),
         ("lop3.b32 $, 0xf0, 0xcc, 0xaa, 0x1a", 0x1a),
+        ("ld.global.nc.L1::no_allocate.L2::256B.u32 $, [input+8]", 2),
+        (
+            "createpolicy.fractional.L2::evict_first.b64 %d0, 1.0; ld.global.L2::cache_hint.u32 $, [input+12], %d0",
+            3,
+        ),
         ("clz.b32 $, 0", 32),
         ("bfind.s32 $, -5", 2),
         ("brev.b32 $, 6", 0x6000_0000),
@@ -68,6 +73,13 @@ fn floats() {
         ("copysign.f32 $, 0fbf800000, 0f40000000", 0xc000_0000),
         ("ex2.approx.ftz.f32 $, 0fff800000", 0),
         ("fma.rn.f16x2 $, 0x40003c00, 0x42004200, 0x3c003c00", 0x4700_4400),
+        // A product on a tie, which the least of addends breaks.
+        ("fma.rn.bf16x2 $, 0x3fc03fc0, 0x3f813f81, 0x00018001", 0x3fc2_3fc1),
+        ("sub.f16x2 $, 0x640f6400, 0x64086408", 0x4700_c800),
+        ("rcp.approx.ftz.f32 $, 3.0", 0x3eaa_aaaa),
+        ("ex2.approx.ftz.f32 $, 0.5", 0x3fb5_04f2),
+        ("div.full.f32 $, 5.0, 3.0", 0x3fd5_5556),
+        ("tanh.approx.f32 $, 1.0", 0x3f43_0000),
         ("set.gtu.f32.f32 $, 0f7fc00000, 0f00000000", 0x3f80_0000),
         ("testp.subnormal.f32 %p0, 0f00000001; selp.u32 $, 1, 0, %p0", 1),
     ]);
@@ -100,4 +112,23 @@ fn tensor_cores_ignore_the_low_bits_of_tf32() {
         mma.sync.aligned.m16n8k4.row.col.f32.tf32.tf32.f32 {result, %r2, %r3, %r4}, {%r0, %r0},
         {%r0}, {%r1, %r1, %r1, %r1};";
     assert_eq!(run(32, body), [4f32.to_bits(); 32]);
+}
+
+#[test]
+fn integer_tensor_cores_take_each_operand_as_its_type_says() {
+    for (types, start, expected) in [
+        ("s32.s8.s8", 7, 7 + 32 * 2),
+        ("s32.u8.s8", 7, 7 - 32 * 255 * 2),
+        ("s32.s8.u8", 7, 7 - 32 * 254),
+        ("s32.u8.u8", 7, 7 + 32 * 255 * 254),
+        ("s32.s8.s8", i32::MAX, i32::MIN + 63),
+        ("satfinite.s32.s8.s8", i32::MAX, i32::MAX),
+    ] {
+        let body = format!(
+            "mov.b32 %r0, -1; mov.b32 %r1, 0xfefefefe; mov.b32 %r5, {start};
+            mma.sync.aligned.m16n8k32.row.col.{types}.s32 {{result, %r2, %r3, %r4}}, {{%r0, %r0, %r0, %r0}},
+            {{%r1, %r1}}, {{%r5, %r5, %r5, %r5}};"
+        );
+        assert_eq!(run(32, &body), [expected as u32; 32], "{types}");
+    }
 }

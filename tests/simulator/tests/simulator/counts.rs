@@ -26,6 +26,22 @@ fn global_traffic() {
 }
 
 #[test]
+fn a_sector_is_distinct_once_in_each_launch() {
+    start();
+    let body = "mad.wide.u32 %d0, thread, 64, input; ld.global.u8 %r0, [%d0+1]; ld.global.u32 %r0, [%d0+8];
+        ld.global.u32 result, [input+32]; prefetch.global.L2 [input+96];";
+    let kernel = Kernel::load(&module("", body), "planted").unwrap();
+    let (input, output) = (upload(&[0u32; 512]).to_le_bytes(), allocate(128).to_le_bytes());
+    let written = count("distinct_bytes_written");
+    assert_eq!([0; 2].map(|_| kernel.launch([3, 32, 0], NULL, &[&input, &output])), [0; 2]);
+    assert_eq!(count("global_bytes_read"), 2 * 3 * 65 * 32);
+    assert_eq!(
+        [count("distinct_bytes_read"), count("distinct_bytes_written") - written],
+        [2 * 33 * 32, 2 * 128]
+    );
+}
+
+#[test]
 fn bank_conflicts() {
     let store = |stride: u32, access: &str| {
         let body = format!("mad.lo.u32 %r0, thread, {stride}, tile; st.shared.{access};");

@@ -232,6 +232,10 @@ fn a_capture_needs_an_earlier_call_and_a_live_plan() {
     assert_eq!(control::count("cudnn"), 1);
     cu!(cuGraphLaunch(executable, stream));
     assert_eq!(control::count("cudnn"), 2);
-    cu!(cudnnBackendDestroyDescriptor(plan.1));
+    assert_fault(
+        status!(cudnnBackendDestroyDescriptor(plan.1)),
+        EXECUTION_FAILED,
+        "before the host has waited",
+    );
     assert_fault(status!(cuGraphLaunch(executable, stream)), 400, "plan was destroyed");
 }

@@ -1,88 +1,9 @@
-//! The driver's own rules: lifetimes, capture, pinned memory, threads and injected failures.
+//! The driver's own rules: copies, events, threads, architectures and injected failures.
 
 use einfuse_simulator::control::{count, set};
 
 use crate::harness::*;
-
-const THREAD_LOCAL: u32 = 1;
-
-/// A stream, and a kernel that adds one to a counter.
-struct Rig {
-    stream: usize,
-    kernel: Kernel,
-    counter: u64,
-}
-
-impl Rig {
-    fn new() -> Self {
-        start();
-        let mut stream = NULL;
-        cu!(cuStreamCreate(&raw mut stream, 1));
-        let ptx = module("", "ld.global.u32 result, [in]; add.u32 result, result, 1;");
-        Self { stream, kernel: Kernel::load(&ptx, "planted").unwrap(), counter: upload(&[0u32]) }
-    }
-
-    fn launch(&self) -> u32 {
-        self.kernel.launch([1, 1, 0], self.stream, &[&self.counter.to_le_bytes()[..]; 2])
-    }
-
-    fn capture(&self, record: impl FnOnce()) -> Result<usize, u32> {
-        let (mut graph, mut executable) = (NULL, NULL);
-        cu!(cuStreamBeginCapture_v2(self.stream, THREAD_LOCAL));
-        record();
-        match status!(cuStreamEndCapture(self.stream, &raw mut graph)) {
-            0 => cu!(cuGraphInstantiateWithFlags(&raw mut executable, graph, 0u64)),
-            status => return Err(status),
-        }
-        cu!(cuGraphDestroy(graph));
-        Ok(executable)
-    }
-
-    fn graph(&self) -> usize {
-        self.capture(|| assert_eq!(self.launch(), 0)).unwrap()
-    }
-
-    fn capture_status(&self) -> u32 {
-        let mut status = 9;
-        cu!(cuStreamIsCapturing(self.stream, &raw mut status));
-        status
-    }
-
-    fn value(&self) -> u32 {
-        download(self.counter, 1)[0]
-    }
-}
-
-#[test]
-fn no_thread_may_destroy_a_librarys_handle_during_a_capture() {
-    let (rig, mut handle) = (Rig::new(), NULL);
-    cu!(cudnnCreate(&raw mut handle));
-    let destroy = move || assert_fault(status!(cudnnDestroy(handle)), 5000, "void another thread's capture");
-    rig.capture(|| std::thread::spawn(destroy).join().unwrap()).unwrap();
-}
-
-#[test]
-fn captured_work_runs_only_when_its_graph_is_launched() {
-    let rig = Rig::new();
-    let graph = rig.graph();
-    assert_eq!((rig.value(), count("launches")), (0, 0));
-    (0..3).for_each(|_| cu!(cuGraphLaunch(graph, rig.stream)));
-    assert_eq!((rig.value(), count("launches")), (3, 3));
-}
-
-#[test]
-fn marking_memory_unwritten_is_recorded_too() {
-    let rig = Rig::new();
-    let graph = rig.capture(|| cu!(einfuseSimulatorMarkUnwritten(rig.counter, 4usize, rig.stream))).unwrap();
-    assert_eq!(rig.value(), 0);
-    cu!(cuGraphLaunch(graph, rig.stream));
-    let mut host = 0u32;
-    assert_fault(
-        status!(cuMemcpyDtoH_v2(&raw mut host, rig.counter, 4usize)),
-        FAILED,
-        "read of unwritten memory",
-    );
-}
+use crate::rig::*;
 
 #[test]
 fn exactly_the_marked_bytes_become_unwritten() {
@@ -94,44 +15,6 @@ fn exactly_the_marked_bytes_become_unwritten() {
             (0..14).filter(|at| status!(cuMemcpyDtoH_v2(&raw mut byte, address + at, 1usize)) != 0);
         assert_eq!(Vec::from_iter(unwritten), Vec::from_iter(marked));
     }
-}
-
-#[test]
-fn illegal_calls_invalidate_a_capture() {
-    let rig = Rig::new();
-    let (graph, mut word) = (rig.graph(), 0u64);
-    let host = &raw mut word;
-    let calls: [&dyn Fn() -> u32; 9] = [
-        &|| status!(cuMemAlloc_v2(host, 4usize)),
-        &|| status!(cuMemAllocAsync(host, 4usize, rig.stream)),
-        &|| status!(cuMemFree_v2(rig.counter)),
-        &|| status!(cuMemcpyDtoH_v2(host, rig.counter, 4usize)),
-        &|| status!(cuMemcpyHtoDAsync_v2(rig.counter, host, 4usize, rig.stream)),
-        &|| status!(cuStreamSynchronize(rig.stream)),
-        &|| status!(cuCtxSynchronize()),
-        &|| status!(cuModuleUnload(rig.kernel.module)),
-        &|| status!(cuGraphLaunch(graph, rig.stream)),
-    ];
-    for call in calls {
-        let outcome = rig.capture(|| {
-            assert_eq!(rig.capture_status(), 1);
-            assert_fault(call(), ILLEGAL_IN_CAPTURE, "illegal during capture");
-            assert_eq!((rig.capture_status(), rig.launch()), (2, CAPTURE_INVALIDATED));
-        });
-        assert_eq!((outcome, rig.capture_status()), (Err(CAPTURE_INVALIDATED), 0));
-    }
-    assert_fault(status!(cuStreamBeginCapture_v2(NULL, THREAD_LOCAL)), ILLEGAL_IN_CAPTURE, "default stream");
-}
-
-#[test]
-fn a_graph_keeps_neither_buffers_nor_modules_alive() {
-    let rig = Rig::new();
-    let graph = rig.graph();
-    cu!(cuMemFree_v2(rig.counter));
-    assert_fault(status!(cuGraphLaunch(graph, rig.stream)), ILLEGAL_ADDRESS, "was freed");
-    cu!(cuModuleUnload(rig.kernel.module));
-    assert_fault(status!(cuGraphLaunch(graph, rig.stream)), 400, "not a function of a loaded module");
-    assert_fault(status!(cuMemFree_v2(rig.counter)), INVALID_VALUE, "not the start of a live allocation");
 }
 
 #[test]
@@ -149,20 +32,16 @@ fn copies_and_fills_are_exact_and_bounded() {
 }
 
 #[test]
-fn pinned_copies_are_asynchronous() {
-    let rig = Rig::new();
-    let mut pinned = std::ptr::null_mut::<u32>();
-    cu!(cuMemHostAlloc(&raw mut pinned, 4usize, 0));
-    // SAFETY: the buffer holds one word, and is never freed.
-    let replace = |value| unsafe { pinned.replace(value) };
-    replace(7);
-    cu!(cuMemcpyDtoHAsync_v2(pinned, rig.counter, 4usize, rig.stream));
-    assert_eq!(replace(7), 7);
-    cu!(cuStreamSynchronize(rig.stream));
-    assert_eq!(replace(8), 0);
-    cu!(cuMemcpyHtoDAsync_v2(rig.counter, pinned, 4usize, rig.stream));
-    replace(9);
-    assert_fault(status!(cuStreamSynchronize(rig.stream)), FAILED, "changed before its copy was waited for");
+fn copies_and_fills_take_rows() {
+    start();
+    let (from, to) = (upload(&[1u8, 2, 3, 4, 5, 6]), allocate(8));
+    cu!(cuMemsetD2D8Async(to, 4usize, 9u8, 3usize, 2usize, NULL));
+    cu!(cuMemsetD2D8Async(to + 3, 4usize, 8u8, 1usize, 2usize, NULL));
+    // A `CUDA_MEMCPY2D`: two bytes of each of two rows, from the second column to the first.
+    let copy = |pitch: u64| [1, 0, 2, 0, from, 0, 3, 0, 0, 2, 0, to, 0, pitch, 2, 2];
+    cu!(cuMemcpy2DAsync_v2(copy(4).as_ptr(), NULL));
+    assert_eq!(download::<u8>(to, 8), [2, 3, 9, 8, 5, 6, 9, 8]);
+    assert_fault(status!(cuMemcpy2DAsync_v2(copy(1).as_ptr(), NULL)), INVALID_VALUE, "a pitch of 1");
 }
 
 #[test]
@@ -203,16 +82,31 @@ fn each_thread_needs_a_current_context() {
 }
 
 #[test]
-fn it_poses_as_either_architecture() {
+fn it_poses_as_each_architecture() {
     start();
-    for (arch, expected) in [("sm_90", [9, 227 << 10]), ("sm_80", [8, 163 << 10])] {
+    for (arch, expected) in [
+        ("sm_90", [9, 0, 227 << 10]),
+        ("sm_120", [12, 0, 99 << 10]),
+        ("sm_89", [8, 9, 99 << 10]),
+        ("sm_86", [8, 6, 99 << 10]),
+        ("sm_80", [8, 0, 163 << 10]),
+    ] {
         set("ARCH", arch);
-        let attributes = [75, 97].map(|attribute| {
+        let attributes = [75, 76, 97].map(|attribute| {
             let mut value = 0;
             cu!(cuDeviceGetAttribute(&raw mut value, attribute, 0));
             value
         });
         assert_eq!(attributes, expected);
+        let kernel = Kernel::load(&module("", "").replace("sm_90a", arch), "planted").unwrap();
+        let room = expected[2] - 8192;
+        cu!(cuFuncSetAttribute(kernel.function, 8, room));
+        assert_fault(
+            status!(cuFuncSetAttribute(kernel.function, 8, room + 1)),
+            INVALID_VALUE,
+            "past the limit",
+        );
+        assert_eq!(Kernel::load(&module("", ""), "planted").is_ok(), arch == "sm_90");
     }
     let hopper = module("", "elect.sync _|%p0, -1;");
     let load = |ptx: &str| Kernel::load(ptx, "planted").err().unwrap_or(0);
@@ -231,16 +125,6 @@ fn a_chosen_allocation_or_launch_fails() {
     assert_eq!([rig.launch(), rig.launch(), rig.value()], [FAILED, 0, 1]);
     set("MEMORY", "1000");
     assert_fault(status!(cuMemAlloc_v2(&raw mut address, 1001usize)), OUT_OF_MEMORY, "1001 bytes");
-}
-
-#[test]
-fn an_injected_failure_spoils_a_capture_but_lets_it_end() {
-    let rig = Rig::new();
-    for call in ["cuLaunchKernel:1", "cuStreamEndCapture:1"] {
-        set("FAIL", call);
-        assert_eq!((rig.capture(|| _ = rig.launch()), rig.capture_status()), (Err(CAPTURE_INVALIDATED), 0));
-    }
-    assert_eq!([count("captures_begun"), count("captures_ended")], [2, 2]);
 }
 
 #[test]

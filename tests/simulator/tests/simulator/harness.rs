@@ -38,19 +38,41 @@ pub(crate) use {cu, inferred, status};
 pub const INVALID_VALUE: u32 = 1;
 pub const OUT_OF_MEMORY: u32 = 2;
 pub const INVALID_PTX: u32 = 218;
+pub const NOT_READY: u32 = 600;
 pub const ILLEGAL_ADDRESS: u32 = 700;
 pub const TIMEOUT: u32 = 702;
 pub const ILLEGAL_INSTRUCTION: u32 = 715;
 pub const MISALIGNED: u32 = 716;
 pub const FAILED: u32 = 719;
+pub const NOT_SUPPORTED: u32 = 801;
 pub const ILLEGAL_IN_CAPTURE: u32 = 900;
 pub const CAPTURE_INVALIDATED: u32 = 901;
 
 pub const NULL: usize = 0;
 
-/// Makes the context current on this thread, posing as sm_90 in strict mode.
+/// Makes the context current on this thread, posing as sm_90 in strict mode, in a process of its own.
 pub fn start() {
+    start_in(&process());
+}
+
+fn process() -> String {
+    format!("{:?}", std::thread::current().id())
+}
+
+/// Does something on another thread of this test's process.
+pub fn on_another_thread(work: impl FnOnce() + Send) {
+    let process = process();
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            start_in(&process);
+            work();
+        });
+    });
+}
+
+fn start_in(process: &str) {
     let mut context = NULL;
+    control::set("PROCESS", process);
     control::set("ARCH", "sm_90");
     control::set("STRICT", "1");
     cu!(cuInit(0));
@@ -81,6 +103,12 @@ pub fn download<T: Pod>(address: u64, count: usize) -> Vec<T> {
 pub fn assert_fault(status: u32, expected: u32, message: &str) {
     let fault = control::last_fault();
     assert!(status == expected && fault.contains(message), "status {status}, last fault: {fault}");
+}
+
+/// Requires that a call failed for a race, with a message that has this in it.
+#[track_caller]
+pub fn assert_race(status: u32, message: &str) {
+    assert_fault(status, FAILED, message);
 }
 
 pub struct Kernel {

@@ -49,6 +49,7 @@ impl Matrix {
         let encode = |&value: &f32| match ty {
             "fp16" => f16::from_f32(value).to_le_bytes().to_vec(),
             "bf16" => bf16::from_f32(value).to_le_bytes().to_vec(),
+            "i8" => vec![value as i8 as u8],
             _ => value.to_le_bytes().to_vec(),
         };
         self.values.iter().flat_map(encode).collect()
@@ -132,7 +133,7 @@ macro_rules! cases {
 }
 
 cases! {
-    sm_80_fp16_nn sm_80_fp16_tn sm_80_bf16_nt sm_80_fp32_nt sm_80_fp16_chain
+    sm_80_fp16_nn sm_80_fp16_tn sm_80_bf16_nt sm_80_fp32_nt sm_80_fp16_chain sm_80_i8_nt
     sm_90_fp16_nt sm_90_bf16_tn sm_90_fp32_nt sm_90_fp16_chain sm_90_fp16_tma sm_90_bf16_tma
 }
 

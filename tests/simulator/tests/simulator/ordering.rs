@@ -56,6 +56,46 @@ fn races_between_blocks() {
     }
 }
 
+/// The second warp of each of three blocks leaves a part, and that of the last to arrive adds them up. The
+/// ticket is the word at `input`, and the last block resets it.
+const LAST_BLOCK: &str =
+    "mov.u32 %r0, %ctaid.x; mad.wide.u32 %d0, %r0, 4, input; setp.eq.u32 %p1, thread, 32;
+    add.u32 %r1, %r0, 10; @%p1 st.global.u32 [%d0+4], %r1; bar.sync 0; membar.gl;
+    setp.ne.u32 %p0, 0, 0; @first atom.global.add.u32 %r2, [input], 1; @first setp.eq.u32 %p0, %r2, 2;
+    fence.acq_rel.gpu; bar.red.or.pred %p0, 1, %p0; @!%p0 exit;
+    @first st.global.u32 [input], 0; @!%p1 exit;
+    ld.global.cg.u32 %r3, [input+4]; ld.global.u32 %r4, [input+8]; add.u32 %r3, %r3, %r4;
+    add.u32 %r3, %r3, %r1; st.global.u32 [input+4], %r3; exit;";
+
+#[test]
+fn fences_hand_data_over_to_the_last_block_to_arrive() {
+    let run = |edits: &[[&str; 2]]| {
+        start();
+        let body = edits.iter().fold(LAST_BLOCK.to_owned(), |body, [old, new]| body.replacen(old, new, 1));
+        let (kernel, words) = (Kernel::load(&module("", &body), "planted").unwrap(), upload(&[0u32; 4]));
+        match kernel.launch([3, 64, 0], NULL, &[&words.to_le_bytes()[..]; 2]) {
+            0 => Ok(download::<u32>(words, 2)),
+            status => Err(status),
+        }
+    };
+    let (no_release, no_acquire) = (["membar.gl;", ""], ["fence.acq_rel.gpu;", ""]);
+    let writers_fence = ["bar.sync 0; membar.gl;", "membar.gl; bar.sync 0;"];
+    for sound in [&[][..], &[writers_fence], &[no_release, no_acquire, ["atom", "atom.acq_rel.gpu"]]] {
+        assert_eq!(run(sound), Ok(vec![0, 33]), "{sound:?}");
+    }
+    for racy in [
+        &[no_release][..],
+        &[no_acquire],
+        &[["membar.gl", "membar.cta"]],
+        &[["bar.sync 0;", ""]],
+        &[["global.cg", "global.nc"]],
+        &[no_acquire, ["atom", "atom.release.gpu"]],
+        &[no_release, ["atom", "atom.acquire.gpu"]],
+    ] {
+        assert_race(run(racy).err().unwrap_or(0), "not ordered after a write");
+    }
+}
+
 #[test]
 fn a_phase_must_not_end_before_its_waiters_have_seen_the_one_before() {
     let (see, answer) = (

@@ -29,12 +29,13 @@ def product(  # type: ignore[no-untyped-def]
     a, b, c, k, m: tl.constexpr, n: tl.constexpr, step: tl.constexpr, form: tl.constexpr
 ):
     rows, columns = tl.arange(0, m), tl.arange(0, n)
-    total = tl.zeros((m, n), tl.float32)
+    sums: tl.constexpr = tl.int32 if a.dtype.element_ty == tl.int8 else tl.float32
+    total = tl.zeros((m, n), sums)
     for start in range(0, k, step):
         depths = start + tl.arange(0, step)
         left = tl.load(a + offsets(rows, depths, m, k, form == "tn"))
         right = tl.load(b + offsets(depths, columns, k, n, form == "nt"))
-        total = tl.dot(left, right, total)
+        total = tl.dot(left, right, total, out_dtype=sums)
     if form == "chain":
         # The accumulator becomes a left operand, as in attention.
         square = tl.load(b + offsets(columns, columns, n, n, False))
@@ -71,6 +72,7 @@ CASES = [
     Case(80, "bf16", "nt", 16, 16, 16, 2),
     Case(80, "fp32", "nt", 16, 16, 16, 1),
     Case(80, "fp16", "chain", 16, 16, 16, 1),
+    Case(80, "i8", "nt", 16, 16, 32, 1),
     Case(90, "fp16", "nt", 64, 16, 64, 4),
     Case(90, "bf16", "tn", 64, 128, 16, 4),
     Case(90, "fp32", "nt", 64, 16, 16, 4),

@@ -3,11 +3,17 @@
 //! An address carries its allocation's number, which is never reused, so a stray or stale pointer cannot
 //! land in a neighbour. Words are atomics because streams on several threads share the memory.
 
+mod footprint;
+mod mirror;
+
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU32};
 use std::sync::{Arc, Mutex};
 
+pub use self::footprint::{ByteSet, Footprint};
+pub use self::mirror::{Exchange, Mirror};
 use crate::fault::{Fault, Kind, Result, ensure, fail, lock};
 use crate::settings;
 
@@ -33,6 +39,8 @@ pub(crate) struct Allocation {
     words: Box<[AtomicU32]>,
     /// For each word, one bit for each byte that has been written.
     written: Box<[AtomicU8]>,
+    /// For the device's view of pinned memory.
+    pub mirror: Option<Mirror>,
 }
 
 /// Untouched pages cost nothing, so a large arena is as cheap as the part of it that is used.
@@ -41,30 +49,47 @@ fn zeroed<T: bytemuck::Zeroable>(length: usize) -> Result<Box<[T]>> {
         .map_err(|()| Kind::OutOfMemory.because("the host is out of memory"))
 }
 
+impl Heap {
+    fn insert(&mut self, size: u64, mirror: Option<Mirror>) -> Result<Arc<Allocation>> {
+        let (base, words) = ((self.next << NUMBER_SHIFT) + START, size.div_ceil(4) as usize);
+        let allocation =
+            Arc::new(Allocation { base, size, words: zeroed(words)?, written: zeroed(words)?, mirror });
+        self.live.insert(self.next, allocation.clone());
+        self.next += 1;
+        self.used += allocation.device_bytes();
+        Ok(allocation)
+    }
+}
+
 pub(crate) fn allocate(size: u64) -> Result<u64> {
     let capacity = settings::memory_bytes()?;
     let mut heap = lock(&HEAP);
     let free = capacity.saturating_sub(heap.used).min(LARGEST);
     ensure!(size <= free, OutOfMemory, "{size} bytes asked for, {free} free");
-    let (number, words) = (heap.next, size.div_ceil(4) as usize);
-    let base = (number << NUMBER_SHIFT) + START;
-    heap.live
-        .insert(number, Arc::new(Allocation { base, size, words: zeroed(words)?, written: zeroed(words)? }));
-    heap.next += 1;
-    heap.used += size;
-    Ok(base)
+    Ok(heap.insert(size, None)?.base)
 }
 
-pub(crate) fn free(address: u64) -> Result {
+pub(crate) fn allocate_pinned(size: u64, mirror: Mirror) -> Result<Arc<Allocation>> {
+    let allocation = lock(&HEAP).insert(size, Some(mirror))?;
+    allocation.words.iter().for_each(|word| word.store(u32::from_le_bytes([mirror::FRESH_BYTE; 4]), Relaxed));
+    allocation.written.iter().for_each(|written| written.store(15, Relaxed));
+    Ok(allocation)
+}
+
+/// Gives the addresses that the allocation had.
+pub(crate) fn free(address: u64) -> Result<Range<u64>> {
     let mut heap = lock(&HEAP);
     let number = address >> NUMBER_SHIFT;
-    let Some(size) = heap.live.get(&number).filter(|found| found.base == address).map(|found| found.size)
-    else {
+    let Some(allocation) = heap.live.get(&number).filter(|found| found.base == address).cloned() else {
         fail!(InvalidValue, "{address:#x} is not the start of a live allocation")
     };
     heap.live.remove(&number);
-    heap.used -= size;
-    Ok(())
+    heap.used -= allocation.device_bytes();
+    Ok(address..address + allocation.size)
+}
+
+pub(crate) fn is_on_device(address: u64) -> bool {
+    address >> NUMBER_SHIFT >= FIRST_NUMBER
 }
 
 pub(crate) fn used_bytes() -> u64 {
@@ -98,6 +123,10 @@ fn byte_bits(first: usize, count: usize) -> u8 {
 }
 
 impl Allocation {
+    fn device_bytes(&self) -> u64 {
+        if self.mirror.is_some() { 0 } else { self.size }
+    }
+
     #[inline]
     pub fn offset(&self, address: u64, length: usize) -> Result<usize> {
         let offset = address.wrapping_sub(self.base);
@@ -181,7 +210,7 @@ impl Allocation {
         Ok(())
     }
 
-    fn forget(&self, address: u64, length: usize) -> Result {
+    pub fn forget(&self, address: u64, length: usize) -> Result {
         let start = self.offset(address, length)?;
         let head = (start.wrapping_neg() % 4).min(length);
         let (first_word, words) = ((start + head) / 4, (length - head) / 4);
@@ -204,6 +233,8 @@ impl Allocation {
 #[derive(Default)]
 pub struct Memory {
     met: Vec<Arc<Allocation>>,
+    pub reads: ByteSet,
+    pub writes: ByteSet,
 }
 
 impl Memory {
@@ -211,9 +242,20 @@ impl Memory {
     pub(crate) fn allocation(&mut self, address: u64) -> Result<&Allocation> {
         let known = self.met.iter().position(|met| (met.base ^ address) >> NUMBER_SHIFT == 0);
         if known.is_none() {
-            self.met.push(find(address)?);
+            self.meet(address)?;
         }
         Ok(&self.met[known.unwrap_or(self.met.len() - 1)])
+    }
+
+    /// A kernel may read any part of mapped memory.
+    #[cold]
+    fn meet(&mut self, address: u64) -> Result {
+        let allocation = find(address)?;
+        if allocation.mirror.as_ref().is_some_and(|mirror| mirror.is_mapped.load(Relaxed)) {
+            allocation.take_host_writes(allocation.base, allocation.size as usize)?;
+        }
+        self.met.push(allocation);
+        Ok(())
     }
 
     /// Fails unless the whole range lies in one live allocation.
@@ -222,15 +264,28 @@ impl Memory {
     }
 
     pub fn read(&mut self, address: u64, into: &mut [u8]) -> Result {
-        self.allocation(address)?.read(address, into)
+        let allocation = self.allocation(address)?;
+        allocation.take_host_writes(address, into.len())?;
+        allocation.read(address, into).map(|()| self.reads.insert(address, into.len()))
     }
 
     pub fn write(&mut self, address: u64, bytes: &[u8]) -> Result {
-        self.allocation(address)?.write(address, bytes)
+        let allocation = self.allocation(address)?;
+        allocation.take_host_writes(address, bytes.len())?;
+        allocation.write(address, bytes).map(|()| self.writes.insert(address, bytes.len()))
     }
 
-    /// Makes the next read of these bytes a fault, unless they are written first.
+    /// Uses these bytes as scratch, so that a read of them is a fault until they are written again.
     pub fn mark_unwritten(&mut self, address: u64, length: usize) -> Result {
-        self.allocation(address)?.forget(address, length)
+        self.allocation(address)?.forget(address, length).map(|()| self.writes.insert(address, length))
+    }
+
+    /// What the work touched, and the pinned part of that.
+    pub fn finish(self, name: String) -> (Footprint, Vec<Exchange>) {
+        let footprint =
+            Footprint { name, reads: self.reads.into_ranges(), writes: self.writes.into_ranges() };
+        let pinned = self.met.iter().filter(|allocation| allocation.mirror.is_some());
+        let exchanges = pinned.flat_map(|allocation| Exchange::all_in(allocation, &footprint)).collect();
+        (footprint, exchanges)
     }
 }
