@@ -26,10 +26,10 @@ impl Lowering<'_> {
     /// Gives a scatter its table's memory, if that is free once the table's other readers have been placed.
     pub(super) fn take_table(&mut self, scatter: NodeId) -> bool {
         let (table, others) = (self.graph[scatter].args[0], &self.graph[scatter].args[1..]);
+        let memory = self.memory_of(table);
         let is_ours = match self.storage[table] {
-            Storage::Written(_) => true,
-            Storage::Given => self.leads_to_replacement(table, scatter),
             Storage::Inline | Storage::Pending => false,
+            _ => self.storage[memory] != Storage::Given || self.leads_to_replacement(memory, scatter),
         };
         if !is_ours
             || self.uses.is_output(table)
@@ -44,7 +44,7 @@ impl Lowering<'_> {
             readers.into_iter().all(|reader| reader == scatter || self.finish_reading(reader, table));
         self.waiting.pop();
         if is_free {
-            self.memory.insert(scatter, self.memory_of(table));
+            self.memory.insert(scatter, memory);
         }
         is_free
     }

@@ -10,3 +10,4 @@ mod properties;
 mod snapshots;
 mod sums;
 mod verifier;
+mod writes;

@@ -203,7 +203,12 @@ impl<'g> Nest<'g> {
         let (space, axes, anchor, index) = plain_loads(program).find_map(|(buffer, anchor)| {
             let (_, index) = anchors.iter().find(|anchor| anchor.0 == buffer)?;
             let mut space = self.space.clone();
-            let axes = locate(&mut space, index, &guest.extents, anchor)?;
+            let is_side = |axis: Axis| {
+                let differs =
+                    |load: (NodeId, &Affine)| load.0 == buffer && load.1.stride(axis) != anchor.stride(axis);
+                guest.extents[axis] == Dim::new(2) && plain_loads(program).any(differs)
+            };
+            let axes = locate(&mut space, index, &guest.extents, anchor, is_side)?;
             Some((space, axes, anchor.clone(), index.clone()))
         })?;
         self.space = space;
@@ -279,8 +284,9 @@ impl<'g> Nest<'g> {
                     Op::Load { from, lookups, .. } if self.writes(from.buffer) => {
                         let is_own = |bounds: &[Bound]| bounds.iter().all(|bound| open.contains(&bound));
                         let store = stores.iter().find(|store: &&Store| {
-                            (store.buffer, &store.index) == (from.buffer, &from.index)
+                            store.buffer == from.buffer
                                 && store.lookups.is_empty()
+                                && are_equal(&store.index, &from.index, &open)
                         })?;
                         (lookups.is_empty() && is_own(&from.bounds) && is_own(&store.bounds))
                             .then(|| rounded(code, store.value, self.graph[from.buffer].dtype))
@@ -328,17 +334,36 @@ fn plain_loads(program: &Program) -> impl Iterator<Item = (NodeId, &Affine)> {
     })
 }
 
+/// Whether two functions in normal form are equal wherever the bounds hold. Under a limit of 1, a coordinate is 0.
+fn are_equal(a: &Affine, b: &Affine, bounds: &[&Bound]) -> bool {
+    let mut difference = a.clone() - b;
+    for bound in bounds.iter().filter(|bound| bound.limit.is_one()) {
+        if let Some((digit, stride)) = bound.coordinate.terms().first()
+            && let Some(times) = difference.stride(*digit).div_exact(stride)
+        {
+            difference.add_scaled(&bound.coordinate, &-times);
+        }
+    }
+    difference == Affine::default()
+}
+
 /// A stored value as loading it would give it.
 fn rounded(code: &mut Code, value: Reg, stored: DType) -> Reg {
     if stored.is_half() { code.apply(Func::Cast(stored), &[value]) } else { value }
 }
 
 /// Where a guest that reads a buffer at `anchor` is, when its host is at `index` in that buffer: a bound for each of its
-/// axes, and one more that holds where it reads that element at all.
+/// axes, and more that hold where it reads that element at all.
 ///
 /// Both indices are divided by the guest's strides, largest first. That the guest's own division has no carry shows
 /// that each of its points is met once.
-fn locate(space: &mut Space, index: &Affine, extents: &[Dim], anchor: &Affine) -> Option<Vec<Bound>> {
+fn locate(
+    space: &mut Space,
+    index: &Affine,
+    extents: &[Dim],
+    anchor: &Affine,
+    is_side: impl Fn(Axis) -> bool,
+) -> Option<Vec<Bound>> {
     let mut own = Space::new(space.facts());
     own.add_all(extents);
     let order = own.by_stride(anchor);
@@ -348,6 +373,15 @@ fn locate(space: &mut Space, index: &Affine, extents: &[Dim], anchor: &Affine) -
     for axis in order {
         let stride = anchor.stride(axis);
         space.facts().proves_less(&Dim::ZERO, &stride).then_some(())?;
+        // Two sides may be those of the only head that the guest takes, which then has no axis.
+        let both = &stride * 2;
+        if is_side(axis)
+            && let Some((head, within)) = own.divide(&anchor, &both).filter(|(head, _)| head.is_constant())
+            && let Some((heads, rest)) = space.divide(&index, &both)
+        {
+            axes.push(Bound { coordinate: heads - &head, limit: Dim::ONE });
+            (anchor, index) = (within, rest);
+        }
         let (start, coordinate);
         (start, anchor) = own.divide(&anchor, &stride)?;
         (coordinate, index) = space.divide(&index, &stride)?;

@@ -8,7 +8,8 @@ use einfuse_testkit::{check_run, random_graph, random_inputs, request, respell};
 #[test]
 fn compiled_plans_agree_with_the_reference_at_two_sizes() {
     let engines: Vec<_> = Isa::available().into_iter().map(|isa| Engine::with_isa(2, isa)).collect();
-    let generators = [random_graph, respell::attention, respell::head_matmul, respell::conv];
+    let generators =
+        [random_graph, respell::attention, respell::head_matmul, respell::conv, respell::column_sums];
     for (kind, generate) in generators.into_iter().enumerate() {
         for seed in 0..60 {
             let compiled =

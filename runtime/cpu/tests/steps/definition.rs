@@ -1,8 +1,8 @@
 //! What a step means, a point at a time, with sums in `f64`.
 
 use einfuse_plan::{
-    Affine, Attention, AttentionGrad, Axis, DType, Func, Grads, Kernel, Lookup, Loop, Matmul, Op, Operand,
-    Program, Scalar, Step,
+    Affine, Attention, AttentionGrad, Axis, Bound, DType, Func, Grads, Kernel, Lookup, Loop, Matmul, Op,
+    Operand, Program, Scalar, Step,
 };
 use rustc_hash::FxHashMap;
 
@@ -29,6 +29,10 @@ fn points(step: &Step, origin: &[i64], role: &[Axis]) -> Vec<Point> {
         };
         points.into_iter().flat_map(along).collect()
     })
+}
+
+fn is_inside(bounds: &[Bound], point: &[i64]) -> bool {
+    bounds.iter().all(|bound| (0..bound.limit.generous()).contains(&value_at(&bound.coordinate, point)))
 }
 
 fn greatest(values: &[f64]) -> f64 {
@@ -64,6 +68,11 @@ fn in_band(kernel: &Attention, key: i64, point: &[i64]) -> bool {
 impl Memory {
     pub fn run(&mut self, step: &Step) {
         let origin = vec![0; step.extents.len()];
+        for total in step.programs().into_iter().flat_map(|program| &program.totals) {
+            for point in points(step, &origin, &total.index.axes().collect::<Vec<_>>()) {
+                self.buffers[total.buffer].1[value_at(&total.index, &point) as usize] = Scalar::Float(0.0);
+            }
+        }
         match &step.kernel {
             Kernel::Loop(kernel) => {
                 points(step, &origin, &kernel.rows).iter().for_each(|row| self.row(step, kernel, row))
@@ -89,15 +98,12 @@ impl Memory {
     }
 
     fn load(&self, from: &Operand, point: &[i64], shift: i64) -> Option<Scalar> {
-        let inside = from
-            .bounds
-            .iter()
-            .all(|bound| (0..bound.limit.generous()).contains(&value_at(&bound.coordinate, point)));
-        inside.then(|| self.buffers[from.buffer].1[(value_at(&from.index, point) + shift) as usize])
+        is_inside(&from.bounds, point)
+            .then(|| self.buffers[from.buffer].1[(value_at(&from.index, point) + shift) as usize])
     }
 
     /// Every value of a program, at each of the points that its reductions run over.
-    fn values(&self, program: &Program, points: &[Point], product: Scalar) -> Vec<Vec<Scalar>> {
+    fn values(&self, program: &Program, points: &[Point], sums: &[Scalar]) -> Vec<Vec<Scalar>> {
         let mut all = vec![Vec::<Scalar>::new(); points.len()];
         for inst in &program.insts {
             let column = |x: usize| all.iter().map(move |values| values[x]);
@@ -121,8 +127,8 @@ impl Memory {
                         let dtype = program.insts[args[args.len() - 1]].dtype;
                         func.eval(dtype, &args.iter().map(|&arg| values[arg]).collect::<Vec<_>>())
                     }
-                    Op::PairedProduct => unreachable!("products are paired only for a GPU"),
-                    Op::Product | Op::Reduce(..) | Op::SumExp { .. } => folded.unwrap_or(product),
+                    Op::PairedProduct => sums[1],
+                    Op::Product | Op::Reduce(..) | Op::SumExp { .. } => folded.unwrap_or_else(|| sums[0]),
                 };
                 values.push(rounded(value, inst.dtype));
             }
@@ -130,9 +136,13 @@ impl Memory {
         all
     }
 
-    fn execute(&mut self, program: &Program, points: &[Point], product: Scalar) {
-        for (values, point) in self.values(program, points, product).iter().zip(points) {
-            for store in &program.stores {
+    fn execute(&mut self, program: &Program, points: &[Point], sums: &[Scalar]) {
+        for (values, point) in self.values(program, points, sums).iter().zip(points) {
+            for total in &program.totals {
+                let sum = &mut self.buffers[total.buffer].1[value_at(&total.index, point) as usize];
+                *sum = Scalar::Float(sum.to_f64() + values[total.value].to_f64());
+            }
+            for store in program.stores.iter().filter(|store| is_inside(&store.bounds, point)) {
                 let (dtype, buffer) = &mut self.buffers[store.buffer];
                 let place =
                     &mut buffer[(value_at(&store.index, point) + looked_up(&store.lookups, values)) as usize];
@@ -146,7 +156,7 @@ impl Memory {
     }
 
     fn row(&mut self, step: &Step, kernel: &Loop, row: &[i64]) {
-        self.execute(&kernel.program, &points(step, row, &kernel.columns), Scalar::Int(0));
+        self.execute(&kernel.program, &points(step, row, &kernel.columns), &[]);
     }
 
     fn dot(
@@ -169,8 +179,9 @@ impl Memory {
     }
 
     fn product(&mut self, step: &Step, kernel: &Matmul, point: &[i64]) {
-        let sum = self.dot([&kernel.a, &kernel.b], step, point, &kernel.depth, kernel.math.accumulator());
-        self.execute(&kernel.epilogue, &[point.to_vec()], sum);
+        let sum = |b| self.dot([&kernel.a, b], step, point, &kernel.depth, kernel.math.accumulator());
+        let sums: Vec<Scalar> = [&kernel.b].into_iter().chain(&kernel.paired).map(sum).collect();
+        self.execute(&kernel.epilogue, &[point.to_vec()], &sums);
     }
 
     fn attend(&mut self, step: &Step, kernel: &Attention, query: &[i64]) {
@@ -193,12 +204,12 @@ impl Memory {
             };
             let value =
                 if kernel.cleared.includes(max) { 0.0 } else { keys.iter_mut().zip(&scores).map(term).sum() };
-            self.execute(&kernel.epilogue, &[point], Scalar::Float(value));
+            self.execute(&kernel.epilogue, &[point], &[Scalar::Float(value)]);
         }
     }
 
     fn last(&self, program: &Program, point: &Point, product: Scalar) -> f64 {
-        self.values(program, std::slice::from_ref(point), product)[0].last().unwrap().to_f64()
+        self.values(program, std::slice::from_ref(point), &[product])[0].last().unwrap().to_f64()
     }
 
     fn dropout(&self, kernel: &Attention, point: &Point) -> f64 {

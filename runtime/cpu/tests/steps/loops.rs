@@ -32,6 +32,29 @@ fn pointwise_work_in_any_layout() {
 }
 
 #[test]
+fn columns_are_totalled_beside_the_work_on_rows() {
+    for seed in 0..40 {
+        let mut case = Case::new(seed);
+        let (rows, columns): (&[i64], &[i64]) =
+            case.pick(&[(&[3][..], &[5000][..]), (&[4, 90], &[70]), (&[700], &[2, 19]), (&[1], &[33])]);
+        let (rows, columns) = (case.axes(rows), case.axes(columns));
+        let (mut x, by_row) =
+            (case.load_input(DType::Bf16, &[&rows, &columns]), case.load_input(DType::F32, &[&rows]));
+        if case.below(2) == 0 {
+            let max = case.program.push(DType::F32, Op::Reduce(Reduction::Max, x));
+            x = case.apply(Func::Mul, &[x, max]);
+            case.store(max, DType::F32, &[&rows]);
+        }
+        for (value, dtype) in [(x, DType::F32), (by_row, DType::Bf16)] {
+            let to = case.output(dtype, &[&columns]);
+            case.program.totals.push(Store::new(value, to.buffer, to.index));
+        }
+        case.loop_step(&rows, &columns);
+        case.check(1e-5, 1e-4);
+    }
+}
+
+#[test]
 fn padded_windows_are_pooled() {
     for seed in 0..60 {
         let mut case = Case::new(seed);

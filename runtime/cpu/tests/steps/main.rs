@@ -8,4 +8,5 @@ mod engine;
 mod functions;
 mod gradients;
 mod loops;
+mod merged;
 mod products;

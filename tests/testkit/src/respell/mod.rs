@@ -4,9 +4,11 @@
 mod attention;
 mod layers;
 mod products;
+mod projections;
 mod transformer;
 
 pub use self::attention::{attention, attention_variant};
 pub use self::layers::{gelu, norm};
 pub use self::products::{conv, head_matmul};
+pub use self::projections::{column_sums, projections};
 pub use self::transformer::transformer;
