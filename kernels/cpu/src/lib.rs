@@ -27,7 +27,7 @@ mod view;
 
 pub use error::Error;
 pub use load::{BoundStep, LoadedStep};
-pub use matmul::packed::{PackJob, PackedWeights, Packing};
+pub use matmul::packed::{PackJob, PackedForm, PackedWeights, Packing};
 pub use scratch::{CACHE_LINE, Scratch};
 pub use select::{Choice, Launch, Processor, Schedule, select};
 pub use simd::Isa;

@@ -11,7 +11,7 @@ use crate::attention::{self, gradient};
 use crate::loops::LoadedLoop;
 use crate::matmul::depthwise::Depthwise;
 use crate::matmul::packed::{Loader, PackedWeights};
-use crate::matmul::{as_loop, gemm, winograd};
+use crate::matmul::{as_loop, encoded, gemm, integer, winograd};
 use crate::scan::LoadedScan;
 use crate::select::{Choice, Processor};
 use crate::simd::Isa;
@@ -71,6 +71,13 @@ impl LoadedStep {
                         gemm::load(step, kernel, true, loader)?
                     }
                 }
+            }
+            (Kernel::Matmul(kernel), Method::IntegerGemm { packs }) => {
+                integer::load(step, kernel, packs, loader)?
+            }
+            (Kernel::Matmul(kernel), Method::DecodedPanels | Method::Unpacking { .. }) => {
+                let weight = kernel.encoded(&kernel.b, step, buffers).expect("selection found it");
+                encoded::load(step, kernel, weight, loader)?
             }
             (Kernel::Matmul(kernel), method) => {
                 gemm::load(step, kernel, method == Method::Gemm { packs: true }, loader)?

@@ -13,7 +13,7 @@ use crate::view::{Copier, View, copier};
 pub(crate) struct Reader {
     pub access: Access,
     copy: Copier,
-    /// For 16-bit floats: the kernel, and room in scratch memory for a tile on its way to it.
+    /// For 16-bit floats and for bytes: the kernel, and room in scratch memory for a tile on its way to it.
     widen: Option<(Kernel, usize)>,
 }
 
@@ -28,10 +28,14 @@ impl Reader {
         layout: &mut Layout,
     ) -> Result<Self, Error> {
         let buffer = &space.buffers[operand.buffer];
-        if buffer.dtype.computed() != accumulator {
+        let is_byte = (buffer.dtype, accumulator) == (DType::I8, DType::I32);
+        if buffer.dtype.computed() != accumulator && !is_byte {
             return Err(Error::InvalidPlan(format!("`{}` cannot be summed in {accumulator}", buffer.name)));
         }
-        let widen = dispatch!(isa, V => convert::widen::<V>(buffer.dtype));
+        let widen = dispatch!(isa, V => match is_byte {
+            true => convert::direct::<V>(buffer.dtype, accumulator),
+            false => convert::widen::<V>(buffer.dtype),
+        });
         let widen = widen.map(|kernel| (kernel, layout.reserve::<u16>(capacity)));
         Ok(Self { access: space.operand(operand)?, copy: copier(isa, buffer.dtype.size()), widen })
     }

@@ -27,6 +27,16 @@ pub enum Method {
     },
     /// It reads the packed weight of a `Gemm`.
     Streamed,
+    /// A product of `u8` by `i8`. `packs` is as for `Gemm`.
+    IntegerGemm {
+        packs: bool,
+    },
+    /// A `Gemm` that decodes an encoded weight a panel at a time.
+    DecodedPanels,
+    /// An encoded weight is unpacked in registers. `rounds` says whether `a` is rounded to 8-bit integers.
+    Unpacking {
+        rounds: bool,
+    },
     Winograd(WinogradAxes),
     /// Attention whose lanes are queries.
     PanelAttention,
@@ -40,6 +50,14 @@ pub enum Method {
     GradientsInTurn,
     /// Nothing: the next step does the work.
     Deferred,
+}
+
+impl Method {
+    /// Whether a product that is loaded for this method keeps a form of `b` of its own, and never reads the buffer.
+    pub fn packs(self) -> bool {
+        use Method::*;
+        matches!(self, Gemm { packs: true } | IntegerGemm { packs: true } | DecodedPanels | Unpacking { .. })
+    }
 }
 
 /// The parts that a 3 × 3 convolution's axes play. Its other row axes count images.

@@ -1,6 +1,6 @@
 // Folds: over one thread's values, across the threads that share a row, and into memory.
 #pragma once
-#include "func.cuh"
+#include "approximate.cuh"
 
 constexpr u32 WHOLE_WARP = 0xffffffff;
 
@@ -17,9 +17,24 @@ struct Min {
     template <class T> DEVICE T operator()(T a, T b) const { return op::min(a, b); }
 };
 
+// exp(x - max), for a sum that holds a 1. The cheap form loses precision only in terms that are too small to count.
+DEVICE f32 term_of_sum_exp(f32 x, f32 max) { return approx::power_of_two(op::sub(x, max) * approx::LOG2_E); }
+DEVICE f64 term_of_sum_exp(f64 x, f64 max) { return exp(op::sub(x, max)); }
+
 // A maximum and the sum of exp(x - maximum), found in one pass. A single x is {x, 1}.
 template <class T> struct Peak {
     T max, sum;
+
+    // Rescales the sum once for a whole run.
+    template <int N> DEVICE void absorb(const Pack<T, N>& run) {
+        const T before = max;
+        EACH(N) max = op::max(max, run[e]);
+        // Under an infinite maximum the sum is not used, but a finite one may still follow -inf.
+        const T origin = max == -infinity<T>() ? T(0) : max;
+        T more = 0;
+        EACH(N) more += term_of_sum_exp(run[e], origin);
+        sum = sum * term_of_sum_exp(before, origin) + more;
+    }
 };
 
 struct Online {
@@ -52,14 +67,14 @@ template <class T, class Fold> DEVICE T across_lanes(T value, int lanes, Fold fo
     return value;
 }
 
-// Folds along threadIdx.x, whose extent `team` is a power of two. A team of several warps is the whole block.
+// Folds along threadIdx.x, whose extent `team` is a power of two. If that is several warps, the whole block must call it.
 template <class T, class Fold> DEVICE T across_x(T value, int team, Fold fold) {
     value = across_lanes(value, least(team, 32), fold);
     if (team <= 32) return value;
     __shared__ T of_warp[32];
-    if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
+    if (threadIdx.x % 32 == 0) of_warp[(threadIdx.y * team + threadIdx.x) / 32] = value;
     __syncthreads();
-    value = of_warp[threadIdx.x & (team / 32 - 1)];
+    value = of_warp[threadIdx.y * (team / 32) + (threadIdx.x & (team / 32 - 1))];
     __syncthreads();
     return across_lanes(value, team / 32, fold);
 }

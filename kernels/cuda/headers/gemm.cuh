@@ -5,7 +5,10 @@
 //   Math, A, B, Finish                            see product.cuh, tile.cuh and epilogue.cuh
 //   ROWS, COLUMNS, DEPTH, STAGES                  a block's tile, and how many are in flight
 //   ROW_WARPS, COLUMN_WARPS, DEPTH_WARPS          how the warps divide it
+//   SPLITS                                        whether `splits` blocks may share a tile's depth: see arrival.cuh
 //   rows(), columns(), depth()                    the product's extents
+//
+// A paired product also gives `Paired`, a second B with a tile and warps of its own.
 #pragma once
 #include "epilogue.cuh"
 #include "product.cuh"
@@ -16,7 +19,7 @@ struct Place {
 
 // Blocks go down a band of a few tiles before they move across, so that those running together share both
 // operands in L2.
-template <int ROWS, int COLUMNS> DEVICE Place own_place(int rows, int columns, int tile = blockIdx.x) {
+template <int ROWS, int COLUMNS> DEVICE Place own_place(int rows, int columns, int tile) {
     constexpr int BAND = 8;
     const int down = tiles_in(rows, ROWS), across = tiles_in(columns, COLUMNS);
     int batch = tile;
@@ -29,35 +32,49 @@ template <int ROWS, int COLUMNS> DEVICE Place own_place(int rows, int columns, i
 template <class S> DEVICE void tiled_product(const S& step) {
     using T = typename S::Math::Element;
     using ATile = Tile<T, S::ROWS, S::DEPTH, S::A::DEPTH_MAJOR>;
-    using BTile = Tile<T, S::COLUMNS, S::DEPTH, S::B::DEPTH_MAJOR>;
+    using BTile = typename S::B::template Tiled<T, S::COLUMNS, S::DEPTH>;
     constexpr int WARP_ROWS = S::ROWS / S::ROW_WARPS, WARP_COLUMNS = S::COLUMNS / S::COLUMN_WARPS;
     constexpr int WARP_DEPTH = S::DEPTH / S::DEPTH_WARPS;
-    constexpr int THREADS = 32 * S::ROW_WARPS * S::COLUMN_WARPS * S::DEPTH_WARPS;
+    constexpr int SIDES = S::Finish::SIDES, THREADS = 32 * S::ROW_WARPS * S::COLUMN_WARPS * S::DEPTH_WARPS * SIDES;
     using Sums = WarpProduct<typename S::Math, ATile, BTile, WARP_ROWS, WARP_COLUMNS>;
     using Results = Staging<typename S::Math::Sum, S::ROWS, S::COLUMNS, S::DEPTH_WARPS, typename S::Finish>;
-    constexpr int STEPS = WARP_DEPTH / Sums::STEP, STAGE_BYTES = ATile::BYTES + BTile::BYTES;
+    constexpr int STEPS = WARP_DEPTH / Sums::STEP, STAGE_BYTES = ATile::BYTES + SIDES * BTile::BYTES;
     static_assert(S::SHARED_BYTES >= greatest(S::STAGES * STAGE_BYTES, Results::BYTES));
 
-    const Place place = own_place<S::ROWS, S::COLUMNS>(step.rows(), step.columns());
+    // The block takes `slices` of the depth, from the `first`.
+    int tile = blockIdx.x, split = 0, first = 0, slices = tiles_in(step.depth(), S::DEPTH);
+    if constexpr (S::SPLITS) {
+        split = tile;
+        tile = take_digit(split, quotient(int(gridDim.x), step.splits));
+        const int share = tiles_in(slices, step.splits);
+        first = split * share;
+        slices = least(share, slices - first);
+    }
+    const Place place = own_place<S::ROWS, S::COLUMNS>(step.rows(), step.columns(), tile);
     int warp = threadIdx.x / 32 % (THREADS / 32);
     const int row = take_digit(warp, S::ROW_WARPS) * WARP_ROWS;
     const int column = take_digit(warp, S::COLUMN_WARPS) * WARP_COLUMNS;
-    const int part = warp, tiles = tiles_in(step.depth(), S::DEPTH);
+    const int part = take_digit(warp, S::DEPTH_WARPS), side = warp;
 
-    const auto fetch = [&](int tile, int stage) {
-        // Past the end an asynchronous copy only writes zeros, which costs less than a branch in the main loop.
-        if (tile < tiles || (S::A::template COPIES_ASYNC<T> && S::B::template COPIES_ASYNC<T>)) {
-            fill<THREADS>(ATile{stage}, step, typename S::A{}, place.batch, place.row, tile * S::DEPTH);
-            fill<THREADS>(BTile{stage + ATile::BYTES}, step, typename S::B{}, place.batch, place.column,
-                          tile * S::DEPTH);
+    const auto b_tile = [](int stage, int side) { return BTile{stage + ATile::BYTES + side * BTile::BYTES}; };
+    const auto fetch = [&](int slice, int stage) {
+        // Past the end an asynchronous copy fills a stage that is never used, which costs less than a branch in the
+        // main loop.
+        if (slice < slices || (S::A::template COPIES_ASYNC<T> && S::B::template COPIES_ASYNC<T>)) {
+            const int depth = (first + slice) * S::DEPTH;
+            fill<THREADS>(ATile{stage}, step, typename S::A{}, place.batch, place.row, depth);
+            fill<THREADS>(b_tile(stage, 0), step, typename S::B{}, place.batch, place.column, depth);
+            if constexpr (SIDES == 2) {
+                fill<THREADS>(b_tile(stage, 1), step, typename S::Paired{}, place.batch, place.column, depth);
+            }
         }
         commit_copies();
     };
     const auto read = [&](int stage, int depth) {
-        return Sums::load(ATile{stage}, row, BTile{stage + ATile::BYTES}, column, part * WARP_DEPTH + depth);
+        return Sums::load(ATile{stage}, row, b_tile(stage, side), column, part * WARP_DEPTH + depth);
     };
 
-    ROLLED for (int tile = 0; tile < S::STAGES - 1; ++tile) fetch(tile, tile * STAGE_BYTES);
+    ROLLED for (int slice = 0; slice < S::STAGES - 1; ++slice) fetch(slice, slice * STAGE_BYTES);
     await_copies<S::STAGES - 2>();
 
     // Fragments are read one step ahead, across the barrier too. So the stage before this one was last read before
@@ -65,13 +82,13 @@ template <class S> DEVICE void tiled_product(const S& step) {
     Sums sums;
     int stage = 0, vacant = (S::STAGES - 1) * STAGE_BYTES;
     auto fragments = read(stage, 0);
-    ROLLED for (int tile = 0; tile < tiles; ++tile) {
-        fetch(tile + S::STAGES - 1, vacant);
+    ROLLED for (int slice = 0; slice < slices; ++slice) {
+        fetch(slice + S::STAGES - 1, vacant);
         UNROLL for (int next = 1; next <= STEPS; ++next) {
             if (next == STEPS) {
                 await_copies<S::STAGES - 2>();
                 vacant = stage;
-                if (tile + 1 < tiles) stage = stage == (S::STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES;
+                if (slice + 1 < slices) stage = stage == (S::STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES;
             }
             const auto ahead = read(stage, next % STEPS * Sums::STEP);
             sums.add(fragments);
@@ -80,7 +97,12 @@ template <class S> DEVICE void tiled_product(const S& step) {
     }
 
     await_copies<0>();
-    Results::put(sums, part, row, column);
+    if constexpr (S::SPLITS) {
+        using Sum = typename S::Math::Sum;
+        const auto sum = [&](int n) -> Sum& { return sums.value[n / Sums::OWN_COLUMNS][n % Sums::OWN_COLUMNS]; };
+        if (!add_splits<WholeBlock, Sum, Sums::OWN_ROWS * Sums::OWN_COLUMNS>(step, tile, split, sum)) return;
+    }
+    Results::put(sums, side * S::DEPTH_WARPS + part, row, column);
     __syncthreads();
     Results::template drain<THREADS>(step, place.batch, place.row, place.column, step.rows(), step.columns());
 }

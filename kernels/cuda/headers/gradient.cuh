@@ -13,9 +13,9 @@
 //   FOR_KEYS, QUERIES, KEYS, DEPTH, WIDTH, WARPS   which kernel, and a block's tile
 //   WHOLE                                          whether DEPTH and WIDTH cover a head
 //   SUMS_DEEP, SUMS_WIDE, KEEPS_OPERANDS           what is wanted: dQ or dK, dV, and gradients of the score's operands
-//   DeepFinish, finish_deep(), and likewise wide   see epilogue.cuh
+//   DeepFinish, WideFinish                         see epilogue.cuh
 //   score(), scale(), dropout(), CLEARED           as in attention.cuh
-//   HAS_SLOPE, slope(batch, query, key, product)   a constant slope is left to `finish_deep`
+//   HAS_SLOPE, slope(batch, query, key, product)   a constant slope is left to `DeepFinish`
 //   keep_operands(batch, query, key, product, dS)
 //   row_max(), row_log_sum(), row_dot()            of a batch and a query
 //   sharers(), distinct_sharers()                  how many neighbouring batches share their keys, as grouped heads
@@ -270,16 +270,6 @@ template <class S> struct Gradient {
         }
     }
 
-    // Shows `Staging` one of the step's two epilogues.
-    template <bool DEEP> struct Finisher {
-        const S& step;
-
-        template <class Run> DEVICE void finish(int batch, int row, int column, Run sums) const {
-            if constexpr (DEEP) step.finish_deep(batch, row, column, sums);
-            else step.finish_wide(batch, row, column, sums);
-        }
-    };
-
     template <bool DEEP, class Finish, class Sums> DEVICE void keep(const Sums& sums, int columns) const {
         constexpr int COLUMNS = DEEP ? S::DEPTH : S::WIDTH;
         using Results = Staging<T, OWN, COLUMNS, 1, Finish>;
@@ -287,8 +277,7 @@ template <class S> struct Gradient {
         __syncthreads();
         Results::put(sums, 0, first_row, 0);
         __syncthreads();
-        Results::template drain<THREADS>(Finisher<DEEP>{step}, first_batch, first_own, piece * COLUMNS, own_extent(),
-                                         columns);
+        Results::template drain<THREADS>(step, first_batch, first_own, piece * COLUMNS, own_extent(), columns);
     }
 };
 

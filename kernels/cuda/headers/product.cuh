@@ -7,10 +7,11 @@
 #include "func.cuh"
 #include "tile.cuh"
 
-// The element type of tiles, and whether they are multiplied on tensor cores, where f32 means tf32.
+// The element type of tiles, and whether they are multiplied on tensor cores, where f32 means tf32. Bytes
+// are unsigned in the first operand, and signed in the second.
 template <class T, bool TENSOR_CORES_> struct Math {
     using Element = T;
-    using Sum = Choose<is_half<T>, f32, T>;
+    using Sum = Choose<is_half<T>, f32, Choose<sizeof(T) == 1, i32, T>>;
     static constexpr bool TENSOR_CORES = TENSOR_CORES_;
 };
 
@@ -20,7 +21,7 @@ DEVICE int lane_in_quad() { return threadIdx.x % 4; }
 
 // Reads 16 outer positions by 32 bytes of depth, as four quarters in the order that `mma` takes them: the outer
 // halves change fastest for its first operand, and the depth halves for a pair of second operands.
-template <bool FIRST, class From> DEVICE Pack<u32, 4> load_fragment(const From& tile, int outer, int depth) {
+template <bool FIRST, class From> DEVICE Pack<u32, 4> load_words(const From& tile, int outer, int depth) {
     constexpr auto outer_half = [](int quarter) { return FIRST ? quarter % 2 : quarter / 2; };
     constexpr auto depth_half = [](int quarter) { return FIRST ? quarter / 2 : quarter % 2; };
     // For `ldmatrix`, each lane names one row of one quarter.
@@ -38,15 +39,31 @@ template <bool FIRST, class From> DEVICE Pack<u32, 4> load_fragment(const From& 
     } else {
         // `ldmatrix` transposes only 16-bit elements.
         EACH(4) {
-            const int at = tile.at(depth + 4 * depth_half(e), outer + 8 * outer_half(e), lane_in_quad(), own_quad());
-            r[e] = *shared_pointer<u32>(at);
+            constexpr int IN_WORD = 4 / From::SIZE;
+            Pack<Bits<From::SIZE>, IN_WORD> word;
+            UNROLL for (int n = 0; n < IN_WORD; ++n) {
+                const int at = tile.at(depth + From::CHUNK * depth_half(e), outer + 8 * outer_half(e),
+                                       IN_WORD * lane_in_quad() + n, own_quad());
+                word[n] = *shared_pointer<Bits<From::SIZE>>(at);
+            }
+            r[e] = bit_cast<u32>(word);
         }
     }
-    // Left alone, the tensor cores would truncate.
-    if constexpr (From::SIZE == 4) {
-        EACH(4) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(r[e]) : "f"(__uint_as_float(r[e])));
-    }
     return r;
+}
+
+// Left alone, the tensor cores would truncate.
+DEVICE u32 round_to_tf32(f32 value) {
+    u32 rounded;
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(value));
+    return rounded;
+}
+
+// The same words, ready to be multiplied.
+template <bool FIRST, class From> DEVICE Pack<u32, 4> load_fragment(const From& tile, int outer, int depth) {
+    auto words = load_words<FIRST>(tile, outer, depth);
+    if constexpr (From::SIZE == 4) EACH(4) words[e] = round_to_tf32(__uint_as_float(words[e]));
+    return words;
 }
 
 // Adds a 16 x 8 product to the two rows and two columns of it that this lane holds.
@@ -62,6 +79,18 @@ template <class T> DEVICE void mma(f32* upper, f32* lower, const Pack<u32, 4>& a
 #undef MMA
 }
 
+// The same for bytes, where `a` holds T and `b` has the other sign. The sums are exact, and wrap.
+template <class T> DEVICE void mma(i32* upper, i32* lower, const Pack<u32, 4>& a, u32 b0, u32 b1) {
+#define MMA(TYPES)                                                                      \
+    asm volatile("mma.sync.aligned.m16n8k32.row.col.s32." TYPES                         \
+                 ".s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+                 : "+r"(upper[0]), "+r"(upper[1]), "+r"(lower[0]), "+r"(lower[1])       \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+    if constexpr (is_signed<T>) MMA("s8.u8");
+    else MMA("u8.s8");
+#undef MMA
+}
+
 template <class A, class B, int ROWS, int COLUMNS> struct TensorProduct {
     static constexpr int STEP = 2 * A::CHUNK, OWN_ROWS = ROWS / 8, OWN_COLUMNS = COLUMNS / 4;
     using Left = Pack<Pack<u32, 4>, ROWS / 16>;
@@ -70,7 +99,7 @@ template <class A, class B, int ROWS, int COLUMNS> struct TensorProduct {
         Pack<u32, 4> b[COLUMNS / 16];
     };
 
-    f32 value[OWN_ROWS][OWN_COLUMNS] = {};
+    typename Math<typename A::Element, true>::Sum value[OWN_ROWS][OWN_COLUMNS] = {};
 
     static DEVICE int row(int i) { return 8 * i + own_quad(); }
     static DEVICE int column(int j) { return j / 2 * 8 + j % 2 + 2 * lane_in_quad(); }

@@ -28,5 +28,7 @@ template <class S> DEVICE void merge_splits(const S& step) {
         weighted += weight * partial[2 + column];
     }
     if (column == 0) step.keep_statistics(batch, query, row.max * step.scale(), row.log_sum());
-    step.finish(batch, query, column, splat<1>(row.template normalise<S::CLEARED>(weighted)));
+    const auto result = splat<1>(row.template normalise<S::CLEARED>(weighted));
+    const typename S::Finish shape = {};
+    step.write(shape, batch, query, column, step.evaluate(shape, batch, query, column, result, result));
 }

@@ -62,10 +62,13 @@ template <int BYTES> DEVICE void copy_async(u32 to, const void* from, bool valid
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
 
-// Waits until at most PENDING of the latest groups are unfinished, in every thread of the block.
-template <int PENDING> DEVICE void await_copies() {
+// A barrier among the THREADS that fill a tile, which are one warp or else the whole block.
+template <int THREADS> DEVICE void synchronise() { THREADS == 32 ? __syncwarp() : __syncthreads(); }
+
+// Waits until at most PENDING of the latest groups are unfinished, in every one of those threads.
+template <int PENDING, int THREADS = 0> DEVICE void await_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
-    __syncthreads();
+    synchronise<THREADS>();
 }
 
 // How generated code describes an operand. RUN neighbours along a tile's row are contiguous and aligned in
@@ -77,7 +80,10 @@ template <class Stored_, bool DEPTH_MAJOR_, int RUN_> struct Operand {
     using Stored = Stored_;
     static constexpr bool DEPTH_MAJOR = DEPTH_MAJOR_;
     static constexpr int RUN = RUN_;
-    template <class T> static constexpr bool COPIES_ASYNC = is_same<Stored, T> && RUN * sizeof(T) >= 4;
+    template <class T, int OUTER, int DEPTH> using Tiled = Tile<T, OUTER, DEPTH, DEPTH_MAJOR>;
+    // A byte's sign matters only to the instruction that multiplies it.
+    template <class T>
+    static constexpr bool COPIES_ASYNC = (is_same<Stored, T> || sizeof(T) == 1) && RUN * sizeof(T) >= 4;
 };
 
 // Starts to fill a tile from (outer, depth) onwards, with zeros where the operand is absent. What `cp.async`
@@ -91,7 +97,8 @@ DEVICE void fill(const To& tile, const Step& step, From from, int batch, int out
     constexpr int SWEEPS = RUNS / ACROSS, COPIES = SWEEPS * ((To::ROWS + DOWN - 1) / DOWN);
     // Unrolled, a thread keeps an address in registers for each copy.
     constexpr int UNROLLED = COPIES <= 8 || (RUN == To::CHUNK && COPIES <= 16) ? COPIES : 4;
-    const int own_row = threadIdx.x / ACROSS, own_column = threadIdx.x % ACROSS * RUN;
+    const u32 thread = THREADS == 32 ? threadIdx.x % 32 : threadIdx.x;
+    const int own_row = thread / ACROSS, own_column = thread % ACROSS * RUN;
 #pragma unroll UNROLLED
     for (int copy = 0; copy < COPIES; ++copy) {
         const int row = copy / SWEEPS * DOWN, column = copy % SWEEPS * ACROSS * RUN;

@@ -6,7 +6,10 @@ macro_rules! headers {
 
 /// Each header's name and content.
 pub const HEADERS: &[(&str, &str)] = headers![
+    "approximate.cuh",
+    "arrival.cuh",
     "attention.cuh",
+    "dependent_launch.cuh",
     "epilogue.cuh",
     "fold.cuh",
     "func.cuh",
@@ -31,6 +34,7 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "softmax.cuh",
     "split.cuh",
     "tile.cuh",
+    "totals.cuh",
     "types.cuh",
     "weights.cuh"
 ];

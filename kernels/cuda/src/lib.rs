@@ -24,5 +24,5 @@ pub use generate::{HOPPER, Tiling, tilings};
 pub use libraries::{Availability, Libraries};
 pub use schedule::{Alternative, Call, Launch, Pointer, Schedule, Value};
 pub use select::{Candidates, OLDEST_CAPABILITY, candidates, select};
-pub use source::{KernelSource, MapLayout, Memory};
+pub use source::{COUNTER_BYTES, KernelSource, MapLayout, Memory};
 pub use tuning::Tuning;

@@ -13,12 +13,26 @@ pub struct KernelSource {
 }
 
 impl KernelSource {
+    /// The dimensions that its arguments depend on.
+    pub(crate) fn symbols(&self) -> Vec<Symbol> {
+        let mut symbols = Vec::new();
+        for parameter in &self.parameters {
+            if let Parameter::Dim(name) = parameter {
+                symbols.push(*name);
+            } else if let Parameter::Map(map) = parameter {
+                let dims = map.dimensions.iter().flat_map(|(extent, stride)| [extent, stride]);
+                symbols.extend(dims.chain([&map.offset]).flat_map(Dim::symbols));
+            }
+        }
+        symbols
+    }
+
     /// The memory that its parameters point into.
     pub fn memory(&self) -> impl Iterator<Item = &Memory> {
         self.parameters.iter().filter_map(|parameter| match parameter {
             Parameter::Pointer(memory) => Some(memory),
             Parameter::Map(map) => Some(&map.memory),
-            Parameter::Dim(_) | Parameter::Splits => None,
+            Parameter::Dim(_) | Parameter::Splits | Parameter::Argument | Parameter::Totals => None,
         })
     }
 }
@@ -32,7 +46,14 @@ pub enum Memory {
     Workspace,
     /// The record in which the step reports a position that is out of range.
     Fault,
+    /// [`COUNTER_BYTES`] in which blocks count their arrivals. They must be zero when a launch starts, and it leaves
+    /// them zero. So all the launches of a stream can share them, but two streams cannot.
+    Counters,
 }
+
+/// As in `arrival.cuh`.
+pub(crate) const COUNTERS: i64 = 1 << 16;
+pub const COUNTER_BYTES: usize = 4 * COUNTERS as usize;
 
 impl Memory {
     pub(crate) fn of(id: BufferId, buffer: &Buffer) -> Self {
@@ -53,8 +74,12 @@ pub(crate) enum Parameter {
     Pointer(Memory),
     Map(Box<TensorMap>),
     Dim(Symbol),
-    /// How many blocks share the keys of one query, or the columns of one row.
+    /// How many blocks share the keys of one query, the columns of one row, or the depth of one tile.
     Splits,
+    /// A number that differs among the launches of a step.
+    Argument,
+    /// The part of the workspace that holds the parts of totals.
+    Totals,
 }
 
 /// A [`MapLayout`] at any sizes, in elements.

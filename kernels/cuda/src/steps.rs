@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use einfuse_plan::{
-    Axis, Buffer, DType, Dim, Kernel, Loop, Op, Operand, Place, Plan, Port, Program, Step, Store, Target,
-    Weight,
+    Axis, Buffer, DType, Dim, Kernel, Loop, Matmul, Op, Operand, Place, Plan, Port, Program, Step, Store,
+    Target, Weight,
 };
 
 /// The step that runs a program at each point of some axes, and at the start of the others.
@@ -17,6 +17,15 @@ pub(crate) fn pointwise(mut program: Program, extents: &[Dim], axes: &[Axis]) ->
         kernel: Kernel::Loop(Loop { rows: (0..axes.len()).collect(), columns: Vec::new(), program }),
         sources: Vec::new(),
     }
+}
+
+/// Whether a product has one sum at each point, which it only stores, everywhere and at addresses known beforehand. No
+/// library does more, and nor does a loop over the depth.
+pub(crate) fn is_ordinary(product: &Matmul) -> bool {
+    let Program { stores, totals, .. } = &product.epilogue;
+    product.paired.is_none()
+        && totals.is_empty()
+        && stores.iter().all(|store| store.bounds.is_empty() && store.lookups.is_empty())
 }
 
 pub(crate) fn copy(dtype: DType, from: &Operand, to: &Operand) -> Program {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use einfuse_plan::{Axis, Buffer, DType, Matmul, Operand, Step};
+use einfuse_plan::{Axis, Buffer, DType, Math, Matmul, Operand, Step};
 
 use super::fused::Fused;
 use super::point_at_runs;
@@ -14,6 +14,7 @@ use crate::program::fold::Direction;
 use crate::program::{Code, Ending, Routine, lower};
 use crate::reader::Reader;
 use crate::scratch::Scratch;
+use crate::simd::words::{Words, dispatch_words};
 use crate::simd::{Isa, Lanes, MAX_LANES, dispatch, inlined};
 use crate::step::{Binder, Bound, Loaded, Run, task_count};
 use crate::view::View;
@@ -45,7 +46,7 @@ pub(crate) fn channel(step: &Step, kernel: &Matmul, buffers: &[Buffer]) -> Optio
         .iter()
         .copied()
         .find(is_channel)
-        .filter(|_| few_taps && buffers[a.buffer].dtype == DType::F32)
+        .filter(|_| few_taps && (buffers[a.buffer].dtype == DType::F32 || kernel.math == Math::I8))
 }
 
 /// The blocks of pixels and channels, and the tasks that they are shared among.
@@ -80,7 +81,7 @@ impl Loaded for Depthwise {
             filter: Reader::new(
                 space.with(outer, &kernel.depth, channel),
                 &kernel.b,
-                DType::F32,
+                kernel.math.accumulator(),
                 *isa,
                 taps * CHANNELS,
                 layout,
@@ -95,7 +96,10 @@ impl Loaded for Depthwise {
                 .as_ref()
                 .map(|fused| fused.bind(space.with(outer, &kernel.rows, channel)))
                 .transpose()?,
-            convolve: dispatch!(isa, V => convolve::<V>),
+            convolve: match kernel.math {
+                Math::I8 => dispatch_words!(isa, W => convolve_bytes::<W>),
+                _ => dispatch!(isa, V => convolve::<V>),
+            },
             pixels,
             taps,
             channels,
@@ -152,15 +156,9 @@ impl BoundDepthwise {
                         pitch,
                     );
                 }
-                let base = run.base(self.image.buffer).wrapping_add(channel * size_of::<f32>());
-                point_at_runs(
-                    &self.image,
-                    base,
-                    Tile { column: 0, columns: self.taps, ..tile },
-                    1,
-                    pointers,
-                    std::ptr::null_mut(),
-                );
+                let base = run.base(self.image.buffer).wrapping_add(channel * self.image.size);
+                let point = if self.image.size == 1 { point_at::<u8> } else { point_at::<f32> };
+                point(&self.image, base, Tile { column: 0, columns: self.taps, ..tile }, pointers);
                 let (pixels, channels, taps) = (tile.rows, tile.columns, self.taps);
                 let (weights, sums) = (View::rows(weights, pitch), View::rows::<f32>(sums, pitch));
                 let fused = self.fused.as_ref().and_then(|fused| fused.finish(run, tile));
@@ -175,6 +173,11 @@ impl BoundDepthwise {
     }
 }
 
+unsafe fn point_at<T: Copy + Default>(image: &Access, base: *mut u8, taps: Tile, pointers: *mut *const u8) {
+    // SAFETY: the caller vouches for the tile and the table. A run of one element needs no spare room.
+    unsafe { point_at_runs::<T>(image, base, taps, 1, pointers.cast(), std::ptr::null_mut()) }
+}
+
 impl Bound for BoundDepthwise {
     unsafe fn run(&self, run: &Run) -> Result<(), Error> {
         // SAFETY: the caller vouches for the run.
@@ -183,11 +186,13 @@ impl Bound for BoundDepthwise {
 }
 
 /// Finishes `Σ_tap pointers[tap, pixel][channel] · weights[tap, channel]` at each pixel and channel.
+///
+/// An image of bytes has weights and sums in `i32`, and nothing to finish them with.
 struct Convolution {
     pixels: usize,
     channels: usize,
     taps: usize,
-    pointers: *const *const f32,
+    pointers: *const *const u8,
     weights: View,
     finish: Finish<f32>,
 }
@@ -212,6 +217,40 @@ unsafe fn convolve<V: Lanes<Element = f32>>(convolution: &Convolution) {
     }))
 }
 
+unsafe fn convolve_bytes<W: Words>(convolution: &Convolution) {
+    const GROUP: usize = 4;
+    let &Convolution { pixels, channels, taps, pointers, weights, finish: Finish { to, .. } } = convolution;
+    let whole = channels - channels % W::Floats::LANES;
+    // SAFETY: the caller vouches for the convolution.
+    W::enable(inlined!(move || unsafe {
+        let image = inlined!(|tap: usize, pixel: usize| pointers.add(tap * pixels + pixel).read());
+        for first in (0..pixels).step_by(GROUP) {
+            // A short group repeats its last pixel.
+            let group: [usize; GROUP] = std::array::from_fn(|i| (first + i).min(pixels - 1));
+            for channel in (0..whole).step_by(W::Floats::LANES) {
+                let mut sums = [W::splat(0); GROUP];
+                for tap in 0..taps {
+                    let weight = W::load(weights.at::<i32>(tap, 0).add(channel).cast());
+                    for (sum, pixel) in sums.iter_mut().zip(group) {
+                        *sum = sum.add_product(W::load_bytes(image(tap, pixel).add(channel)), weight);
+                    }
+                }
+                for (sum, pixel) in sums.into_iter().zip(group) {
+                    sum.store(to.at::<i32>(pixel, 0).add(channel));
+                }
+            }
+        }
+        for (pixel, channel) in
+            (whole..channels).flat_map(|channel| (0..pixels).map(move |pixel| (pixel, channel)))
+        {
+            let term = |tap| {
+                i32::from(image(tap, pixel).add(channel).read()) * weights.at::<i32>(tap, channel).read()
+            };
+            to.at::<i32>(pixel, channel).write((0..taps).map(term).sum());
+        }
+    }))
+}
+
 #[inline(always)]
 unsafe fn convolve_group<V: Lanes<Element = f32>, const GROUP: usize>(
     convolution: &Convolution,
@@ -226,7 +265,7 @@ unsafe fn convolve_group<V: Lanes<Element = f32>, const GROUP: usize>(
         for tap in 0..taps {
             let weight = V::load(weights.at(tap, channel));
             for (i, sum) in sums.iter_mut().enumerate() {
-                let values = pointers.add(tap * pixels + first + i).read().add(channel);
+                let values = pointers.add(tap * pixels + first + i).read().cast::<f32>().add(channel);
                 *sum = V::load_first(values, count).mul_add(weight, *sum);
             }
         }

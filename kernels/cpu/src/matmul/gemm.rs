@@ -11,6 +11,7 @@ use std::sync::Arc;
 use einfuse_plan::{DType, Matmul, Operand, Step};
 use smallvec::SmallVec;
 
+use super::encoded::strips::{OCTET, Strips};
 use super::fused::Fused;
 use super::grid::{Grid, TASK_COLUMNS, TASK_ROWS};
 use super::packed::{Loader, Packed};
@@ -46,6 +47,8 @@ pub(super) struct Gemm<T> {
     pub multiplier: Multiplier<T>,
     pub streams: Option<streamed::Kernels>,
     pub packed: Option<Packed>,
+    /// In place of that, for an encoded weight.
+    pub strips: Option<Arc<Strips>>,
     pub epilogue: Arc<Code>,
     pub fused: Option<Fused<T, Operand>>,
     pub isa: Isa,
@@ -68,6 +71,11 @@ enum LeftSource {
 enum RightSource {
     /// Where each batch's matrix starts.
     Packed(Map),
+    /// The first strip of each batch's matrix.
+    Decoded {
+        matrix: Map,
+        slice: usize,
+    },
     Read {
         reader: Reader,
         slice: usize,
@@ -113,16 +121,26 @@ fn load_as<V: Lanes<Element: Ring>>(
     packs: bool,
     loader: &mut Loader,
 ) -> Result<Box<dyn Loaded>, Error> {
-    let (kernel, multiplier) = (in_memory_order(kernel), Multiplier::new::<V>());
-    let packed = packs.then(|| Packed::new(step, &kernel, &multiplier, loader)).transpose()?;
+    let kernel = in_memory_order(kernel);
+    let packed = packs.then(|| Packed::new(step, &kernel, &Multiplier::new::<V>(), loader)).transpose()?;
+    Ok(Box::new(Arc::new(Gemm { packed, ..unpacked::<V>(kernel, loader) })))
+}
+
+/// The product with an encoded weight, whose depth keeps its order.
+pub(super) fn decoding(kernel: &Matmul, strips: Arc<Strips>, loader: &Loader) -> Box<dyn Loaded> {
+    let gemm = dispatch!(loader.isa, V => unpacked::<V>(kernel.clone(), loader));
+    Box::new(Arc::new(Gemm { strips: Some(strips), ..gemm }))
+}
+
+fn unpacked<V: Lanes<Element: Ring>>(kernel: Matmul, loader: &Loader) -> Gemm<V::Element> {
     let epilogue = lower(&kernel.epilogue, loader.buffers, loader.isa, Ending::Stores);
     let fused = Fused::new(&kernel.epilogue, loader.buffers, kernel.math.accumulator());
-    let streams = streamed::kernels::<V>();
-    Ok(Box::new(Arc::new(Gemm { kernel, fused, multiplier, streams, packed, epilogue, isa: loader.isa })))
+    let (multiplier, streams) = (Multiplier::new::<V>(), streamed::kernels::<V>());
+    Gemm { kernel, fused, multiplier, streams, packed: None, strips: None, epilogue, isa: loader.isa }
 }
 
 /// The sum may go in any order, so it goes in that of `a` in memory, which gives the longest runs.
-fn in_memory_order(kernel: &Matmul) -> Matmul {
+pub(super) fn in_memory_order(kernel: &Matmul) -> Matmul {
     let mut kernel = kernel.clone();
     kernel.depth.sort_by_key(|&axis| Reverse(kernel.a.index.stride(axis).generous().unsigned_abs()));
     kernel
@@ -134,7 +152,13 @@ pub(crate) fn tasks(kernel: &Matmul, space: Space, panel: usize, threads: usize)
 }
 
 /// The grid of tasks, and the number of bundles that they are handed out in.
-fn split(kernel: &Matmul, space: Space, panel: usize, threads: usize, copies_a: bool) -> (Grid, usize) {
+pub(super) fn split(
+    kernel: &Matmul,
+    space: Space,
+    panel: usize,
+    threads: usize,
+    copies_a: bool,
+) -> (Grid, usize) {
     let [batches, rows, columns, depth] = sides(kernel, space);
     // Reading `B` costs as much as a few rows of arithmetic.
     let work = [batches, rows.max(TILE_ROWS), columns, depth].into_iter().fold(1, usize::saturating_mul);
@@ -181,9 +205,13 @@ impl<T: Ring> Loaded for Arc<Gemm<T>> {
             None => LeftSource::Copied { slice: layout.reserve::<T>(most_rows * slice) },
         };
         let b_space = space.with(&kernel.batch, &kernel.depth, &kernel.columns);
-        let right = match &self.packed {
-            Some(packed) => RightSource::Packed(b_space.map(&packed.matrix)),
-            None => RightSource::Read {
+        let right = match (&self.packed, &self.strips) {
+            (Some(packed), _) => RightSource::Packed(b_space.map(&packed.matrix)),
+            (_, Some(strips)) => RightSource::Decoded {
+                matrix: b_space.map(&strips.matrix),
+                slice: layout.reserve::<T>((slice + 2 * OCTET) * panel),
+            },
+            _ => RightSource::Read {
                 reader: Reader::new(b_space, &kernel.b, accumulator, *isa, slice * panel, layout)?,
                 slice: layout.reserve::<T>(slice * panel),
             },
@@ -225,15 +253,7 @@ fn contiguous_run(kernel: &Matmul, space: Space, panel: usize) -> Option<usize> 
 
 impl<T: Ring> BoundGemm<T> {
     fn tile_of(&self, task: usize) -> Tile {
-        let (Grid { down, across, by_rows }, panel) = (self.grid, self.gemm.multiplier.panel);
-        let (batch, cell) = (task / (down * across), task % (down * across));
-        let (y, x) = if by_rows { (cell / across, cell % across) } else { (cell % down, cell / down) };
-        let panels = share(self.columns.div_ceil(panel), across, x);
-        Tile::new(
-            batch,
-            share(self.rows, down, y),
-            panels.start * panel..self.columns.min(panels.end * panel),
-        )
+        self.grid.tile(task, self.rows, self.columns, self.gemm.multiplier.panel)
     }
 
     /// The slice that starts at `start`. It is whole runs, or lies within one.
@@ -319,6 +339,13 @@ impl<T: Ring> BoundGemm<T> {
 
     /// A slice of a panel of `B`, which `rows` rows will sweep over.
     unsafe fn right(&self, run: &Run, scratch: Scratch, tile: Tile, rows: usize) -> View {
+        if let (RightSource::Decoded { matrix, slice }, Some(strips)) = (&self.right, &self.gemm.strips) {
+            let lanes = strips.shape.lanes;
+            let first = matrix.patch(tile.outer, 0, 0).value as usize + tile.column / lanes;
+            let (own, depths) = (first..first + tile.columns.div_ceil(lanes), tile.row..tile.row + tile.rows);
+            // SAFETY: binding reserved room for the largest tile, and only a product of `f32` has strips.
+            return unsafe { strips.decode(own, depths, scratch.at(*slice)) };
+        }
         let RightSource::Read { reader, slice } = &self.right else {
             let (start, width) = self.packed_at(tile.outer, tile.column, tile.row).expect("`b` is packed");
             return View::rows(start, width);

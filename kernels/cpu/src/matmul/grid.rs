@@ -1,5 +1,6 @@
 //! Cuts a product into tasks.
 
+use crate::access::{Tile, share};
 use crate::multiply::TILE_ROWS;
 
 /// The most rows and columns in a task: a slice of `A`, two of `B` and the sums share the second-level cache.
@@ -10,7 +11,7 @@ const FINE_TASKS: usize = 24;
 
 /// How one batch is cut into tasks.
 #[derive(Clone, Copy)]
-pub(super) struct Grid {
+pub(crate) struct Grid {
     pub down: usize,
     pub across: usize,
     /// Whether neighbouring tasks share their rows, and so each thread reads only its part of `A`.
@@ -51,5 +52,14 @@ impl Grid {
             grid.across = (FINE_TASKS * threads).div_ceil(batches * grid.down).clamp(grid.across, panels);
         }
         grid
+    }
+
+    /// A task's part of a product with these rows and columns. Tasks are numbered through the batches.
+    pub fn tile(self, task: usize, rows: usize, columns: usize, panel: usize) -> Tile {
+        let Self { down, across, by_rows } = self;
+        let (batch, cell) = (task / (down * across), task % (down * across));
+        let (y, x) = if by_rows { (cell / across, cell % across) } else { (cell % down, cell / down) };
+        let panels = share(columns.div_ceil(panel), across, x);
+        Tile::new(batch, share(rows, down, y), panels.start * panel..columns.min(panels.end * panel))
     }
 }

@@ -1,9 +1,11 @@
 //! Matrix products and convolutions.
 
 pub(crate) mod depthwise;
+pub(crate) mod encoded;
 mod fused;
 pub(crate) mod gemm;
 mod grid;
+pub(crate) mod integer;
 pub(crate) mod packed;
 pub(crate) mod streamed;
 pub(crate) mod winograd;

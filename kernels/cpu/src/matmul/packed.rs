@@ -26,7 +26,40 @@ pub struct Packing {
     extents: [Vec<Dim>; 3],
     index: Affine,
     bounds: Vec<Bound>,
-    mixed: bool,
+    pub form: PackedForm,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum PackedForm {
+    Plain,
+    /// By a `Mix`.
+    Mixed,
+    Integers,
+    /// What `Integers` will need room for.
+    Survey,
+    /// From an encoded weight's parts, where the others start from its elements.
+    Codes,
+}
+
+impl Packing {
+    /// Of a product's `b`, which must be a weight, with the axes of its batches, depth and columns.
+    pub(super) fn new(
+        step: &Step,
+        kernel: &Matmul,
+        buffers: &[Buffer],
+        roles: [&[Axis]; 3],
+        form: PackedForm,
+    ) -> Self {
+        let (b, axes) = (&kernel.b, roles.concat());
+        let by_role = |affine: &Affine| affine.renumber(|axis| axes.iter().position(|&other| other == axis));
+        Self {
+            weight: packable(step, kernel, buffers).expect("selection packs only what it can").clone(),
+            extents: roles.map(|role| role.iter().map(|&axis| step.extents[axis].clone()).collect()),
+            index: by_role(&b.index),
+            bounds: b.bounds.iter().map(|bound| bound.map(by_role)).collect(),
+            form,
+        }
+    }
 }
 
 /// The work of packing one weight.
@@ -38,8 +71,8 @@ pub struct PackJob<'a> {
     pub task: PackTask<'a>,
 }
 
-/// `task(number, source, destination, scratch)`.
-type PackTask<'a> = &'a (dyn Fn(usize, &[u8], Scratch, Scratch) + Sync);
+/// `task(number, sources, destination, scratch)`.
+type PackTask<'a> = &'a (dyn Fn(usize, &[Bytes], Scratch, Scratch) + Sync);
 
 /// Where packed weights are kept.
 ///
@@ -84,7 +117,12 @@ pub(super) struct Packed {
     surveys: (Range<usize>, usize),
 }
 
-fn own_batches(kernel: &Matmul) -> Vec<Axis> {
+/// The extents of a step, where a weight's axes are all that matter.
+pub(super) fn fixed_extents(step: &Step) -> Vec<usize> {
+    step.extents.iter().map(|extent| extent.as_const().unwrap_or(1) as usize).collect()
+}
+
+pub(super) fn own_batches(kernel: &Matmul) -> Vec<Axis> {
     kernel.batch.iter().copied().filter(|&axis| kernel.b.varies_along(axis)).collect()
 }
 
@@ -122,18 +160,8 @@ impl Packed {
         loader: &mut Loader,
     ) -> Result<Self, Error> {
         let (b, buffers, isa) = (&kernel.b, loader.buffers, loader.isa);
-        let weight = packable(step, kernel, buffers).expect("selection packs only what it can");
-        let axes = roles.concat();
-        let by_role = |affine: &Affine| affine.renumber(|axis| axes.iter().position(|&other| other == axis));
-        let packing = Packing {
-            weight: weight.clone(),
-            extents: roles.map(|role| role.iter().map(|&axis| step.extents[axis].clone()).collect()),
-            index: by_role(&b.index),
-            bounds: b.bounds.iter().map(|bound| bound.map(by_role)).collect(),
-            mixed: mix.is_some(),
-        };
-        let extents: Vec<usize> =
-            step.extents.iter().map(|extent| extent.as_const().unwrap_or(1) as usize).collect();
+        let form = if mix.is_some() { PackedForm::Mixed } else { PackedForm::Plain };
+        let (packing, extents) = (Packing::new(step, kernel, buffers, roles, form), fixed_extents(step));
         let space = Space { buffers, size: &|_| 1, extents: &extents, roles };
         let [batches, depth, columns] = roles.map(|role| space.count(role));
         let (panel, lanes, padded) = (multiplier.panel, multiplier.lanes, multiplier.padded(columns));
@@ -175,11 +203,11 @@ impl Packed {
                     .for_each(|batch| place(batch).copy_from_nonoverlapping(after.add(batch * len), len));
             }
         };
-        let task = |task: usize, source: &[u8], to, scratch| {
+        let task = |task: usize, sources: &[Bytes], to, scratch| {
             let first = task % across * TASK_COLUMNS;
             for depths in chunks(0..depth, DEPTH_AT_A_TIME) {
                 for columns in chunks(first..columns.min(first + TASK_COLUMNS), panel) {
-                    pack(source, to, scratch, task / across, depths.clone(), columns);
+                    pack(&sources[0], to, scratch, task / across, depths.clone(), columns);
                 }
             }
         };

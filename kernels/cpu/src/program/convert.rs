@@ -33,6 +33,21 @@ pub(crate) fn narrow<V: Vector>(to: DType) -> Option<Kernel> {
     })
 }
 
+/// From what one buffer stores to what another does, for the pairs that quantised models convert between.
+pub(crate) fn direct<V: Vector>(from: DType, to: DType) -> Option<Kernel> {
+    use DType::{F32, I8, I32, U8};
+    Some(match (from, to) {
+        (U8, F32) => elementwise!(V, |a: u8| f32::from(a)),
+        (I8, F32) => elementwise!(V, |a: i8| f32::from(a)),
+        (I32, F32) => elementwise!(V, |a: i32| a as f32),
+        (U8, I32) => elementwise!(V, |a: u8| i32::from(a)),
+        (I8, I32) => elementwise!(V, |a: i8| i32::from(a)),
+        (I32, U8 | I8) => elementwise!(V, |a: i32| a as u8),
+        (U8, I8) | (I8, U8) => elementwise!(V, |a: u8| a),
+        _ => return None,
+    })
+}
+
 /// The kernel that starts a cast of a held value, and the type that it gives: `to`, or what that is held in.
 pub(crate) fn cast<V: Vector>(from: DType, to: DType) -> (Option<Kernel>, DType) {
     use DType::{Bf16, Bool, F16, F32, F64, I64, U64};

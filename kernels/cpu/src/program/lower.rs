@@ -101,15 +101,15 @@ impl<V: Vector> KernelSet for Kernels<V> {
     }
 }
 
-struct Lowering<'a> {
-    program: &'a Program,
+pub(super) struct Lowering<'a> {
+    pub program: &'a Program,
     buffers: &'a [Buffer],
-    isa: Isa,
+    pub isa: Isa,
     kernels: &'a dyn KernelSet,
     ending: Ending,
-    code: Code,
+    pub code: Code,
     /// The value that each register of the program became.
-    values: Vec<Value>,
+    pub values: Vec<Value>,
     /// The functions already applied, so that a softmax finds the exponentials of its `SumExp`.
     known: FxHashMap<(Func, DType, Vec<Value>), Value>,
 }
@@ -125,7 +125,7 @@ fn stored(value: Scalar, dtype: DType) -> Option<[u8; 8]> {
 }
 
 impl Lowering<'_> {
-    fn push(&mut self, action: Action, args: &[Value], dtype: DType) -> Value {
+    pub fn push(&mut self, action: Action, args: &[Value], dtype: DType) -> Value {
         self.code.nodes.push(Node { action, args: args.into(), dtype, copy: copier(self.isa, dtype.size()) });
         self.code.nodes.len() - 1
     }
@@ -134,7 +134,10 @@ impl Lowering<'_> {
         let dtype = *dtype;
         match op {
             Op::Const(value) => self.constant(*value, dtype),
-            Op::Product => self.push(Action::Product, &[], dtype),
+            Op::Product => {
+                let product = self.push(Action::Product, &[], dtype);
+                self.convert(self.kernels.widen(dtype), product, held(dtype))
+            }
             Op::PairedProduct => unreachable!("products are paired only for a GPU"),
             Op::Index(index) => self.index(index),
             Op::Load { from, lookups, fill } => self.load(from, lookups, *fill),
@@ -144,7 +147,7 @@ impl Lowering<'_> {
         }
     }
 
-    fn constant(&mut self, value: Scalar, dtype: DType) -> Value {
+    pub fn constant(&mut self, value: Scalar, dtype: DType) -> Value {
         self.push(Action::Const(stored(value, held(dtype)).unwrap_or_default()), &[], held(dtype))
     }
 
@@ -205,13 +208,16 @@ impl Lowering<'_> {
         );
     }
 
-    fn convert(&mut self, kernel: Option<Kernel>, value: Value, to: DType) -> Value {
+    pub fn convert(&mut self, kernel: Option<Kernel>, value: Value, to: DType) -> Value {
         let Some(kernel) = kernel else { return value };
         let meaning = (Func::Cast(to), self.code.nodes[value].dtype);
         self.push(Action::Apply(Function { kernel, meaning, broadcasts: false }), &[value], to)
     }
 
-    fn cast_to_stored(&mut self, value: Value, from: DType, to: DType) -> Value {
+    pub fn cast_to_stored(&mut self, value: Value, from: DType, to: DType) -> Value {
+        if let Some(stored) = self.cast_directly(value, to) {
+            return stored;
+        }
         let (kernel, reached) = self.kernels.cast(from, to);
         let value = self.convert(kernel, value, reached);
         if reached == to { value } else { self.convert(self.kernels.narrow(to), value, to) }
@@ -263,6 +269,7 @@ impl Lowering<'_> {
                     self.apply(Func::Mul, last.dtype, &[square, args[0]])
                 }
             }
+            _ if let Some(value) = self.apply_narrowly(func, registers) => value,
             _ => self.apply(func, last.dtype, &args),
         }
     }

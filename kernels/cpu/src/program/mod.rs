@@ -10,6 +10,7 @@ pub(crate) mod fold;
 pub(crate) mod kernel;
 mod lookup;
 mod lower;
+mod narrow;
 mod pointwise;
 mod schedule;
 mod unroll;

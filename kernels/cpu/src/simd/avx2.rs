@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use super::{Lanes, MAX_LANES, Vector, intrinsics};
 
 #[derive(Clone, Copy)]
-pub(crate) struct Avx2(__m256);
+pub(crate) struct Avx2(pub(super) __m256);
 
 pub(super) fn is_available() -> bool {
     is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")

@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use super::{Lanes, MAX_LANES, Vector, intrinsics};
 
 #[derive(Clone, Copy)]
-pub(crate) struct Avx512(__m512);
+pub(crate) struct Avx512(pub(super) __m512);
 
 pub(super) fn is_available() -> bool {
     super::avx2::is_available()

@@ -12,12 +12,15 @@ pub(crate) mod avx2;
 pub(crate) mod avx512;
 pub(crate) mod math;
 pub(crate) mod portable;
+pub(crate) mod words;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod x86;
 
 use std::fmt;
 
-/// A set of vector instructions that this machine has.
+/// A set of vector instructions that this machine has, and whether they include dot products of bytes (VNNI).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Isa(pub(crate) Level);
+pub struct Isa(pub(crate) Level, bool);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Level {
@@ -33,16 +36,24 @@ impl Isa {
     pub fn available() -> Vec<Self> {
         let levels = [
             #[cfg(target_arch = "x86_64")]
-            (Level::Avx512, avx512::is_available()),
+            (Self(Level::Avx512, is_x86_feature_detected!("avx512vnni")), avx512::is_available()),
             #[cfg(target_arch = "x86_64")]
-            (Level::Avx2, avx2::is_available()),
-            (Level::Portable, true),
+            (Self(Level::Avx2, is_x86_feature_detected!("avxvnni")), avx2::is_available()),
+            (Self(Level::Portable, false), true),
         ];
-        levels.into_iter().filter_map(|(level, available)| available.then_some(Self(level))).collect()
+        levels.into_iter().filter_map(|(isa, available)| available.then_some(isa)).collect()
     }
 
     pub fn best() -> Self {
         Self::available()[0]
+    }
+
+    pub fn has_vnni(self) -> bool {
+        self.1
+    }
+
+    pub fn without_vnni(self) -> Self {
+        Self(self.0, false)
     }
 }
 
@@ -50,9 +61,21 @@ impl fmt::Display for Isa {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self.0 {
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512 => "AVX-512",
+            Level::Avx512 => {
+                if self.has_vnni() {
+                    "AVX-512 with VNNI"
+                } else {
+                    "AVX-512"
+                }
+            }
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2 => "AVX2",
+            Level::Avx2 => {
+                if self.has_vnni() {
+                    "AVX2 with VNNI"
+                } else {
+                    "AVX2"
+                }
+            }
             Level::Portable => "portable",
         })
     }

@@ -76,7 +76,7 @@ impl Ring for i64 {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Portable<T: Ring>(T::Four);
+pub(crate) struct Portable<T: Ring>(pub(super) T::Four);
 
 /// Defines methods that are one expression.
 macro_rules! methods {
@@ -85,6 +85,7 @@ macro_rules! methods {
         $($keyword)+ ($($parameters)*) -> $result $body
     )*};
 }
+pub(super) use methods;
 
 impl<T: Ring> Lanes for Portable<T> {
     type Element = T;

@@ -170,8 +170,7 @@ template <class S> struct HopperFlash {
                 results.value[i][e] = rows[i].template normalise<S::CLEARED>(results.value[i][e]);
             }
         }
-        drain<S::Finish::RUN>(results, first_query, 0, step.queries(), step.width(),
-                              [&](int query, int column, auto run) { step.finish(batch, query, column, run); });
+        drain<typename S::Finish>(step, results, batch, first_query, 0, step.queries(), step.width());
     }
 };
 

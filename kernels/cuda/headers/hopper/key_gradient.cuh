@@ -186,13 +186,11 @@ template <class S> struct KeyGradient {
             }
             const int batch = shared_batch * step.sharers();
             if constexpr (S::WANTS_V) {
-                drain<S::Dv::RUN>(dv, first_key, 0, step.keys(), step.width(),
-                                  [&](int key, int column, auto run) { step.dv(batch, key, column, run); });
+                drain<typename S::Dv>(step, dv, batch, first_key, 0, step.keys(), step.width());
             }
             if constexpr (S::WANTS_K) {
                 dk.each([&](f32& sum, int, int) { sum *= step.gain(); });
-                drain<S::Dk::RUN>(dk, first_key, 0, step.keys(), step.depth(),
-                                  [&](int key, int column, auto run) { step.dk(batch, key, column, run); });
+                drain<typename S::Dk>(step, dk, batch, first_key, 0, step.keys(), step.depth());
             }
         });
     }

@@ -1,6 +1,7 @@
 // How the warps of a Hopper block work together. One producer warp starts TMA copies into rings of shared memory,
 // and GROUPS consumer warpgroups multiply what arrives.
 #pragma once
+#include "dependent_launch.cuh"
 #include "fold.cuh"
 #include "tile.cuh"
 
@@ -124,9 +125,15 @@ template <int GROUPS> struct Turns {
     }
 };
 
+struct Nothing {
+    DEVICE void operator()() const {}
+};
+
 // Runs a kernel's three parts: `initialise()` on one thread, then `produce()` on the first warp and
-// `consume(group)` on each warpgroup after the first. The first gives most of its registers to the others.
-template <int GROUPS, int PRODUCER_REGISTERS, class Kernel> DEVICE void specialise(const Kernel& kernel) {
+// `consume(group)` on each warpgroup after the first. The first gives most of its registers to the others. The
+// launch ahead may still be running during `initialise()`, and then while the first warp runs `fetch_weights()`.
+template <int GROUPS, int PRODUCER_REGISTERS, class Kernel, class FetchWeights = Nothing>
+DEVICE void specialise(const Kernel& kernel, FetchWeights fetch_weights = {}) {
     constexpr int AT_ENTRY = 512 / (GROUPS + 1) / 8 * 8;
     constexpr int CONSUMER_REGISTERS = ((GROUPS + 1) * AT_ENTRY - PRODUCER_REGISTERS) / GROUPS / 8 * 8;
     const int warp = uniform(threadIdx.x / 32);
@@ -137,6 +144,8 @@ template <int GROUPS, int PRODUCER_REGISTERS, class Kernel> DEVICE void speciali
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     }
     __syncthreads();
+    if (warp == 0) fetch_weights();
+    await_predecessor();
     if (warp < 4) {
         if constexpr (GROUPS > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
         if (warp == 0) kernel.produce();

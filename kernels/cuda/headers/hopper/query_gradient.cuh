@@ -111,8 +111,7 @@ template <class S> struct QueryGradient {
                 Keys::release(use);
             }
             results.each([&](f32& sum, int, int) { sum *= step.gain(); });
-            drain<S::Dq::RUN>(results, first_query, 0, step.queries(), step.depth(),
-                              [&](int query, int column, auto run) { step.dq(batch, query, column, run); });
+            drain<typename S::Dq>(step, results, batch, first_query, 0, step.queries(), step.depth());
         });
     }
 };

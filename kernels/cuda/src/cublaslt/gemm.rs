@@ -8,6 +8,7 @@ use super::call::{ALIGNMENT, Algorithm, CublasltCall, MatrixLayout, Problem};
 use crate::error::Refusal;
 use crate::schedule::{Call, Launch, Pointer, Value, describe_epilogue};
 use crate::source::Memory;
+use crate::steps::is_ordinary;
 
 /// Untuned, cuBLASLt gets a product with this many multiply-adds for each multiprocessor, and no side shorter than
 /// the next. A smaller one takes a few microseconds whoever runs it.
@@ -87,7 +88,8 @@ impl Gemm {
         ) else {
             return None;
         };
-        (product.form == Form::Plain && math.accumulator() == DType::F32).then_some(())?;
+        (product.form == Form::Plain && is_ordinary(product) && math.accumulator() == DType::F32)
+            .then_some(())?;
         let matrix = |operand: &Operand, rows, columns| Matrix::new(plan, step, operand, rows, columns);
 
         // A row-major result is the column-major transpose, which is the product of the operands the other way round.

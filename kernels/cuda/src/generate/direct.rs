@@ -8,12 +8,14 @@ use super::operand::uses_tensor_cores;
 use super::repack::repack;
 use super::row;
 use super::writer::Scope;
+use crate::steps::is_ordinary;
 
 /// A depthwise convolution reads no pixel for two channels, so it is bound by memory, and contiguous only across
 /// its groups. A product with one column and no tensor cores is a set of dot products.
 pub(super) fn suits(scope: &Scope, kernel: &Matmul) -> bool {
     let one_column = scope.extent(&kernel.columns).is_one();
-    is_depthwise(kernel) || (one_column && !kernel.depth.is_empty() && !uses_tensor_cores(kernel.math))
+    let are_dots = one_column && !kernel.depth.is_empty() && !uses_tensor_cores(kernel.math);
+    is_ordinary(kernel) && (is_depthwise(kernel) || are_dots)
 }
 
 fn is_depthwise(kernel: &Matmul) -> bool {

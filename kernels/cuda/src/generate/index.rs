@@ -48,13 +48,16 @@ pub(super) fn common_factor<'a>(most: usize, dims: impl IntoIterator<Item = &'a 
     dims.into_iter().fold(most.max(1), halve)
 }
 
-/// How many neighbours along `axis`, up to `most`, one aligned access can take.
+/// How many neighbours along `axis`, up to `most`, one aligned access can take. They are all within the bounds, or none.
 pub(super) fn access_width(index: &Affine, bounds: &[Bound], axis: Axis, most: usize) -> usize {
-    if !index.stride(axis).is_one() || bounds.iter().any(|bound| bound.coordinate.varies_along(axis)) {
-        return 1;
-    }
-    let others = index.terms().iter().filter(|term| term.0 != axis).map(|term| &term.1);
-    common_factor(most, others.chain([&index.offset]))
+    let aligned = |affine: &Affine, most| {
+        let others = affine.terms().iter().filter(|term| term.0 != axis).map(|term| &term.1);
+        if affine.stride(axis).is_one() { common_factor(most, others.chain([&affine.offset])) } else { 1 }
+    };
+    let crossed = bounds.iter().filter(|bound| bound.coordinate.varies_along(axis));
+    crossed.fold(aligned(index, most), |most, bound| {
+        common_factor(aligned(&bound.coordinate, most), [&bound.limit])
+    })
 }
 
 /// Orders a role's axes as `index` lays them out, the smallest stride innermost. Axes that it ignores go outermost.

@@ -34,15 +34,23 @@ pub(super) struct Launches {
     pub grids: Vec<Grid>,
     /// Buffers that the plan does not have, each with its bytes. They lie at the start of the workspace.
     pub temporaries: Vec<(BufferId, usize)>,
-    /// How many blocks share the keys of one query, or the columns of one row.
+    /// How many blocks share the keys of one query, the columns of one row, or the depth of one tile.
     pub splits: i64,
     /// The bytes of workspace in which those blocks leave their partial results.
     pub partial_bytes: usize,
+    /// The bytes of workspace for the parts of totals.
+    pub total_bytes: usize,
 }
 
 impl Launches {
     pub fn of(grids: impl IntoIterator<Item = Grid>) -> Self {
-        Self { grids: Vec::from_iter(grids), temporaries: Vec::new(), splits: 1, partial_bytes: 0 }
+        Self {
+            grids: Vec::from_iter(grids),
+            temporaries: Vec::new(),
+            splits: 1,
+            partial_bytes: 0,
+            total_bytes: 0,
+        }
     }
 
     /// Has `splits` blocks do the work of each of `main`'s, and a second launch merge their results.
@@ -62,11 +70,13 @@ pub(super) struct Grid {
     pub tile: Option<[usize; 2]>,
     pub reason: String,
     pub helper_bytes: Option<u64>,
+    /// For a kernel that takes one.
+    pub argument: i64,
 }
 
 impl Grid {
     pub fn new(source: usize, blocks: i64, threads: [usize; 2], reason: String) -> Self {
-        Self { source, blocks, threads, tile: None, reason, helper_bytes: None }
+        Self { source, blocks, threads, tile: None, reason, helper_bytes: None, argument: 0 }
     }
 
     pub fn tiled(self, rows: usize, columns: usize) -> Self {

@@ -1,10 +1,13 @@
 //! Specialises `gemm.cuh`, and chooses its tile.
 
-use einfuse_plan::{Dim, Form, Hardware, Math, Matmul, Sizes};
+use einfuse_plan::{Dim, Form, Hardware, Math, Matmul, Op, Operand, Sizes};
 
+use super::depth::{BYTES_IN_A_CYCLE, Workload, describe_splits};
+use super::epilogue::Finish;
 use super::launch::{EXTREMES, Grid, Kernels, Launches, Limit, power_of_two, tiles};
-use super::operand::{Finish, Tiled, describe_math, order_role, uses_tensor_cores, write_math};
+use super::operand::{Tiled, describe_math, order_role, uses_tensor_cores, write_math};
 use super::repack::repack;
+use super::totals::Totals;
 use super::writer::{Entry, Scope, Writer, emit};
 use crate::source::KernelSource;
 
@@ -15,37 +18,40 @@ struct Tile {
     columns: usize,
     depth: usize,
     stages: usize,
-    /// Along the rows, the columns and the depth.
+    /// Along the rows, the columns and the depth. Each side of a paired product has this many.
     warps: [usize; 3],
 }
 
 const THREADS: usize = 128;
 /// Up to this many rows, the time goes in reading `b`.
 pub(super) const FEW_ROWS: i64 = 16;
-/// From this depth, a block spends longer in its main loop than in starting and finishing.
-pub(super) const DEEP: i64 = 500;
+/// The share of the depth from which a large tile pays for adding up its sums.
+const LARGE_SHARE: i64 = 1024;
 
 /// The tiles for few rows, for too few to fill the GPU with large tiles, and for many. None needs more than
 /// 72 KiB, so two blocks share a multiprocessor, and one's epilogue overlaps the other's main loop.
-fn tiles_for(math: Math, columns: &Dim, depth: &Dim, hardware: &Hardware) -> [Tile; 3] {
+fn tiles_for(math: Math, columns: &Dim, depth: &Dim, sides: usize, hardware: &Hardware) -> [Tile; 3] {
     let (size, tensor_cores) = (math.storage().size(), uses_tensor_cores(math));
     let fitted = |dim: &Dim, least, most| power_of_two(dim.as_const().unwrap_or(i64::MAX), least, most);
     // The depth of one instruction, or of one 16-byte load.
     let step = if tensor_cores { 32 } else { 16 } / size;
-    let tile = |rows, most_columns, depth_bytes: usize, stages| {
-        let columns = fitted(columns, 16, most_columns);
-        let warps = if columns >= 64 || rows < 64 { [2, 2, 1] } else { [4, 1, 1] };
+    let tile = |rows, most_columns: usize, depth_bytes: usize, stages| {
+        let columns = fitted(columns, 16, most_columns / sides);
+        let warps = if columns >= 64 || rows < 64 || sides == 2 { [2, 2 / sides, 1] } else { [4, 1, 1] };
         Tile { rows, columns, depth: fitted(depth, step, depth_bytes / size), stages, warps }
     };
     // Narrow, so that many blocks stream `b`, and deep, with the warps sharing the depth.
-    let few_columns =
-        if tiles(columns.generous(), 32) < hardware.processors { 16 } else { fitted(columns, 16, 32) };
+    let few_columns = if tiles(columns.generous(), 32) < hardware.processors {
+        16
+    } else {
+        fitted(columns, 16, 32 / sides)
+    };
     let few = Tile {
         rows: if tensor_cores { 16 } else { 8 },
         columns: few_columns,
-        depth: fitted(depth, 4 * step, 8192 / few_columns / size),
+        depth: fitted(depth, 4 * step, 8192 / (sides * few_columns) / size),
         stages: 4,
-        warps: [1, 1, 4],
+        warps: [1, 1, 4 / sides],
     };
     match math {
         Math::F16 | Math::Bf16 | Math::Tf32 => [few, tile(64, 64, 128, 4), tile(128, 128, 64, 4)],
@@ -54,21 +60,36 @@ fn tiles_for(math: Math, columns: &Dim, depth: &Dim, hardware: &Hardware) -> [Ti
     }
 }
 
-/// The batch, rows and columns.
-type Extents = [i64; 3];
+/// The batch, rows, columns and depth.
+type Extents = [i64; 4];
 
-fn blocks([batch, rows, columns]: Extents, tile: &Tile) -> i64 {
+fn blocks([batch, rows, columns, _]: Extents, tile: &Tile) -> i64 {
     batch.saturating_mul(tiles(rows, tile.rows)).saturating_mul(tiles(columns, tile.columns))
 }
 
 /// A position in what [`tiles_for`] gives. It never falls as an extent grows.
-fn choose(extents: Extents, is_deep: bool, [_, medium, large]: &[Tile; 3], hardware: &Hardware) -> usize {
-    match extents[1] {
+fn choose(extents: Extents, [_, medium, large]: &[Tile; 3], hardware: &Hardware) -> usize {
+    let [_, rows, _, depth] = extents;
+    let large_blocks = blocks(extents, large).saturating_mul((depth / LARGE_SHARE).max(1));
+    match rows {
         ..=FEW_ROWS => 0,
-        // A handful of blocks would each crawl through the whole depth.
-        _ if is_deep && blocks(extents, medium) <= hardware.processors / 8 => 0,
-        rows if rows <= medium.rows as i64 || blocks(extents, large) < hardware.processors => 1,
+        _ if rows <= medium.rows as i64 || large_blocks < hardware.processors => 1,
         _ => 2,
+    }
+}
+
+fn workload(extents: Extents, tile: &Tile, math: Math, sides: usize, hardware: &Hardware) -> Workload {
+    let (Tile { rows, columns, depth, warps, .. }, size) = (*tile, math.storage().size());
+    // The multiply-adds that a multiprocessor does in a cycle, roughly. Two blocks share it.
+    let rate = if uses_tensor_cores(math) { 2048 } else { 256 } / size;
+    let copying = ((rows + sides * columns) * depth * size) as f64 / BYTES_IN_A_CYCLE;
+    Workload {
+        tiles: blocks(extents, tile),
+        slices: tiles(extents[3], depth),
+        slice_cycles: 2.0 * copying.max((rows * sides * columns * depth / rate) as f64),
+        sum_bytes: rows * sides * columns * warps[2] * math.accumulator().size(),
+        processors: hardware.processors,
+        resident: 2,
     }
 }
 
@@ -97,31 +118,45 @@ fn with_tiles_up_to(
 ) -> Kernels<Geometry> {
     let kernel = &arranged(&mut scope, kernel);
     let name = name(&kernel.form);
-    let extents = [&kernel.batch, &kernel.rows, &kernel.columns].map(|role| scope.extent(role));
-    let depth = scope.extent(&kernel.depth);
-    let all = tiles_for(kernel.math, &extents[2], &depth, hardware);
-    let is_deep = depth.generous() >= DEEP;
+    let extents =
+        [&kernel.batch, &kernel.rows, &kernel.columns, &kernel.depth].map(|role| scope.extent(role));
+    let finish = Finish::new(&scope, &kernel.epilogue, [&kernel.batch, &kernel.rows, &kernel.columns]);
+    let (math, sides) = (kernel.math, finish.sides());
+    let all = tiles_for(math, &extents[2], &extents[3], sides, hardware);
     // Only the tiles that some size would choose are compiled.
-    let [small, large] = EXTREMES
-        .map(|size| choose(extents.each_ref().map(|e| e.eval_with(|_| size)), is_deep, &all, hardware));
+    let [least, most] = EXTREMES.map(|size| extents.each_ref().map(|extent| extent.eval_with(|_| size)));
+    let [small, large] = [least, most].map(|extents| choose(extents, &all, hardware));
     let (first, last) = (small.min(large).min(largest), small.max(large).min(largest));
-    let sources = all[first..=last].iter().map(|tile| source(&scope, kernel, tile, name)).collect();
+    let deepest = [least[0], least[1], least[2], most[3]];
+    let may_split = all.map(|tile| workload(deepest, &tile, math, sides, hardware).may_split());
+    let mut sources: Vec<_> =
+        (first..=last).map(|n| source(&scope, kernel, &finish, &all[n], may_split[n], name)).collect();
+    let totals = Totals::new(&scope, &kernel.epilogue, [&kernel.rows, &kernel.columns]);
+    sources.extend(totals.merge_source(&scope, all[first].rows));
 
-    let counts = extents.iter().chain([&depth]).cloned();
-    let limits = ["batches", "rows", "columns", "terms in a sum"].into_iter().zip(counts);
+    let limits = ["batches", "rows", "columns", "terms in a sum"].into_iter().zip(extents.clone());
     let limits = limits.map(|(what, count)| Limit { what, count }).collect();
     let [a, b] = operands(&scope, kernel).map(|operand| operand.describe());
-    let how = format!("{}; {a} of A, {b} of B", describe_math(kernel.math));
-    Kernels { sources, limits, geometry: Geometry { extents, is_deep, all, compiled: [first, last], how } }
+    let how =
+        format!("{}; {a} of A, {b} of B{}", describe_math(math), if sides == 2 { ", paired" } else { "" });
+    let spans = all.map(|tile| finish.spans(tile.rows, tile.columns));
+    let geometry =
+        Geometry { extents, math, sides, all, may_split, spans, compiled: [first, last], totals, how };
+    Kernels { sources, limits, geometry }
 }
 
 pub(super) struct Geometry {
-    /// The batch, rows and columns.
-    extents: [Dim; 3],
-    is_deep: bool,
+    /// The batch, rows, columns and depth.
+    extents: [Dim; 4],
+    math: Math,
+    sides: usize,
+    /// Each tile, whether its kernel can share the depth among blocks, and what a part of a total covers in it.
     all: [Tile; 3],
-    /// The first and last of the tiles that have a kernel.
+    may_split: [bool; 3],
+    spans: [[usize; 2]; 3],
+    /// The first and last of the tiles that have a kernel. The one that merges totals follows them.
     compiled: [usize; 2],
+    totals: Totals,
     /// The part of the reason that is the same at every size.
     how: String,
 }
@@ -130,13 +165,16 @@ impl Geometry {
     pub fn launches(&self, sizes: &Sizes, hardware: &Hardware) -> Launches {
         let (extents, [first, last]) =
             (self.extents.each_ref().map(|extent| extent.eval(sizes)), self.compiled);
-        let chosen = choose(extents, self.is_deep, &self.all, hardware).clamp(first, last);
+        let chosen = choose(extents, &self.all, hardware).clamp(first, last);
         let tile @ Tile { rows, columns, depth, .. } = self.all[chosen];
+        let work = workload(extents, &tile, self.math, self.sides, hardware);
+        let splits = if self.may_split[chosen] { work.splits() } else { 1 };
         let why = ["few rows", "too little work for larger ones", "enough work to fill the GPU"][chosen];
-        let reason = format!("{rows}x{columns}x{depth} tiles, for {why}; {}", self.how);
-        Launches::of([
-            Grid::new(chosen - first, blocks(extents, &tile), [THREADS, 1], reason).tiled(rows, columns)
-        ])
+        let reason =
+            format!("{rows}x{columns}x{depth} tiles, for {why}; {}{}", self.how, describe_splits(splits));
+        let main = Grid::new(chosen - first, work.tiles * splits, [THREADS, 1], reason).tiled(rows, columns);
+        let launches = Launches { splits, partial_bytes: work.partial_bytes(splits), ..Launches::of([main]) };
+        self.totals.complete(launches, self.spans[chosen], last + 1 - first, sizes)
     }
 }
 
@@ -149,24 +187,29 @@ pub(super) fn arranged(scope: &mut Scope, kernel: &Matmul) -> Matmul {
     kernel.rows = order_role(&kernel.rows, [a].into_iter().chain(stores()));
     kernel.columns = order_role(&kernel.columns, stores().chain([b]));
 
-    let [_, b] = operands(scope, &kernel);
-    if !b.at_full_speed {
-        let (run, dtype) = (b.run, kernel.math.storage());
-        let whole = |role: &[usize]| {
-            super::index::common_factor(16 / dtype.size(), role.last().map(|&axis| &scope.extents[axis]))
-        };
-        let (by_depth, by_columns) = (whole(&kernel.depth), whole(&kernel.columns));
-        let (outer, inner) = if by_columns > by_depth {
-            (&kernel.depth, &kernel.columns)
-        } else {
-            (&kernel.columns, &kernel.depth)
-        };
-        if by_depth.max(by_columns) > run || scope.dtype(kernel.b.buffer).size() > dtype.size() {
-            let order = [&kernel.batch[..], outer, inner].concat();
-            kernel.b = repack(scope, &kernel.b, &order, dtype).unwrap_or(kernel.b);
-        }
-    }
+    kernel.paired.take_if(|_| kernel.epilogue.insts.iter().all(|inst| inst.op != Op::PairedProduct));
+    kernel.b = at_full_speed(scope, &kernel, &kernel.b);
+    kernel.paired = kernel.paired.as_ref().map(|paired| at_full_speed(scope, &kernel, paired));
     kernel
+}
+
+/// A `b`, laid out again if it is a weight that could then be copied faster.
+fn at_full_speed(scope: &mut Scope, kernel: &Matmul, b: &Operand) -> Operand {
+    let tiled = Tiled::new(scope, b, [&kernel.batch, &kernel.columns, &kernel.depth], kernel.math);
+    let dtype = kernel.math.storage();
+    let whole = |role: &[usize]| {
+        super::index::common_factor(16 / dtype.size(), role.last().map(|&axis| &scope.extents[axis]))
+    };
+    let (by_depth, by_columns) = (whole(&kernel.depth), whole(&kernel.columns));
+    let (outer, inner) = if by_columns > by_depth {
+        (&kernel.depth, &kernel.columns)
+    } else {
+        (&kernel.columns, &kernel.depth)
+    };
+    let gains = by_depth.max(by_columns) > tiled.run || scope.dtype(b.buffer).size() > dtype.size();
+    let order = [&kernel.batch[..], outer, inner].concat();
+    let packed = if gains && !tiled.at_full_speed { repack(scope, b, &order, dtype) } else { None };
+    packed.unwrap_or_else(|| b.clone())
 }
 
 fn operands<'a>(scope: &Scope, kernel: &'a Matmul) -> [Tiled<'a>; 2] {
@@ -175,11 +218,17 @@ fn operands<'a>(scope: &Scope, kernel: &'a Matmul) -> [Tiled<'a>; 2] {
     })
 }
 
-fn source(scope: &Scope, kernel: &Matmul, tile: &Tile, name: &'static str) -> KernelSource {
+fn source(
+    scope: &Scope,
+    kernel: &Matmul,
+    finish: &Finish,
+    tile: &Tile,
+    splits: bool,
+    name: &'static str,
+) -> KernelSource {
     let Tile { rows, columns, depth, stages, warps: [row_warps, column_warps, depth_warps] } = *tile;
-    let finish = Finish::new(scope, &kernel.epilogue, [&kernel.batch, &kernel.rows, &kernel.columns]);
     let (sum, size) = (kernel.math.accumulator(), kernel.math.storage().size());
-    let shared_bytes = (stages * (rows + columns) * depth * size)
+    let shared_bytes = (stages * (rows + finish.sides() * columns) * depth * size)
         .max(depth_warps * finish.staging_bytes(rows, columns, sum));
 
     let mut out = Writer::new(scope);
@@ -190,11 +239,20 @@ fn source(scope: &Scope, kernel: &Matmul, tile: &Tile, name: &'static str) -> Ke
     );
     emit!(out, "static constexpr int ROW_WARPS = {row_warps}, COLUMN_WARPS = {column_warps};");
     emit!(out, "static constexpr int DEPTH_WARPS = {depth_warps}, SHARED_BYTES = {shared_bytes};");
+    emit!(out, "static constexpr bool SPLITS = {splits};");
+    if splits {
+        out.take_splits();
+        out.take_counters();
+    }
     out.extent_function("rows", &kernel.rows);
     out.extent_function("columns", &kernel.columns);
     out.extent_function("depth", &kernel.depth);
-    for (operand, name) in operands(scope, kernel).iter().zip(["A", "B"]) {
-        operand.write(&mut out, name);
+    let [a, b] = operands(scope, kernel);
+    a.write(&mut out, "A");
+    b.write(&mut out, "B");
+    if let Some(paired) = &kernel.paired {
+        let roles = [&kernel.batch[..], &kernel.columns, &kernel.depth];
+        Tiled::laid(scope, paired, roles, kernel.math, b.depth_major).write(&mut out, "Paired");
     }
     finish.write(&mut out, sum);
     let (headers, call) = (&["gemm.cuh"], "tiled_product(step)");

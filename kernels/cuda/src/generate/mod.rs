@@ -4,7 +4,9 @@
 //! others are arguments, so identical layers give identical source, and new sizes need no new kernel.
 
 mod attention;
+mod depth;
 mod direct;
+mod epilogue;
 mod hopper;
 mod index;
 mod launch;
@@ -18,19 +20,21 @@ mod row;
 mod scalar;
 mod scan;
 mod scatter;
+mod slack;
+mod totals;
 mod transpose;
 mod writer;
 
 use std::sync::Arc;
 
-use einfuse_plan::{Hardware, Plan, Sizes, Step};
+use einfuse_plan::{Hardware, Plan, Sizes, Step, aligned};
 
 pub use hopper::{HOPPER, Tiling, tilings};
 use launch::{Grid, Kernels, Limit};
 
 use crate::error::Error;
 use crate::schedule::{Alternative, Call, Launch, Value, Workspace};
-use crate::source::{KernelSource, Parameter};
+use crate::source::{KernelSource, Memory, Parameter};
 
 /// Our own kernels for a step: all that any sizes may need.
 pub(crate) struct OwnKernels {
@@ -82,23 +86,26 @@ impl OwnKernels {
             Geometry::Hopper(geometry) => geometry.launches(sizes, &self.hardware),
         };
         let workspace = taken.with(chosen.temporaries);
-        let value = |parameter: &Parameter| match parameter {
+        let totals_start = aligned(chosen.partial_bytes);
+        let value = |parameter: &Parameter, argument| match parameter {
             Parameter::Pointer(memory) => Value::Pointer(workspace.pointer(memory, 0)),
             Parameter::Map(map) => {
                 Value::Map(workspace.pointer(&map.memory, map.offset(sizes)), map.layout(sizes))
             }
             Parameter::Dim(name) => Value::Number(sizes.get(*name).unwrap_or(1)),
             Parameter::Splits => Value::Number(chosen.splits),
+            Parameter::Argument => Value::Number(argument),
+            Parameter::Totals => Value::Pointer(workspace.pointer(&Memory::Workspace, totals_start as u64)),
         };
-        let launch = |Grid { source, blocks, threads, tile, reason, helper_bytes }| {
+        let launch = |Grid { source, blocks, threads, tile, reason, helper_bytes, argument }| {
             let (source, blocks) =
                 (self.sources[source].clone(), within("blocks", blocks, i32::MAX.into())? as u32);
-            let arguments = source.parameters.iter().map(value).collect();
+            let arguments = source.parameters.iter().map(|parameter| value(parameter, argument)).collect();
             let call = Call::Kernel { source, tile, blocks, threads: threads.map(|count| count as u32) };
             Ok(Launch { call, arguments, reason, helper_bytes })
         };
         let launches = chosen.grids.into_iter().filter(|grid| grid.blocks > 0).map(launch);
-        let workspace_bytes = workspace.bytes.saturating_add(chosen.partial_bytes);
+        let workspace_bytes = workspace.bytes.saturating_add(totals_start).saturating_add(chosen.total_bytes);
         Ok(Alternative { launches: launches.collect::<Result<_, _>>()?, workspace_bytes })
     }
 }

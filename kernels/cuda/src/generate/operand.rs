@@ -1,9 +1,8 @@
-//! What the tiled kernels share: operands as `tile.cuh` reads them, and epilogues as `epilogue.cuh` runs them.
+//! The operands of the tiled kernels, as `tile.cuh` reads them.
 
-use einfuse_plan::{Axis, DType, Math, Operand, Program};
+use einfuse_plan::{Axis, Math, Operand};
 
 use super::index::{Run, access_width, common_factor, ordered_by, role};
-use super::program::{Printer, best_run};
 use super::writer::{Scope, Writer, emit};
 
 pub(super) fn uses_tensor_cores(math: Math) -> bool {
@@ -92,62 +91,4 @@ pub(super) fn order_role<'a>(
 ) -> Vec<Axis> {
     let contiguous = indices.into_iter().find(|index| axes.iter().any(|&axis| index.stride(axis).is_one()));
     contiguous.map_or_else(|| axes.to_vec(), |index| ordered_by(axes, index))
-}
-
-/// An epilogue with its roles, and the runs that it takes.
-pub(super) struct Finish<'a> {
-    program: &'a Program,
-    /// The batch, row and column axes.
-    roles: [&'a [Axis]; 3],
-    pub along_rows: bool,
-    pub run: Run,
-}
-
-impl<'a> Finish<'a> {
-    pub fn new(scope: &Scope, program: &'a Program, roles: [&'a [Axis]; 3]) -> Self {
-        let contiguous = |role: &[Axis]| {
-            role.last()
-                .zip(program.stores.first())
-                .is_some_and(|(&axis, store)| store.index.stride(axis).is_one())
-        };
-        let along_rows = contiguous(roles[1]) && !contiguous(roles[2]);
-        Self {
-            program,
-            roles,
-            along_rows,
-            run: best_run(scope, program, roles[if along_rows { 1 } else { 2 }]),
-        }
-    }
-
-    /// The bytes of shared memory that `Staging` takes in the headers. The two must agree.
-    pub fn staging_bytes(&self, rows: usize, columns: usize, sum: DType) -> usize {
-        sum.size() * if self.along_rows { columns * (rows + 4) } else { rows * (columns + 8) }
-    }
-
-    /// Adds the type `Finish` and the function `finish`.
-    pub fn write(&self, out: &mut Writer, sum: DType) {
-        self.write_as(out, sum, ["Finish", "finish"]);
-    }
-
-    /// Adds them under other names.
-    pub fn write_as(&self, out: &mut Writer, sum: DType, [shape, function]: [&str; 2]) {
-        let [batch, rows, columns] = self.roles;
-        let along = |load: &Operand, role: &[Axis]| role.iter().any(|&axis| load.varies_along(axis));
-        // A bias comes from the cache, but a residual has the latency of memory.
-        let streams = self.program.loads().any(|load| along(load, rows) && along(load, columns));
-        let length = self.run.length;
-        emit!(
-            out,
-            "using {shape} = Epilogue<{}, {length}, {}>;",
-            self.along_rows,
-            if streams { 4 } else { 1 }
-        );
-        emit!(
-            out,
-            "DEVICE void {function}(int batch, int row, int column, Pack<{sum}, {length}> product) const {{"
-        );
-        let roles = [role("batch", batch), role("row", rows), role("column", columns)];
-        Printer::new(self.program, &roles, self.run).all(out);
-        out.line("}");
-    }
 }

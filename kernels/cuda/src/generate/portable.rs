@@ -20,13 +20,16 @@ pub(super) enum Geometry {
 pub(super) fn kernels(plan: &Plan, step: &Step, hardware: &Hardware) -> Kernels<Geometry> {
     let scope = Scope::new(plan, &step.extents);
     match &step.kernel {
-        Kernel::Loop(kernel) if !kernel.columns.is_empty() => {
+        Kernel::Loop(kernel) if !kernel.columns.is_empty() || !kernel.program.totals.is_empty() => {
             row::kernels(&scope, kernel, hardware, "row").map(Geometry::Row)
         }
         Kernel::Loop(kernel) if scatter::suits(&scope, kernel, plan.is_deterministic) => {
             scatter::kernels(&scope, kernel).map(Geometry::Scatter)
         }
-        Kernel::Loop(kernel) => pointwise::kernels(&scope, kernel).map(Geometry::Pointwise),
+        Kernel::Loop(kernel) => match row::of_pointwise(&scope, kernel) {
+            Some(rows) => row::kernels(&scope, &rows, hardware, "pointwise").map(Geometry::Row),
+            None => pointwise::kernels(&scope, kernel).map(Geometry::Pointwise),
+        },
         Kernel::Scan(kernel) => scan::kernels(&scope, kernel).map(Geometry::Scan),
         Kernel::Matmul(kernel) if direct::suits(&scope, kernel) => {
             direct::kernels(scope, kernel, hardware).map(Geometry::Row)

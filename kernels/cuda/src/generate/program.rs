@@ -1,9 +1,12 @@
 //! Prints a scalar program. Value `r` is the variable `v<r>`: a pack if it changes along the thread's run.
 
-use einfuse_plan::{Affine, Axis, Bound, BufferId, Lookup, Op, Program, Reg, Store};
+use std::cell::OnceCell;
+
+use einfuse_plan::{Affine, Axis, Bound, BufferId, Lookup, Op, Program, Reg, Scalar, Store};
 
 use super::index::{Role, Run, access_width};
 use super::scalar::{apply, constant, fold};
+use super::slack::{Slack, approximation, slacks};
 use super::writer::{Scope, Writer, emit};
 
 /// The longest run. A longer one would only serve byte-sized types, and costs registers for all the others.
@@ -17,6 +20,9 @@ pub(super) struct Printer<'a> {
     pub packed: Vec<bool>,
     /// By value: whether it is an array, declared ahead, with an element for each `item` of a row.
     pub held: Vec<bool>,
+    /// If there is one, runs start where this index is a multiple of their length, rather than where their position is.
+    pub aligned_with: Option<&'a Affine>,
+    slacks: OnceCell<Vec<Slack>>,
 }
 
 /// A load or a store.
@@ -47,11 +53,24 @@ impl<'a> Access<'a> {
         let most = super::index::common_factor(most, self.lookups.iter().map(|lookup| &lookup.stride));
         access_width(self.index, self.bounds, axis, most)
     }
+
+    /// The same, for runs that start where `other`, which is contiguous along `axis`, is aligned.
+    pub fn width_beside(&self, other: &Affine, axis: Axis, most: usize) -> usize {
+        if self.bounds.iter().any(|bound| bound.coordinate.varies_along(axis)) {
+            return 1;
+        }
+        Access { index: &(self.index.clone() - other + &Affine::axis(axis)), ..*self }.width(axis, most)
+    }
+}
+
+/// The longest useful run of a buffer's elements.
+pub(super) fn in_16_bytes(scope: &Scope, buffer: BufferId) -> usize {
+    LONGEST_RUN.min(16 / scope.dtype(buffer).size())
 }
 
 /// The run along `axis` that makes accesses 16 bytes, as far as their alignment allows.
 pub(super) fn best_run_length(scope: &Scope, program: &Program, axis: Axis) -> usize {
-    let in_16_bytes = |buffer| LONGEST_RUN.min(16 / scope.dtype(buffer).size());
+    let in_16_bytes = |buffer| in_16_bytes(scope, buffer);
     let widest = accesses(program).map(|access| access.width(axis, in_16_bytes(access.buffer))).max();
     // A run that took two stores would write half of each sector at a time. The cache mends that only for loads.
     let contiguous = program.stores.iter().filter(|store| store.index.stride(axis).is_one());
@@ -73,7 +92,8 @@ impl<'a> Printer<'a> {
     pub fn new(program: &'a Program, roles: &[Role<'a>], run: Run) -> Self {
         let mut packed = program.varies_along(run.axis.as_slice());
         packed.iter_mut().for_each(|packed| *packed &= run.length > 1);
-        Self { program, roles: roles.to_vec(), run, held: vec![false; packed.len()], packed }
+        let (held, slacks) = (vec![false; packed.len()], OnceCell::new());
+        Self { program, roles: roles.to_vec(), run, packed, held, aligned_with: None, slacks }
     }
 
     /// Prints every value and store.
@@ -131,14 +151,22 @@ impl<'a> Printer<'a> {
             Op::Const(value) => constant(*value, inst.dtype),
             Op::Index(index) => out.affine(index, &self.roles, self.run),
             Op::Apply(func, args) => {
-                apply(*func, &args.iter().map(|&arg| self.element(arg)).collect::<Vec<_>>())
+                let elements = |args: &[Reg]| args.iter().map(|&arg| self.element(arg)).collect::<Vec<_>>();
+                let slack = self.slacks.get_or_init(|| slacks(out.scope, self.program))[reg];
+                match approximation(self.program, reg, slack) {
+                    Some((function, args)) => format!("{function}({})", elements(&args).join(", ")),
+                    None => apply(*func, &elements(args)),
+                }
             }
             Op::Product => format!("product[{}]", if self.packed[reg] { "e" } else { "0" }),
             Op::PairedProduct => format!("paired[{}]", if self.packed[reg] { "e" } else { "0" }),
             Op::Load { from, lookups, fill } => {
                 let access =
                     Access { buffer: from.buffer, index: &from.index, bounds: &from.bounds, lookups };
-                return self.load(out, reg, &access, &constant(*fill, inst.dtype));
+                // The run fails later, and until then a position out of range must not pass for a result.
+                let is_poisoned = !lookups.is_empty() && inst.dtype.is_float();
+                let fill = if is_poisoned { Scalar::Float(f64::NAN) } else { *fill };
+                return self.load(out, reg, &access, &constant(fill, inst.dtype));
             }
             Op::Reduce(..) | Op::SumExp { .. } => return,
         };
@@ -169,7 +197,9 @@ impl<'a> Printer<'a> {
         let width = if store.combine.is_some() { 1 } else { self.width(&access) };
         let (pointer, value, length) = (out.target(store.buffer), store.value, self.run.length);
         let stored = super::scalar::stored_type(out.scope.dtype(store.buffer));
-        let differs = self.run.moves(&store.index) || !store.lookups.is_empty() || self.packed[value];
+        let is_bounded = store.bounds.iter().any(|bound| self.run.moves(&bound.coordinate));
+        let differs =
+            self.run.moves(&store.index) || is_bounded || !store.lookups.is_empty() || self.packed[value];
         self.at_address(out, &access, length > 1 && width == 1 && differs, |index, condition| {
             let statement = match store.combine {
                 Some(by) => {
@@ -208,7 +238,10 @@ impl<'a> Printer<'a> {
     /// How many of the run's elements one instruction moves.
     fn width(&self, access: &Access) -> usize {
         let one_address = !access.lookups.iter().any(|lookup| self.packed[lookup.position]);
-        self.run.axis.filter(|_| one_address).map_or(1, |axis| access.width(axis, self.run.length))
+        self.run.axis.filter(|_| one_address).map_or(1, |axis| match self.aligned_with {
+            Some(index) => access.width_beside(index, axis, self.run.length),
+            None => access.width(axis, self.run.length),
+        })
     }
 
     /// Prints a statement that is made from an element's index and the condition for touching it: at each point
@@ -228,13 +261,14 @@ impl<'a> Printer<'a> {
             emit!(out, "{}{{", std::mem::take(&mut prefix));
         }
         for (n, Lookup { position, extent, stride }) in access.lookups.iter().enumerate() {
-            emit!(
-                out,
-                "const i64 p{n} = look_up({}, {}, {});",
-                self.element(*position),
-                out.dim(extent),
-                out.fault()
-            );
+            let found = format!("look_up({}, {}, {})", self.element(*position), out.dim(extent), out.fault());
+            // Outside a store's bounds its positions mean nothing, and so cannot be wrong.
+            match access.bounds.len() {
+                0 => emit!(out, "const i64 p{n} = {found};"),
+                bounds => {
+                    emit!(out, "const i64 p{n} = {} ? {found} : -1;", conditions[..bounds].join(" && "))
+                }
+            }
             conditions.push(format!("p{n} >= 0"));
             index += &format!(" + p{n} * {}", out.dim(stride));
         }

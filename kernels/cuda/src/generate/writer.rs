@@ -57,6 +57,8 @@ pub(super) struct Writer<'a> {
     fields: Vec<Field>,
     members: String,
     depth: usize,
+    /// Whether the kernel's header calls `await_predecessor`. Otherwise the entry does, before anything else.
+    pub waits_itself: bool,
 }
 
 /// How a kernel starts.
@@ -81,7 +83,7 @@ pub(super) use emit;
 
 impl<'a> Writer<'a> {
     pub fn new(scope: &'a Scope<'a>) -> Self {
-        Self { scope, fields: Vec::new(), members: String::new(), depth: 1 }
+        Self { scope, fields: Vec::new(), members: String::new(), depth: 1, waits_itself: false }
     }
 
     /// Adds a line, indented by the braces that are open.
@@ -103,8 +105,12 @@ impl<'a> Writer<'a> {
             return known.name.clone();
         }
         let name = match parameter {
-            Parameter::Pointer(Memory::Fault | Memory::Workspace) | Parameter::Splits => prefix.into(),
-            _ => format!("{prefix}{}", self.fields.len()),
+            Parameter::Pointer(Memory::Buffer(_) | Memory::Weight(_))
+            | Parameter::Map(_)
+            | Parameter::Dim(_) => {
+                format!("{prefix}{}", self.fields.len())
+            }
+            _ => prefix.into(),
         };
         self.fields.push(Field { parameter, name: name.clone(), base_type, written });
         name
@@ -135,9 +141,29 @@ impl<'a> Writer<'a> {
         self.parameter(Parameter::Pointer(Memory::Fault), "fault", "Fault", true)
     }
 
+    /// Gives the step the member `workspace`.
+    pub fn take_workspace(&mut self) {
+        self.parameter(Parameter::Pointer(Memory::Workspace), "workspace", "void", true);
+    }
+
+    /// Gives the step the member `counters`, for `arrival.cuh`.
+    pub fn take_counters(&mut self) {
+        self.parameter(Parameter::Pointer(Memory::Counters), "counters", "u32", true);
+    }
+
+    /// Gives the step the member `totals`, for `totals.cuh`.
+    pub fn take_totals(&mut self) {
+        self.parameter(Parameter::Totals, "totals", "f32", true);
+    }
+
+    /// Gives the step a member that holds the launch's `argument`.
+    pub fn take_argument(&mut self, name: &str) {
+        self.parameter(Parameter::Argument, name, "i64", false);
+    }
+
     /// Gives the step the members `workspace` and `splits`.
     pub fn take_splits(&mut self) {
-        self.parameter(Parameter::Pointer(Memory::Workspace), "workspace", "void", true);
+        self.take_workspace();
         self.parameter(Parameter::Splits, "splits", "i64", false);
     }
 
@@ -162,12 +188,17 @@ impl<'a> Writer<'a> {
     }
 
     pub fn finish(self, entry: Entry) -> KernelSource {
-        let declare = |field: &Field, restrict: &str| {
+        let declare = |field: &Field, is_parameter: bool| {
             let Field { parameter, name, base_type, written } = field;
+            let restrict = match parameter {
+                Parameter::Pointer(Memory::Weight(_)) if is_parameter => " __restrict__",
+                Parameter::Pointer(Memory::Buffer(_)) if is_parameter => " UNALIASED",
+                _ => "",
+            };
             match parameter {
-                Parameter::Dim(_) | Parameter::Splits => format!("{base_type} {name}"),
+                Parameter::Dim(_) | Parameter::Splits | Parameter::Argument => format!("{base_type} {name}"),
                 // TMA reads a map where the launch left it, so the step holds no copy.
-                Parameter::Map(_) if restrict.is_empty() => format!("const {base_type}& {name}"),
+                Parameter::Map(_) if !is_parameter => format!("const {base_type}& {name}"),
                 Parameter::Map(_) => format!("const __grid_constant__ {base_type} {name}"),
                 _ if *written => format!("{base_type}*{restrict} {name}"),
                 _ => format!("const {base_type}*{restrict} {name}"),
@@ -177,15 +208,17 @@ impl<'a> Writer<'a> {
             self.fields.iter().map(item).collect::<Vec<_>>().join(separator)
         };
         let Entry { name, headers, call, launch_bounds: (threads, blocks), shared_bytes } = entry;
-        let includes: String = headers.iter().map(|header| format!("#include \"{header}\"\n")).collect();
-        let fields = list(&|field| format!("    {};\n", declare(field, "")), "");
-        let parameters = list(&|field| declare(field, " __restrict__"), ",\n    ");
+        let wait = if self.waits_itself { "" } else { "await_predecessor();\n    " };
+        let headers = ["dependent_launch.cuh"].iter().chain(headers);
+        let includes: String = headers.map(|header| format!("#include \"{header}\"\n")).collect();
+        let fields = list(&|field| format!("    {};\n", declare(field, false)), "");
+        let parameters = list(&|field| declare(field, true), ",\n    ");
         let names = list(&|field| field.name.clone(), ", ");
         let members = &self.members;
         let text = format!(
             "{includes}\nstruct Step {{\n{fields}\n{members}}};\n\n\
              extern \"C\" __global__ void __launch_bounds__({threads}, {blocks}) {name}(\n    {parameters}\n) {{\n    \
-             const Step step{{{names}}};\n    {call};\n}}\n"
+             release_dependents();\n    {wait}const Step step{{{names}}};\n    {call};\n}}\n"
         );
         let parameters = self.fields.into_iter().map(|field| field.parameter).collect();
         KernelSource { name, text, parameters, shared_bytes }

@@ -24,9 +24,12 @@ pub(super) struct TestCase {
 }
 
 impl TestCase {
-    /// `None` for steps that have nothing to choose between.
+    /// `None` for steps that have nothing to choose between, and for those that scatter: with made-up positions their
+    /// stores would collide, and no two candidates would agree.
     pub fn new(plan: &Plan, steps: &[Step]) -> Option<Self> {
         let math = steps[0].math().filter(|&math| math != Math::I64)?;
+        let mut stores = steps.iter().flat_map(Step::programs).flat_map(|program| &program.stores);
+        stores.all(|store| store.lookups.is_empty()).then_some(())?;
         let mut steps: Vec<_> =
             steps.iter().map(|step| Step { sources: Vec::new(), ..step.clone() }).collect();
         let mut used = indexmap::IndexSet::new();
@@ -126,7 +129,9 @@ impl TestCase {
     fn amplitude(&self, id: BufferId, sizes: &Sizes) -> f64 {
         let over = |depth| 3.0 / (self.step().extent(depth).eval(sizes) as f64).sqrt();
         match &self.step().kernel {
-            Kernel::Matmul(product) if product.b.buffer == id => over(&product.depth),
+            Kernel::Matmul(product) if product.paired.iter().chain([&product.b]).any(|b| b.buffer == id) => {
+                over(&product.depth)
+            }
             _ => 1.0,
         }
     }

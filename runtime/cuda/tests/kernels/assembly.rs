@@ -4,9 +4,11 @@ use einfuse_plan::{DType, Math};
 use einfuse_simulator::control::count;
 
 use crate::attention::{attention, band, bias};
+use crate::fused::{Case, Second};
 use crate::harness::{assemble_plan, check, options, tolerance};
 use crate::loops::{gather, norm_and_softmax};
 use crate::matmul::{convolution, plain};
+use crate::rows::{cross_entropy, norm_gradient};
 use crate::sketch::Sketch;
 
 fn usual_steps() -> Vec<(String, Sketch)> {
@@ -17,6 +19,11 @@ fn usual_steps() -> Vec<(String, Sketch)> {
             norm_and_softmax(axes, DType::F32, if axes.ends_with("49") { "cr" } else { "rc" }),
         ));
     }
+    for axes in ["r=?1 c=768", "r=?1 c=8192"] {
+        steps.push((format!("norm's gradient {axes}"), norm_gradient(axes, DType::Bf16, "rc", true)));
+    }
+    steps.push(("cross-entropy".into(), cross_entropy("r=?1 c=50257")));
+    steps.push(("gate and up".into(), Case::new("m=4096 h=1 n=4096 k=1024", Second::Weight, "yc").sketch()));
     for math in [Math::Bf16, Math::Tf32, Math::F32, Math::F64] {
         for b in ["kn", "nk"] {
             steps.push((format!("{math:?} mk·{b}"), plain("m=?1 n=3072 k=768", math, ["mk", b, "mn"])));
@@ -61,6 +68,9 @@ fn the_usual_kernels_assemble_without_spills() {
                 assemble_plan(&sketch.plan(), capability).unwrap_or_else(|error| panic!("{case}: {error}"))
             {
                 assert!(kernel.registers > 0 && kernel.cubin.starts_with(b"\x7fELF"), "{case}");
+                if capability == 90 {
+                    assert!(kernel.ptx.contains("griddepcontrol.wait"), "{case}: {}", kernel.name);
+                }
                 if kernel.spill_bytes > 0 {
                     spilling.push(format!(
                         "{case}: {} spills {} bytes on sm_{capability}",

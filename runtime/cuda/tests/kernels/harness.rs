@@ -1,6 +1,9 @@
 //! Opens an engine on the simulator, and compares its results with the CPU's.
 
 use std::fmt;
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::Command;
 use std::sync::Once;
 
 use einfuse_cuda::{Assembled, Engine, Executable, Options};
@@ -29,7 +32,13 @@ pub fn open(options: Options) -> Result<Engine, einfuse_cuda::Error> {
 }
 
 pub fn engine(multiprocessors: u32) -> Engine {
-    open(options(multiprocessors)).unwrap_or_else(|error| panic!("{error}"))
+    engine_as("sm_80", multiprocessors)
+}
+
+pub fn engine_as(arch: &str, multiprocessors: u32) -> Engine {
+    let options = options(multiprocessors);
+    control::set("ARCH", arch);
+    open(options).unwrap_or_else(|error| panic!("{error}"))
 }
 
 /// The launch that stands for a step at given sizes, and why it was chosen.
@@ -77,6 +86,18 @@ pub fn assemble_steps(plan: &Plan, capability: u32) -> Result<Vec<Vec<Assembled>
 
 pub fn assemble_plan(plan: &Plan, capability: u32) -> Result<Vec<Assembled>, einfuse_cuda::Error> {
     assemble_steps(plan, capability).map(|steps| steps.concat())
+}
+
+/// Needs `nvdisasm`, in `EINFUSE_CUDA_LIBS` or on the path.
+pub fn disassemble(kernel: &Assembled) -> String {
+    let beside = std::env::var_os("EINFUSE_CUDA_LIBS").map(|folder| PathBuf::from(folder).join("nvdisasm"));
+    let tool = beside.filter(|tool| tool.exists()).unwrap_or("nvdisasm".into());
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    file.write_all(&kernel.cubin).unwrap();
+    let output = Command::new(tool).arg("--print-code").arg(file.path()).output();
+    let output = output.expect("nvdisasm is missing: see docs/hopper.md");
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
 }
 
 pub fn inputs(sketch: &Sketch, sizes: &Sizes) -> Vec<Tensor> {

@@ -3,17 +3,20 @@
 //! Most steps are written out by hand, which reaches layouts that the compiler seldom makes, and are checked
 //! against the CPU back end. Whole layers go through the compiler. All need NVRTC: see `docs/cuda.md`.
 
+mod approximate;
 mod assembly;
 mod attention;
 mod compiled;
 mod cublaslt;
 mod cudnn;
+mod fused;
 mod gradients;
 mod harness;
 mod hopper;
 mod loops;
 mod matmul;
 mod random;
+mod rows;
 mod runtime;
 mod schedule;
 mod sketch;

@@ -49,10 +49,17 @@ fn every_tile_is_right_in_every_type() {
 
 #[test]
 #[ignore = "needs NVRTC"]
-fn a_small_deep_product_is_spread_over_many_blocks() {
-    let before = count("blocks");
-    check(&plain("m=40 n=64 k=1024", Math::F16, ["mk", "kn", "mn"]), 108, tolerance(Math::F16), "deep");
-    assert_eq!(count("blocks") - before, 12);
+fn a_filter_s_gradient_shares_its_depth_among_blocks() {
+    // The depth is the pixels, which both operands have outermost, and the image is padded along it.
+    for math in [Math::F16, Math::F64] {
+        let mut s = Sketch::new("m=3 y=8 n=16 k=?2100");
+        let (mut a, b) = (s.input(math.storage(), "ky"), s.input(math.storage(), "kn"));
+        let pixel = Affine::new(-1, [(s.axis("k"), Dim::ONE), (s.axis("m"), Dim::ONE)]);
+        a.index = &pixel * 8 + &s.index("y");
+        a.bounds.push(Bound { coordinate: pixel, limit: s.extent("k") });
+        product(&mut s, math, [a, b], "nmy", Form::Plain);
+        assert!(check(&s, 12, 5.0 * tolerance(math), "deep").contains("depth split"));
+    }
 }
 
 #[test]

@@ -4,11 +4,13 @@ use einfuse_cuda_kernels::tuning::{Bucket, Choice, Record, Tuned};
 use einfuse_cuda_kernels::{
     Alternative, Availability, Error, Launch, Libraries, Schedule, Tuning, candidates, select,
 };
-use einfuse_plan::{Hardware, Math, Target};
+use einfuse_plan::{Bound, DType, Hardware, Kernel, Math, Matmul, Target};
 
 use crate::attention::attention;
 use crate::cublaslt::{biased, product};
-use crate::matmul::convolution;
+use crate::fused::{Case, Second};
+use crate::loops::norm_and_softmax;
+use crate::matmul::{convolution, plain};
 use crate::sketch::Sketch;
 
 fn a100() -> Hardware {
@@ -69,6 +71,62 @@ fn a_record_serves_its_bucket_and_no_size_needs_a_kernel_that_is_not_a_candidate
             needed.all(|kernel| loaded[0].kernels().any(|other| other.text == kernel.text)),
             "{rows} rows"
         );
+    }
+}
+
+#[test]
+fn deep_products_and_long_rows_fill_three_quarters_of_the_gpu() {
+    let sides =
+        [(1024, 640, 8192), (192, 320, 32768), (96, 1024, 4096), (24, 48, 100_000), (1536, 1536, 16384)];
+    let products =
+        sides.iter().flat_map(|(m, n, k)| ["", "?"].map(|named| format!("m={named}{m} n={n} k={named}{k}")));
+    let products = products.map(|axes| (plain(&axes, Math::Bf16, ["km", "kn", "mn"]), axes));
+    let rows = ["r=?3 c=500001", "r=16 c=?65536"]
+        .map(|axes| (norm_and_softmax(axes, DType::F32, "rc"), axes.into()));
+    let libraries = Libraries { cublaslt: Availability::Unavailable(String::new()), ..Libraries::default() };
+    for (sketch, axes) in products.chain(rows) {
+        for hardware in [80, 86, 90].map(|capability| Hardware::typical(Target::Cuda(capability))) {
+            let schedule =
+                select(&sketch.plan(), &hardware, &libraries, &sketch.sizes, &Tuning::default()).unwrap();
+            for launch in schedule.summary().concat() {
+                assert!(
+                    launch.blocks >= Some(hardware.processors * 3 / 4),
+                    "{axes} on {}: {launch:?}",
+                    hardware.target
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn cublaslt_gets_no_product_that_it_would_do_only_a_part_of() {
+    let offered = |change: fn(&mut Matmul)| {
+        let (sketch, libraries) = (layer(1 << 15), Libraries::default());
+        let mut plan = (*sketch.plan()).clone();
+        let Kernel::Matmul(product) = &mut plan.steps[0].kernel else { unreachable!() };
+        change(product);
+        mains(&select(&plan, &a100(), &libraries, &sketch.sizes, &Tuning::default()).unwrap())
+            .contains(&"cublaslt")
+    };
+    assert!(offered(|_| {}));
+    assert!(!offered(|product| product.paired = Some(product.b.clone())));
+    assert!(!offered(|product| product.epilogue.totals = product.epilogue.stores.clone()));
+    assert!(!offered(|product| {
+        let store = &mut product.epilogue.stores[0];
+        store.bounds.push(Bound { coordinate: store.index.clone(), limit: 8.into() });
+    }));
+}
+
+#[test]
+fn every_product_fits_the_shared_memory_of_the_smallest_gpus() {
+    for (capability, math) in [(86, Math::Bf16), (89, Math::Tf32), (120, Math::F32)] {
+        let hardware = Hardware::typical(Target::Cuda(capability));
+        for second in [Second::None, Second::Input] {
+            let plan = Case { math, ..Case::new("m=?1 h=1 n=4096 k=4096", second, "t") }.sketch().plan();
+            let steps = candidates(&plan, &hardware, &Libraries::default(), &Tuning::default()).unwrap();
+            assert!(steps[0].kernels().all(|kernel| kernel.shared_bytes <= 99 << 10), "{math:?} {second:?}");
+        }
     }
 }
 

@@ -13,6 +13,7 @@ use super::route::ConvRoute;
 use crate::cudnn::graph::Mode;
 use crate::error::Refusal;
 use crate::schedule::describe_epilogue;
+use crate::steps::is_ordinary;
 
 /// The ways to run a convolution in cuDNN. If there are none, the result is a refusal, not an empty list.
 pub(crate) fn routes(
@@ -23,6 +24,9 @@ pub(crate) fn routes(
 ) -> Result<Vec<ConvRoute>, Refusal> {
     if product.math.accumulator() != DType::F32 {
         return Err(format!("it is not used for {}", product.math.name()));
+    }
+    if !is_ordinary(product) {
+        return Err("it cannot store a part of its result, or sum it".into());
     }
     let geometry = Arc::new(Geometry::new(step, product, conv)?);
     let dtype_of = |buffer: BufferId| plan.buffers[buffer].dtype;

@@ -3,8 +3,9 @@
 use einfuse_plan::{Affine, Attention, AttentionGrad, Op, Operand, Program, Reg, Scalar};
 
 use super::tile::{MERGE_THREADS, Tile, WARPS};
+use crate::generate::epilogue::Finish;
 use crate::generate::index::{Role, Run, role};
-use crate::generate::operand::{Finish, Tiled, uses_tensor_cores, write_math};
+use crate::generate::operand::{Tiled, uses_tensor_cores, write_math};
 use crate::generate::program::Printer;
 use crate::generate::scalar::constant;
 use crate::generate::writer::{Entry, Scope, Writer, emit};

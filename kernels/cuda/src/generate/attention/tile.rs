@@ -2,8 +2,8 @@
 
 use einfuse_plan::{Attention, Dim, Hardware, Math};
 
+use crate::generate::epilogue::Finish;
 use crate::generate::launch::tiles;
-use crate::generate::operand::Finish;
 
 pub(super) const WARPS: usize = 4;
 pub(super) const MERGE_THREADS: usize = 128;

@@ -106,7 +106,7 @@ impl Shape {
         for reg in 0..=result {
             match converted_distance(program, reg) {
                 Some(distance) => printer.define(out, reg, &format!("f32(int({}))", printer.name(distance))),
-                None => write_value(out, &printer, program, reg),
+                None => write_value(&printer, out, reg),
             }
         }
         emit!(out, "return {};", printer.name(result));

@@ -2,9 +2,10 @@
 
 use std::fmt;
 
-use einfuse_plan::Dim;
+use einfuse_plan::{Dim, Sizes};
 use serde::{Deserialize, Serialize};
 
+use crate::generate::launch::{Grid, Launches};
 use crate::generate::writer::Scope;
 use crate::source::KernelSource;
 
@@ -66,6 +67,16 @@ pub(super) trait Design: Send + Sync {
     fn blocks(&self, tiling: &Tiling, size: Size) -> i64;
 
     fn source(&self, scope: &Scope, tiling: &Tiling) -> KernelSource;
+
+    /// A kernel that may have to follow any of those.
+    fn merge_source(&self, _scope: &Scope) -> Option<KernelSource> {
+        None
+    }
+
+    /// The launches that start with `main`. `merge` is the position of the [`merge_source`](Self::merge_source).
+    fn launches(&self, main: Grid, _tiling: &Tiling, _merge: usize, _sizes: &Sizes) -> Launches {
+        Launches::of([main])
+    }
 }
 
 /// The tilings that `fit`, each once, with the stages cut down until they do.

@@ -1,16 +1,19 @@
 //! Specialises `hopper/matmul.cuh`.
 
-use einfuse_plan::{Dim, Form, Hardware, Matmul};
+use einfuse_plan::{DType, Dim, Form, Hardware, Matmul, Sizes};
 
 use super::design::{Design, Size, Tiling, fitted};
 use super::mapped::{Mapped, PANEL, continuous, tile_bytes};
 use super::packing::{Along, Packing};
-use super::source::{BARRIER_BYTES, First, write_epilogue, write_operands, write_wgmma};
+use super::source::{BARRIER_BYTES, First, write_operands, write_value, write_wgmma};
+use crate::generate::depth::{BYTES_IN_A_CYCLE, Workload, describe_splits};
 use crate::generate::direct;
-use crate::generate::index::ordered_by;
-use crate::generate::launch::tiles;
-use crate::generate::matmul::{DEEP, FEW_ROWS, arranged};
-use crate::generate::operand::{Finish, write_math};
+use crate::generate::epilogue::Finish;
+use crate::generate::index::{Run, ordered_by};
+use crate::generate::launch::{EXTREMES, Grid, Launches, tiles};
+use crate::generate::matmul::{FEW_ROWS, arranged};
+use crate::generate::operand::write_math;
+use crate::generate::totals::Totals;
 use crate::generate::writer::{Entry, Scope, Writer, emit};
 use crate::source::KernelSource;
 
@@ -18,12 +21,38 @@ use crate::source::KernelSource;
 const RESIDENT_DEPTH: i64 = 256;
 /// With fewer columns or less depth, a product is mostly padding.
 const NARROWEST: i64 = 16;
+/// From this depth, a block spends longer in its main loop than in starting and finishing.
+const DEEP: i64 = 500;
 const MOST_STAGES: usize = 8;
+/// The most columns of one `wgmma`, and the most sums that a warpgroup has registers for.
+const MOST_COLUMNS: usize = 256;
+const MOST_SUMS: usize = 128 * 128;
+/// The rows whose sums one warp holds together.
+const WARP_ROWS: usize = 16;
+
+/// Where the second side of a product's columns comes from.
+enum Pairing {
+    None,
+    /// B covers both sides, which take turns of this many columns.
+    Interleaved(usize),
+    Apart(Mapped),
+}
+
+/// The fewest columns that are whole panels and whole turns of both sides, if a tile can have them and keep both sums of
+/// a pair in one lane.
+fn interleaved_columns(period: usize) -> Option<usize> {
+    let mut widths = (PANEL..=MOST_COLUMNS).step_by(PANEL);
+    widths
+        .find(|columns| columns.is_multiple_of(2 * period))
+        .filter(|_| period == 1 || period.is_multiple_of(8))
+}
 
 pub(super) struct Product {
     kernel: Matmul,
     operands: [Mapped; 2],
-    /// The batch, rows, columns and depth, and the rows before any exchange of the operands.
+    pairing: Pairing,
+    totals: Totals,
+    /// The batch, the rows, the columns of both sides, the depth, and the rows before any exchange of the operands.
     extents: [Dim; 5],
     hardware: Hardware,
 }
@@ -41,7 +70,9 @@ impl Product {
         }
         let (mut kernel, given_rows) = (arranged(scope, kernel), scope.extent(&kernel.rows));
         // Either operand may lie either way, but the epilogue's runs go along the columns.
-        if Finish::new(scope, &kernel.epilogue, [&kernel.batch, &kernel.rows, &kernel.columns]).along_rows {
+        let finish = Finish::new(scope, &kernel.epilogue, [&kernel.batch, &kernel.rows, &kernel.columns]);
+        let sides = finish.sides() as i64;
+        if finish.along_rows && kernel.paired.is_none() {
             let Matmul { a, b, rows, columns, .. } = kernel;
             kernel = Matmul { a: b, b: a, rows: columns, columns: rows, ..kernel };
         }
@@ -51,13 +82,72 @@ impl Product {
         }
         let Matmul { batch, rows, columns, depth, a, b, .. } = &kernel;
         let a = packing.map(scope, a, [batch, rows, depth], Along::Either)?;
-        let b = packing.map(scope, b, [batch, columns, depth], Along::Either)?;
+        let (roles, dtype) = ([&batch[..], columns, depth], kernel.math.storage());
+        let interleaved =
+            kernel.paired.as_ref().and_then(|paired| Mapped::interleaved(scope, [b, paired], roles, dtype));
+        let (b, pairing) = match (interleaved, &kernel.paired) {
+            (Some((both, period)), _) if interleaved_columns(period).is_some() => {
+                (both, Pairing::Interleaved(period))
+            }
+            (_, Some(paired)) => {
+                let b = packing.map(scope, b, roles, Along::Either)?;
+                let alike = if b.depth_major { Along::Depth } else { Along::Outer };
+                (b, Pairing::Apart(packing.map(scope, paired, roles, alike)?))
+            }
+            (_, None) => (packing.map(scope, b, roles, Along::Either)?, Pairing::None),
+        };
         if matches!(kernel.form, Form::Conv(_)) && !packing.is_empty() {
             return None;
         }
+        let totals = Totals::new(scope, &kernel.epilogue, [rows, columns]);
         let [batch, rows, columns, depth] = [batch, rows, columns, depth].map(|role| scope.extent(role));
-        let extents = [batch, rows, columns, depth, given_rows];
-        Some(Self { kernel, operands: [a, b], extents, hardware: *hardware })
+        let extents = [batch, rows, columns * sides, depth, given_rows];
+        Some(Self { kernel, operands: [a, b], pairing, totals, extents, hardware: *hardware })
+    }
+
+    /// What a tile's columns must be a multiple of.
+    fn granule(&self) -> usize {
+        match &self.pairing {
+            Pairing::Interleaved(period) => interleaved_columns(*period).unwrap_or(PANEL),
+            Pairing::Apart(paired) if !paired.depth_major => 2 * PANEL,
+            Pairing::Apart(_) | Pairing::None => PANEL,
+        }
+    }
+
+    /// The product's own columns in a tile.
+    fn width(&self, tiling: &Tiling) -> usize {
+        if matches!(self.pairing, Pairing::None) { tiling.columns } else { tiling.columns / 2 }
+    }
+
+    /// A multiprocessor does 2,048 multiply-adds in a cycle.
+    fn workload(&self, tiling: &Tiling, size: Size) -> Workload {
+        let ([batch, rows, columns, depth, _], sums) =
+            (self.extents.each_ref().map(size), tiling.rows * tiling.columns);
+        let streamed = tiling.rows + if self.resident() > 0 { 0 } else { tiling.columns };
+        Workload {
+            tiles: batch
+                .saturating_mul(tiles(rows, tiling.rows))
+                .saturating_mul(tiles(columns, tiling.columns)),
+            slices: tiles(depth, PANEL),
+            slice_cycles: (tile_bytes(streamed, PANEL) as f64 / BYTES_IN_A_CYCLE)
+                .max((sums * PANEL / 2048) as f64),
+            sum_bytes: sums * size_of::<f32>(),
+            processors: self.hardware.processors,
+            resident: 1,
+        }
+    }
+
+    /// Whether any sizes would share the depth among blocks.
+    fn may_split(&self, tiling: &Tiling) -> bool {
+        let [least, most] = EXTREMES.map(|size| self.workload(tiling, &|dim| dim.eval_with(|_| size)));
+        let is_static = self.extents.iter().all(|extent| extent.as_const().is_some());
+        if is_static { least.splits() > 1 } else { Workload { slices: most.slices, ..least }.may_split() }
+    }
+
+    fn splits(&self, tiling: &Tiling, size: Size) -> i64 {
+        Some(self.workload(tiling, size).splits())
+            .filter(|&splits| splits > 1 && self.may_split(tiling))
+            .unwrap_or(1)
     }
 
     /// How many slices of B's depth a block keeps; 0 if it streams them.
@@ -77,7 +167,7 @@ impl Product {
         let (down, strips) = (tiles(rows, tiling.rows), batch.saturating_mul(tiles(columns, tiling.columns)));
         let most = self.hardware.processors;
         if self.resident() == 0 {
-            let all = strips.saturating_mul(down);
+            let all = strips.saturating_mul(down).saturating_mul(self.splits(tiling, size));
             return (all.min(most), tiles(all, most as usize));
         }
         // Starting a block and reading its B takes about as long as a tile.
@@ -94,20 +184,19 @@ impl Design for Product {
         &self.extents
     }
 
-    /// A product with few rows, or a deep one with few tiles, spends its time streaming B. That takes more blocks
-    /// than these tiles make, so it is left to the portable kernel.
+    /// A product with few rows spends its time streaming B, which takes more blocks than these tiles make.
     fn suits(&self, size: Size) -> bool {
-        let [batch, rows, columns, depth, given_rows] = self.extents.each_ref().map(size);
-        let blocks = batch.saturating_mul(tiles(rows, 64)).saturating_mul(tiles(columns, 64));
-        given_rows > FEW_ROWS && (depth < DEEP || blocks > self.hardware.processors / 8)
+        size(&self.extents[4]) > FEW_ROWS
     }
 
     fn tilings(&self) -> [Vec<Tiling>; 2] {
-        let padded = |columns: i64| tiles(columns, PANEL) as usize * PANEL;
-        let widest = self.extents[2].as_const().map_or(usize::MAX, padded);
+        let granule = self.granule();
+        let widest = self.extents[2]
+            .as_const()
+            .map_or(usize::MAX, |columns| tiles(columns, granule) as usize * granule);
         let tiling = |rows, columns: usize, alternate| Tiling {
             rows,
-            columns: columns.min(widest),
+            columns: (columns / granule * granule).clamp(granule, widest),
             stages: MOST_STAGES,
             groups: 2,
             alternate,
@@ -117,18 +206,36 @@ impl Design for Product {
         others.extend([tiling(128, 192, false), tiling(256, 128, false)]);
         let is_large = widest >= 256 && self.extents[3].generous() >= DEEP;
         if is_large { &mut usual } else { &mut others }.push(tiling(128, 256, false));
-        fitted([usual, others], |tiling| self.shared_bytes(tiling) <= self.hardware.shared_bytes)
+        let sums =
+            |tiling: &Tiling| tiling.rows * tiling.columns / if tiling.alternate { 1 } else { tiling.groups };
+        fitted([usual, others], |tiling| {
+            sums(tiling) <= MOST_SUMS && self.shared_bytes(tiling) <= self.hardware.shared_bytes
+        })
     }
 
-    /// In cycles. A multiprocessor does 2,048 multiply-adds in one, and takes about 56 bytes from L2.
+    /// In cycles.
     fn cost(&self, tiling: &Tiling, size: Size) -> f64 {
-        let (rows, columns, depth) =
-            (tiling.rows as f64, tiling.columns as f64, size(&self.extents[3]) as f64);
-        let streamed = if self.resident() > 0 { rows } else { rows + columns };
-        let (main_loop, epilogue) =
-            (depth * (rows * columns / 2048.0).max(streamed / 28.0), rows * columns / 10.0);
-        let taken = self.grid(tiling, size).1 as f64;
-        if tiling.alternate { taken * main_loop + 2.0 * epilogue } else { taken * (main_loop + epilogue) }
+        let (work, taken) = (self.workload(tiling, size), self.grid(tiling, size).1 as f64);
+        let main_loops = match self.resident() {
+            0 => work.cycles(self.splits(tiling, size)),
+            slices => taken * slices as f64 * work.slice_cycles,
+        };
+        let epilogue = (tiling.rows * tiling.columns) as f64 / 10.0;
+        main_loops + epilogue * if tiling.alternate { 2.0 } else { taken }
+    }
+
+    fn merge_source(&self, scope: &Scope) -> Option<KernelSource> {
+        self.totals.merge_source(scope, WARP_ROWS)
+    }
+
+    fn launches(&self, mut main: Grid, tiling: &Tiling, merge: usize, sizes: &Sizes) -> Launches {
+        let size = |dim: &Dim| dim.eval(sizes);
+        let splits = self.splits(tiling, &size);
+        main.reason += if matches!(self.pairing, Pairing::None) { "" } else { ", paired" };
+        main.reason += &describe_splits(splits);
+        let partial_bytes = self.workload(tiling, &size).partial_bytes(splits);
+        let launches = Launches { splits, partial_bytes, ..Launches::of([main]) };
+        self.totals.complete(launches, [WARP_ROWS, self.width(tiling)], merge, sizes)
     }
 
     fn blocks(&self, tiling: &Tiling, size: Size) -> i64 {
@@ -150,8 +257,31 @@ impl Design for Product {
         out.extent_function("rows", &kernel.rows);
         out.extent_function("columns", &kernel.columns);
         out.extent_function("depth", &kernel.depth);
-        write_operands(&mut out, &[(a, "A", rows, PANEL), (b, "B", columns, PANEL)]);
-        write_epilogue(&mut out, "Finish", &kernel.epilogue, [&kernel.batch, &kernel.rows, &kernel.columns]);
+        let (splits, width) = (self.may_split(tiling), self.width(tiling));
+        if splits {
+            out.take_splits();
+            out.take_counters();
+        }
+        let mut finish =
+            Finish::in_registers(scope, &kernel.epilogue, [&kernel.batch, &kernel.rows, &kernel.columns]);
+        let (period, sides) = match &self.pairing {
+            Pairing::None => (columns, vec![(b, "B", columns, PANEL)]),
+            Pairing::Interleaved(period) => (*period, vec![(b, "B", columns, PANEL)]),
+            Pairing::Apart(paired) => (width, vec![(b, "B", width, PANEL), (paired, "Paired", width, PANEL)]),
+        };
+        if period == 1 {
+            // The four lanes of a quad then hold only four neighbours between them.
+            finish.run = Run { length: finish.run.length.min(4), ..finish.run };
+        }
+        let is_weight = sides.iter().all(|(side, ..)| side.is_weight(scope));
+        emit!(out, "static constexpr int PERIOD = {period};");
+        emit!(
+            out,
+            "static constexpr bool SPLITS = {splits}, B_IS_WEIGHT = {is_weight}, HAS_PAIRED_MAP = {};",
+            sides.len() == 2
+        );
+        write_operands(&mut out, &[&[(a, "A", rows, PANEL)], &sides[..]].concat());
+        finish.write_as(&mut out, DType::F32, "Finish", write_value);
         write_wgmma(&mut out, kernel.math, First::Shared, columns);
         out.finish(Entry {
             name: crate::generate::matmul::name(&kernel.form),

@@ -60,6 +60,7 @@ impl<'a> Prepared<'a> {
         let mut sources = if falls_back { portable.sources } else { Vec::new() };
         let (first_source, fallback) = (sources.len(), falls_back.then_some(portable.geometry));
         sources.extend(tilings.iter().map(|tiling| design.source(&scope, tiling)));
+        sources.extend(design.merge_source(&scope));
         let packed = packing.finish(&scope, &mut sources);
         let geometry = Geometry { design, math, tilings, first_source, packed, fallback };
         Kernels { sources, limits: portable.limits, geometry }
@@ -69,7 +70,7 @@ impl<'a> Prepared<'a> {
 pub(super) struct Geometry {
     design: Box<dyn Design>,
     math: Math,
-    /// Their sources follow one another from `first_source`.
+    /// Their sources follow one another from `first_source`, and then comes the design's merging kernel.
     tilings: Vec<Tiling>,
     first_source: usize,
     packed: Vec<PackedOperand>,
@@ -95,11 +96,12 @@ impl Geometry {
             [tiling.threads(), 1],
             reason,
         );
-        let copies = self.packed.iter().map(|operand| operand.grid(sizes));
-        Launches {
-            temporaries: self.packed.iter().map(|operand| (operand.buffer, operand.bytes(sizes))).collect(),
-            ..Launches::of(copies.chain([main.tiled(tiling.rows, tiling.columns)]))
-        }
+        let merge = self.first_source + self.tilings.len();
+        let mut launches = design.launches(main.tiled(tiling.rows, tiling.columns), tiling, merge, sizes);
+        launches.grids.splice(..0, self.packed.iter().map(|operand| operand.grid(sizes)));
+        launches.temporaries =
+            self.packed.iter().map(|operand| (operand.buffer, operand.bytes(sizes))).collect();
+        launches
     }
 }
 

@@ -1,10 +1,10 @@
 //! The generated parts that all the Hopper kernels have.
 
-use einfuse_plan::{Axis, Func, Inst, Math, Op, Program, Reg, Scalar};
+use einfuse_plan::{Axis, DType, Func, Inst, Math, Op, Program, Reg, Scalar};
 
 use super::mapped::Mapped;
-use crate::generate::index::role;
-use crate::generate::program::{Printer, best_run};
+use crate::generate::epilogue::Finish;
+use crate::generate::program::Printer;
 use crate::generate::scalar::constant;
 use crate::generate::writer::{Writer, emit};
 
@@ -17,31 +17,20 @@ pub(super) fn write_operands(out: &mut Writer, operands: &[(&Mapped, &str, usize
         .iter()
         .map(|&(operand, name, outer, depth)| operand.write(out, name, outer, depth))
         .collect();
+    out.waits_itself = true;
     out.line("DEVICE void prefetch_maps() const {");
     maps.iter().for_each(|map| emit!(out, "prefetch_map({map});"));
     out.line("}");
 }
 
-/// Adds an epilogue over batch, row and column axes: the type `name`, and its function, named in lower case.
+/// Adds the type `name` of an epilogue over batch, row and column axes, and its functions.
 pub(super) fn write_epilogue(out: &mut Writer, name: &str, program: &Program, roles: [&[Axis]; 3]) {
-    let [batch, rows, columns] = roles;
-    let (run, function) = (best_run(out.scope, program, columns), name.to_lowercase());
-    emit!(out, "using {name} = Epilogue<false, {}, 1>;", run.length);
-    emit!(
-        out,
-        "DEVICE void {function}(int batch, int row, int column, Pack<f32, {}> product) const {{",
-        run.length
-    );
-    let printer =
-        Printer::new(program, &[role("batch", batch), role("row", rows), role("column", columns)], run);
-    (0..program.insts.len()).for_each(|reg| write_value(out, &printer, program, reg));
-    program.stores.iter().for_each(|store| printer.store(out, store));
-    out.line("}");
+    Finish::in_registers(out.scope, program, roles).write_as(out, DType::F32, name, write_value);
 }
 
 /// Adds one value of an epilogue or a score modifier.
-pub(super) fn write_value(out: &mut Writer, printer: &Printer, program: &Program, reg: Reg) {
-    match scaled(program, reg) {
+pub(super) fn write_value(printer: &Printer, out: &mut Writer, reg: Reg) {
+    match scaled(printer.program, reg) {
         Some((value, factor)) => printer.define(out, reg, &format!("{} * {factor}", printer.element(value))),
         None => printer.value(out, reg),
     }

@@ -1,101 +1,44 @@
 //! Loops with columns: norms, softmax, reductions and pooling. A team of threads takes each row.
 
+mod layout;
+mod levels;
 mod passes;
 
-use einfuse_plan::{Affine, Axis, Dim, Hardware, Loop, Sizes};
+use einfuse_plan::{Dim, Hardware, Loop, Op, Reduction, Sizes, Store};
 
 use super::index::{Run, ordered_by, role};
-use super::launch::{EXTREMES, Grid, Kernels, Launches, power_of_two, tiles};
-use super::program::{Printer, accesses, best_run};
+use super::launch::{EXTREMES, Grid, Kernels, Launches, Limit};
+use super::totals::Totals;
 use super::writer::{Entry, Scope, Writer, emit};
 use crate::source::KernelSource;
-use passes::{PARTIAL_BYTES, Passes, Share, Walk, can_split};
+use layout::{LARGEST_TEAM, Layout, SHORTEST_SKEWED, Shape, THREADS};
+use levels::Levels;
+use passes::{Passes, record_bytes};
 
-/// Threads in a block, unless one team has more.
-const THREADS: usize = 256;
-const LARGEST_TEAM: usize = 1024;
-/// The most of a row that a thread keeps in registers.
-const HELD_ELEMENTS: usize = 16;
-/// The largest team that holds its row, which leaves each thread 128 registers.
-const LARGEST_HOLDING_TEAM: usize = 512;
-
-/// Sharing a row among blocks takes a second launch, which pays only if each thread keeps this many runs.
-const RUNS_IN_A_SPLIT: i64 = 16;
-const MERGING_TEAM: usize = 32;
-
-/// How threads are spread over rows and columns, so that neighbouring threads touch neighbouring memory.
-#[derive(Clone)]
-struct Layout {
-    rows: Vec<Axis>,
-    columns: Vec<Axis>,
-    /// Whether memory is contiguous along the rows. Then runs and `threadIdx.x` lie along them, and a team along
-    /// `threadIdx.y`. Otherwise it is the other way about.
-    along_rows: bool,
-    run: Run,
-    /// The numbers of runs, or of single points on the side that runs do not lie along.
-    row_count: Dim,
-    column_count: Dim,
+/// A pointwise loop as rows, if they are long and only skewed runs can move them 16 bytes at a time. The gradient of
+/// a cross-entropy over an odd vocabulary is one.
+pub(super) fn of_pointwise(scope: &Scope, kernel: &Loop) -> Option<Loop> {
+    let stores = &kernel.program.stores;
+    let mut rows = ordered_by(&kernel.rows, &stores.first()?.index);
+    let last = rows.pop().filter(|&axis| scope.extents[axis].as_const() >= Some(SHORTEST_SKEWED))?;
+    (!rows.is_empty() && stores.iter().all(|store| store.lookups.is_empty())).then_some(())?;
+    let as_rows = Loop { rows, columns: vec![last], program: kernel.program.clone() };
+    Layout::new(scope, &as_rows, 1).skew.map(|_| as_rows)
 }
 
-impl Layout {
-    fn new(scope: &Scope, kernel: &Loop) -> Self {
-        // The access that covers the most points decides.
-        let in_columns =
-            accesses(&kernel.program).filter(|a| kernel.columns.iter().any(|&c| a.index.varies_along(c)));
-        let points = |index: &&Affine| scope.extent(&index.axes().collect::<Vec<_>>()).generous();
-        let largest = in_columns.map(|access| access.index).max_by_key(points).cloned().unwrap_or_default();
-        let (rows, columns) = (ordered_by(&kernel.rows, &largest), ordered_by(&kernel.columns, &largest));
-        let step = |role: &[Axis]| {
-            let stride = role.last().map_or(0, |&axis| largest.stride(axis).generous().unsigned_abs());
-            if stride == 0 { u64::MAX } else { stride }
-        };
-        // A short window is not worth a team, and its neighbours' windows overlap it or lie next to it.
-        let short = |&axis: &Axis| scope.extents[axis].as_const().is_some_and(|extent| extent < 8);
-        let window = columns.last().is_some_and(short) && step(&rows) < 8;
-        let along_rows = window || step(&rows) < step(&columns);
-        let run = best_run(scope, &kernel.program, if along_rows { &rows } else { &columns });
-        let count = |role: &[Axis], has_runs: bool| {
-            scope.extent(role).div_rem(&Dim::new(if has_runs { run.length as i64 } else { 1 })).0
-        };
-        let (row_count, column_count) = (count(&rows, along_rows), count(&columns, !along_rows));
-        Self { rows, columns, along_rows, run, row_count, column_count }
+/// With its rows and columns exchanged, a loop's totals are ordinary reductions. `None` unless it has totals, and no
+/// other work that tells the two apart.
+fn transposed(kernel: &Loop) -> Option<Loop> {
+    let Loop { rows, columns, program } = kernel;
+    let is_pointwise = !program.insts.iter().any(|inst| inst.op.is_reduction())
+        && !program.stores.iter().any(|store| store.is_per_row(columns));
+    (is_pointwise && !program.totals.is_empty()).then_some(())?;
+    let mut program = program.clone();
+    for total in std::mem::take(&mut program.totals) {
+        let value = program.push(program.insts[total.value].dtype, Op::Reduce(Reduction::Sum, total.value));
+        program.stores.push(Store { value, ..total });
     }
-
-    /// The team and the runs for each thread, if a row of static length fits in registers.
-    fn holding(&self) -> Option<(usize, usize)> {
-        let runs = self.column_count.as_const().filter(|_| !self.along_rows)?;
-        let most_items = HELD_ELEMENTS / self.run.length;
-        // A warp needs no barrier, so it is filled before a second one is taken.
-        let team = power_of_two(runs, 1, 32).max(power_of_two(tiles(runs, most_items), 1, LARGEST_TEAM));
-        (team <= LARGEST_HOLDING_TEAM).then_some((team, tiles(runs, team) as usize))
-    }
-
-    /// The team for a row that is read once in each pass. It grows while threads would otherwise be idle.
-    fn streaming_team(&self, rows: i64, columns: i64, hardware: &Hardware) -> usize {
-        let to_fill = tiles(hardware.processors * 1024, rows.max(1) as usize);
-        if self.along_rows {
-            let most = THREADS / power_of_two(rows, 1, 8);
-            power_of_two(to_fill.min(columns / 16), 1, most)
-        } else {
-            power_of_two(columns, 1, 32).max(power_of_two(
-                tiles(columns, 4).min(to_fill.max(256)),
-                1,
-                LARGEST_TEAM,
-            ))
-        }
-    }
-
-    /// The blocks, and the threads of each.
-    fn grid(&self, rows: i64, team: usize) -> (i64, [usize; 2]) {
-        let teams = if team > 32 && !self.along_rows { 1 } else { THREADS / team };
-        (tiles(rows, teams), if self.along_rows { [teams, team] } else { [team, teams] })
-    }
-
-    /// How many blocks should share a row, for a few long rows to fill the GPU.
-    fn splits(&self, rows: i64, columns: i64, team: usize, hardware: &Hardware) -> i64 {
-        let wanted = 2 * hardware.processors / self.grid(rows, team).0.max(1);
-        wanted.min(columns / team as i64 / RUNS_IN_A_SPLIT).max(1)
-    }
+    Some(Loop { rows: columns.clone(), columns: rows.clone(), program })
 }
 
 pub(super) fn kernels(
@@ -104,105 +47,124 @@ pub(super) fn kernels(
     hardware: &Hardware,
     name: &'static str,
 ) -> Kernels<Geometry> {
-    let layout = Layout::new(scope, kernel);
-    let holding = layout.holding();
-    let [few_rows, many_rows] = EXTREMES.map(|size| layout.row_count.eval_with(|_| size));
-    let fixed_team = holding.map(|(team, _)| team).or_else(|| {
-        // With no static count of rows, the team is still known if it is the same for few and for many.
-        let columns = layout.column_count.as_const()?;
-        let team = layout.streaming_team(few_rows, columns, hardware);
-        (team == layout.streaming_team(many_rows, columns, hardware)).then_some(team)
+    let transposed = transposed(kernel);
+    let kernel = transposed.as_ref().unwrap_or(kernel);
+    let layout = Layout::new(scope, kernel, Levels::new(kernel, false).passes);
+    let levels = Levels::new(kernel, layout.holding.is_some());
+    let [[few_rows, shortest], [many_rows, longest]] =
+        EXTREMES.map(|size| layout.counts(|dim| dim.eval_with(|_| size)));
+    // What a launch looks like changes only as a count passes a power of two.
+    let row_counts = std::iter::successors(Some(few_rows.max(1)), |&rows| {
+        (rows < many_rows).then(|| rows.saturating_mul(2).min(many_rows))
     });
-    let folds = kernel.program.insts.iter().filter(|inst| inst.op.is_reduction()).count();
-    let may_split = holding.is_none() && folds > 0 && can_split(&kernel.program, &kernel.columns) && {
-        let longest = layout.column_count.eval_with(|_| EXTREMES[1]);
-        // The team shrinks over the first few rows, which leaves more for each thread.
-        let team = layout.streaming_team(few_rows.max(8).min(many_rows), longest, hardware);
-        layout.splits(few_rows, longest, team, hardware) > 1
-    };
+    let shapes: Vec<_> = row_counts.map(|rows| layout.shape([rows, longest], hardware)).collect();
+    let is_fixed = shortest == longest && shapes.iter().all(|shape| shape.team == shapes[0].team);
+    let (fixed_team, may_split) =
+        (is_fixed.then_some(shapes[0].team), shapes.iter().any(|shape| shape.splits > 1));
 
-    let (items, share) =
-        (holding.map(|(_, items)| items), if may_split { Share::Split } else { Share::Whole });
-    let mut sources = vec![source(scope, kernel, &layout, name, (fixed_team, items), share)];
-    if may_split {
-        sources.push(source(
-            scope,
-            kernel,
-            &layout,
-            "merge_split_rows",
-            (Some(MERGING_TEAM), None),
-            Share::Merge,
-        ));
+    let totals = Totals::new(scope, &kernel.program, [&layout.rows, &layout.columns]);
+    let mut sources = vec![source(scope, kernel, &layout, &levels, name, fixed_team, may_split)];
+    sources.extend(totals.merge_source(scope, 0));
+    let limit = Limit { what: "columns with a total", count: scope.extent(&layout.columns) };
+    let limits = Vec::from_iter((!totals.of_columns.is_empty()).then_some(limit));
+    let (passes, record_bytes) = (levels.passes.max(1), record_bytes(&kernel.program, &layout));
+    Kernels {
+        sources,
+        limits,
+        geometry: Geometry { layout, fixed_team, may_split, passes, record_bytes, totals },
     }
-    let geometry =
-        Geometry { layout, fixed_team, is_held: holding.is_some(), split_folds: may_split.then_some(folds) };
-    Kernels { sources, limits: Vec::new(), geometry }
 }
 
 pub(super) struct Geometry {
     layout: Layout,
+    /// The team, if the kernel is compiled for just one size.
     fixed_team: Option<usize>,
-    /// Whether a team keeps its row in registers.
-    is_held: bool,
-    /// The number of reductions, if blocks may share a row.
-    split_folds: Option<usize>,
+    /// Whether the kernel lets blocks share a row. Each pass is then a launch of its own.
+    may_split: bool,
+    passes: usize,
+    /// What one of those blocks leaves in the workspace for each of its teams.
+    record_bytes: usize,
+    totals: Totals,
 }
 
 impl Geometry {
     pub fn launches(&self, sizes: &Sizes, hardware: &Hardware) -> Launches {
         let layout = &self.layout;
-        let (rows, columns) = (layout.row_count.eval(sizes), layout.column_count.eval(sizes));
-        let team = self.fixed_team.unwrap_or_else(|| layout.streaming_team(rows, columns, hardware));
-        let reason = format!(
-            "teams of {team}, runs of {} along the {}{}",
+        let counts = layout.counts(|dim: &Dim| dim.eval(sizes));
+        let mut shape = layout.shape(counts, hardware);
+        if self.fixed_team.is_some_and(|team| team != shape.team) || (shape.splits > 1 && !self.may_split) {
+            shape = layout.with_team(self.fixed_team.unwrap_or(shape.team), counts[0]);
+        }
+        let Shape { team, teams_in_block, blocks, splits } = shape;
+        let mut reason = format!(
+            "teams of {team}, {}runs of {} along the {}{}",
+            if layout.skew.is_some() { "skewed " } else { "" },
             layout.run.length,
             if layout.along_rows { "rows" } else { "columns" },
-            if self.is_held { ", held in registers" } else { "" }
+            if layout.holding.is_some() { ", held in registers" } else { "" }
         );
-        let grid = |source, team, reason| {
-            let (blocks, threads) = layout.grid(rows, team);
-            Grid::new(source, blocks, threads, reason)
+        if splits > 1 {
+            reason += &format!("; split {splits} ways, since the rows would not fill the GPU");
+        }
+        let (launches, threads) = (
+            if splits > 1 { self.passes } else { 1 },
+            if layout.along_rows { [teams_in_block, team] } else { [team, teams_in_block] },
+        );
+        let grid = |pass: usize| {
+            let reason = if launches > 1 {
+                format!("{reason}; pass {} of {launches}", pass + 1)
+            } else {
+                reason.clone()
+            };
+            Grid { argument: pass as i64, ..Grid::new(0, blocks.saturating_mul(splits), threads, reason) }
         };
-        let splits = layout.splits(rows, columns, team, hardware);
-        let Some(folds) = self.split_folds.filter(|_| splits > 1) else {
-            return Launches::of([grid(0, team, reason)]);
-        };
-        let main =
-            grid(0, team, format!("{reason}; split {splits} ways, since the rows would not fill the GPU"));
-        let merge = grid(1, MERGING_TEAM, format!("merges the {splits} parts of each row"));
-        Launches::split(
-            main,
-            splits,
-            merge,
-            (rows * splits) as usize * folds * layout.run.length * PARTIAL_BYTES,
-        )
+        let partial_bytes = if splits > 1 { (counts[0] * splits) as usize * self.record_bytes } else { 0 };
+        let launches = Launches { splits, partial_bytes, ..Launches::of((0..launches).map(grid)) };
+        if self.totals.of_columns.is_empty() {
+            return launches;
+        }
+        let parts = if layout.holding.is_some() { blocks } else { blocks * teams_in_block as i64 };
+        self.totals.merge(launches, parts, 1, sizes)
     }
 }
 
-/// `team` is its size if that is fixed, and `items` the runs that a thread holds, if it does.
+/// `team` is its size, if that is fixed.
 fn source(
     scope: &Scope,
     kernel: &Loop,
     layout: &Layout,
+    levels: &Levels,
     name: &'static str,
-    (team, items): (Option<usize>, Option<usize>),
-    share: Share,
+    team: Option<usize>,
+    may_split: bool,
 ) -> KernelSource {
     let Layout { rows, columns, along_rows, run, .. } = layout;
     let (across, down) = if *along_rows { ("y", "x") } else { ("x", "y") };
-    let (row_run, column_run) = if *along_rows { (run.length, 1) } else { (1, run.length) };
+    let row_run = if *along_rows { run.length } else { 1 };
     let (row_type, column_type) = (scope.position_type(rows), scope.position_type(columns));
+    let has_totals = !kernel.program.totals.is_empty();
+    let mut passes = Passes::new(kernel, layout, levels, column_type, may_split);
 
     let mut out = Writer::new(scope);
     out.line("DEVICE void run() const {");
     let size = team.map_or(format!("blockDim.{across}"), |team| team.to_string());
     emit!(out, "const int team = {size}, member = threadIdx.{across};");
-    out.line("int block = blockIdx.x;");
-    if share == Share::Split {
-        out.line("const int split = take_digit(block, splits);");
-    }
     emit!(out, "const {column_type} columns = {};", out.dim(&scope.extent(columns)));
     emit!(out, "const {row_type} last_row = {} - {row_run};", out.dim(&scope.extent(rows)));
+    if has_totals {
+        passes.begin_totals(&mut out);
+        emit!(
+            out,
+            "ROLLED for ({row_type} block = blockIdx.x; block * blockDim.y <= last_row; block += gridDim.x) {{"
+        );
+    } else {
+        out.line("int block = blockIdx.x;");
+    }
+    if may_split {
+        out.take_splits();
+        out.take_argument("pass");
+        out.line("const int split = take_digit(block, splits);");
+    }
     emit!(
         out,
         "const {row_type} own_row = ({row_type}(block) * blockDim.{down} + threadIdx.{down}) * {row_run};"
@@ -212,24 +174,24 @@ fn source(
     );
     out.line("const bool stores = own_row <= last_row;");
     emit!(out, "const {row_type} row = least(own_row, last_row);");
-    if share != Share::Whole {
-        out.take_splits();
-        emit!(out, "const i64 first_partial = row / {row_run} * splits;");
+    if let Some(index) = &layout.skew {
+        let (start, length) = (out.affine(index, &[role("row", rows)], Run::SINGLE), run.length);
+        emit!(
+            out,
+            "const {column_type} runs_begin = least<{column_type}>(-({start}) & {}, columns);",
+            length - 1
+        );
+        emit!(out, "const {column_type} runs_end = columns - (columns - runs_begin) % {length};");
     }
-
-    let mut printer = Printer::new(&kernel.program, &[role("row", rows), role("column", columns)], *run);
-    if *along_rows {
-        // Each point of the run is another row, so a fold differs along it as its operand does.
-        for (reg, inst) in kernel.program.insts.iter().enumerate() {
-            printer.packed[reg] |= inst.op.args().iter().any(|&arg| printer.packed[arg]);
-        }
+    passes.write(&mut out);
+    if has_totals {
+        out.line("}");
+        passes.end_totals(&mut out);
     }
-    let across = if *along_rows { format!("across_y<{THREADS}>") } else { "across_x".into() };
-    Passes::new(printer, columns, Walk { column_type, run: column_run, items, across, share })
-        .write(&mut out);
     out.line("}");
 
     let most_threads = if *along_rows { THREADS } else { team.unwrap_or(LARGEST_TEAM).max(THREADS) };
-    let (headers, launch_bounds) = (&["fold.cuh", "index.cuh"], (most_threads, 1));
-    out.finish(Entry { name, headers, call: "step.run()", launch_bounds, shared_bytes: 0 })
+    // A block with totals stays until the end, so two must fit.
+    let launch_bounds = (most_threads, if has_totals && most_threads == THREADS { 2 } else { 1 });
+    out.finish(Entry { name, headers: &["totals.cuh"], call: "step.run()", launch_bounds, shared_bytes: 0 })
 }

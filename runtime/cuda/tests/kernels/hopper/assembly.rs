@@ -1,9 +1,5 @@
 //! What can be known of the kernels' speed without a GPU: their machine code, and their memory traffic.
 
-use std::io::Write;
-use std::path::PathBuf;
-use std::process::Command;
-
 use einfuse_cuda::{Assembled, Input, Options, Output};
 use einfuse_plan::*;
 use einfuse_runtime::DeviceMemory;
@@ -15,7 +11,8 @@ use super::engine;
 use super::gradient::{constant_slope, gradient};
 use super::machine_code::hazard;
 use crate::attention::band;
-use crate::harness::{Implementations, assemble_steps, options};
+use crate::fused::{Case, Second};
+use crate::harness::{Implementations, assemble_steps, disassemble, options};
 use crate::sketch::Sketch;
 
 /// 32 heads of 128 by 128, whose results lie as their inputs do.
@@ -48,18 +45,6 @@ fn attention_case(head: usize, named: &str, modifier: &str) -> Sketch {
         constant_slope()
     };
     gradient(&axes, Math::Bf16, if matches!(modifier, "plain" | "causal") { "qkv" } else { "" }, adjust)
-}
-
-/// Needs `nvdisasm`, in `EINFUSE_CUDA_LIBS` or on the path.
-fn disassemble(kernel: &Assembled) -> String {
-    let beside = std::env::var_os("EINFUSE_CUDA_LIBS").map(|folder| PathBuf::from(folder).join("nvdisasm"));
-    let tool = beside.filter(|tool| tool.exists()).unwrap_or("nvdisasm".into());
-    let mut file = tempfile::NamedTempFile::new().unwrap();
-    file.write_all(&kernel.cubin).unwrap();
-    let output = Command::new(tool).arg("--print-code").arg(file.path()).output();
-    let output = output.expect("nvdisasm is missing: see docs/hopper.md");
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap()
 }
 
 fn faults_in(kernel: &Assembled) -> Vec<String> {
@@ -139,6 +124,27 @@ fn attention_on_heads_of_128_is_clean() {
 fn products_are_clean() {
     let product = crate::matmul::plain("m=?1024 n=768 k=768", Math::Bf16, ["mk", "nk", "mn"]);
     assert_clean([("per-head product".into(), per_head("?512")), ("product".into(), product)]);
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn paired_products_totals_and_shared_depths_are_clean() {
+    let cases = [
+        Case::new("m=?1024 h=12 n=32 k=1024", Second::Halves, "s"),
+        Case::new("m=4096 h=1 n=4096 k=1024", Second::Weight, "y"),
+        Case::new("m=4096 h=1 n=2048 k=1024", Second::None, "yr"),
+        Case::new("m=4096 h=1 n=2048 k=512", Second::None, "yc"),
+    ];
+    let steps = cases.iter().flat_map(|case| {
+        assemble_steps(&case.sketch().plan(), 90)
+            .unwrap()
+            .concat()
+            .into_iter()
+            .map(move |kernel| (case, kernel))
+    });
+    let products = steps.filter(|(_, kernel)| kernel.ptx.contains("wgmma"));
+    let faults = Vec::from_iter(products.map(|(case, kernel)| (case, faults_in(&kernel))));
+    assert!(faults.len() > cases.len() && faults.iter().all(|(_, faults)| faults.is_empty()), "{faults:#?}");
 }
 
 #[test]

@@ -11,15 +11,13 @@ use einfuse_cuda::{Engine, Executable};
 use einfuse_cuda_kernels::tuning::{Choice, spans};
 use einfuse_cuda_kernels::{Tuning, tilings};
 use einfuse_plan::Tensor;
-use einfuse_simulator::control::{count, set};
+use einfuse_simulator::control::count;
 
-use crate::harness::{Implementations, assert_close, inputs, on_cpu, options, run};
+use crate::harness::{Implementations, assert_close, engine_as, inputs, on_cpu, run};
 use crate::sketch::Sketch;
 
 fn engine(multiprocessors: u32) -> Engine {
-    let options = options(multiprocessors);
-    set("ARCH", "sm_90");
-    crate::harness::open(options).unwrap_or_else(|error| panic!("{error}"))
+    engine_as("sm_90", multiprocessors)
 }
 
 /// Gives what ran the last step.

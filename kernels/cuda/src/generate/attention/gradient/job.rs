@@ -3,7 +3,7 @@
 use einfuse_plan::{Attention, AttentionGrad, Axis, Hardware, Math, Operand, Program};
 
 use crate::generate::attention::source::constant_slope;
-use crate::generate::operand::Finish;
+use crate::generate::epilogue::Finish;
 use crate::generate::writer::Scope;
 
 /// What a block needs besides its tiles: the driver's share, and room for a fold across its warps.

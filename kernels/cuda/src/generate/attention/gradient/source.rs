@@ -7,8 +7,9 @@ use crate::generate::attention::source::{
     constant_slope, point_roles, skips, write_dropout, write_modifier, write_row_inputs, write_score,
     write_softmax, write_spans,
 };
+use crate::generate::epilogue::Finish;
 use crate::generate::index::Run;
-use crate::generate::operand::{Finish, Tiled, uses_tensor_cores};
+use crate::generate::operand::{Tiled, uses_tensor_cores};
 use crate::generate::program::Printer;
 use crate::generate::scalar::stored_type;
 use crate::generate::writer::{Entry, Scope, Writer, emit};
@@ -43,8 +44,11 @@ pub(super) fn gradient(scope: &Scope, job: &Job, tile: &Tile) -> KernelSource {
     write_modifier(&mut out, forward, "slope", &job.kernel.slope, job.kernel.slope.insts.len() - 1);
     write_score_operands(&mut out, job);
     for sum in job.sums() {
-        let names = if sum.is_deep { ["DeepFinish", "finish_deep"] } else { ["WideFinish", "finish_wide"] };
-        Finish::new(scope, &sum.program, sum.roles).write_as(&mut out, dtype, names);
+        let (finish, name) = (
+            Finish::new(scope, &sum.program, sum.roles),
+            if sum.is_deep { "DeepFinish" } else { "WideFinish" },
+        );
+        finish.write_as(&mut out, dtype, name, |printer, out, reg| printer.value(out, reg));
     }
     let name = if job.for_keys { "flash_attention_dkv" } else { "flash_attention_dq" };
     let (headers, call) = (&["gradient.cuh"], "differentiate_attention(step)");
