@@ -96,11 +96,15 @@ fn load(shared: Address, region: Region, mbarrier: Address) -> Op {
                 "race: no fence.mbarrier_init or fence.proxy.async after the mbarrier's init"
             );
             for chunk in &chunks {
-                let mut bytes = [0; 16];
-                if chunk.inside > 0 {
-                    block.global.read(chunk.global, &mut bytes[..chunk.inside])?;
+                let mut words = [0u32; 4];
+                match chunk.inside {
+                    0 => {}
+                    16 => block.global.allocation(chunk.global)?.read_words(chunk.global, &mut words)?,
+                    part => {
+                        block.global.read(chunk.global, &mut bytemuck::bytes_of_mut(&mut words)[..part])?
+                    }
                 }
-                block.shared.write_chunk(thread, barrier.index, chunk.shared, &bytes)?;
+                block.shared.write_chunk(thread, barrier.index, chunk.shared, bytemuck::cast_ref(&words))?;
             }
             barrier.complete_copy(&mut block.shared, 16 * chunks.len())
         })

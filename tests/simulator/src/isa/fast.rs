@@ -21,13 +21,32 @@ fn flush(value: f32) -> f32 {
     if value.abs() < f32::MIN_POSITIVE { 0f32.copysign(value) } else { value }
 }
 
-/// `a * b + c` rounded to odd, after which a rounding to 16 bits is as if it were the only one.
+/// `max.NaN.f32`, or with a negative sign `min.NaN.f32`.
 #[inline(always)]
-fn fma_to_odd([a, b, c]: [f32; 3]) -> f32 {
+fn greater_or_nan(a: f32, b: f32, sign: f32) -> f32 {
+    if a.is_nan() || b.is_nan() { f32::from_bits(0x7fff_ffff) } else { sign * greater(sign * a, sign * b) }
+}
+
+/// A neighbour of `a * b + c`, and what it falls short by.
+#[inline(always)]
+fn fma_with_error([a, b, c]: [f32; 3]) -> (f32, f64) {
     let (product, c) = (f64::from(a) * f64::from(b), f64::from(c));
     let sum = product + c;
     let (taken, nearest) = (sum - product, sum as f32);
-    let error = (sum - f64::from(nearest)) + ((product - (sum - taken)) + (c - taken));
+    (nearest, (sum - f64::from(nearest)) + ((product - (sum - taken)) + (c - taken)))
+}
+
+/// Rounds the negation up, which gives an exact zero its proper sign.
+#[inline(always)]
+fn fma_down(a: f32, b: f32, c: f32) -> f32 {
+    let (nearest, error) = fma_with_error([-a, b, -c]);
+    -if error > 0.0 { nearest.next_up() } else { nearest }
+}
+
+/// Rounds to odd, after which a rounding to 16 bits is as if it were the only one.
+#[inline(always)]
+fn fma_to_odd(operands: [f32; 3]) -> f32 {
+    let (nearest, error) = fma_with_error(operands);
     let is_inexact = error.abs() > 0.0 && nearest.is_finite();
     let is_too_large = is_inexact && error.is_sign_negative() != nearest.is_sign_negative();
     f32::from_bits(nearest.to_bits().wrapping_sub(is_too_large.into()) | u32::from(is_inexact))
@@ -170,6 +189,9 @@ impl Decoder<'_> {
             "sub.s64" | "sub.u64" => self.binary(u64::wrapping_sub),
             "mul.lo.s64" | "mul.lo.u64" => self.binary(u64::wrapping_mul),
             "mad.lo.s64" => self.ternary(|a: u64, b, c| a.wrapping_mul(b).wrapping_add(c)),
+            "min.s64" => self.binary(|a: i64, b| a.min(b)),
+            "max.s64" => self.binary(|a: i64, b| a.max(b)),
+            "cvt.u32.u16" | "cvt.u16.u32" => self.unary(|a: u32| a & 0xffff),
             "cvt.u64.u32" => self.unary(|a: u32| u64::from(a)),
             "cvt.s64.s32" => self.unary(|a: i32| i64::from(a)),
             "add.f32" | "add.rn.f32" => self.binary(|a: f32, b: f32| a + b),
@@ -182,6 +204,13 @@ impl Decoder<'_> {
             }
             "tanh.approx.f32" => self.unary(|a: f32| round::<11>(f64::from(a).tanh()) as f32),
             "fma.rn.f32" => self.ternary(f32::mul_add),
+            "fma.rm.f32" => self.ternary(fma_down),
+            "rcp.rn.f32" => self.unary(|a: f32| 1.0 / a),
+            "copysign.f32" => self.binary(|a: f32, b: f32| b.copysign(a)),
+            "max.NaN.f32" => self.binary(|a, b| greater_or_nan(a, b, 1.0)),
+            "min.NaN.f32" => self.binary(|a, b| greater_or_nan(a, b, -1.0)),
+            "cvt.sat.f32.f32" => self.unary(|a: f32| if a > 0.0 { a.min(1.0) } else { 0.0 }),
+            "cvt.rn.f32.s32" => self.unary(|a: i32| a as f32),
             "neg.f32" => self.unary(|a: f32| -a),
             "abs.f32" => self.unary(f32::abs),
             "max.f32" => self.binary(greater),

@@ -48,7 +48,7 @@ struct Visitors {
 }
 
 impl Visitors {
-    #[inline]
+    #[inline(always)]
     fn precede(self, next: Self, warp: usize, clocks: &Clocks, handover: &Handover) -> bool {
         let [first, last] = self.threads.map(|thread| usize::from(thread) / 32);
         let is_over = |known: &[u32; 32]| known[first..=last].iter().all(|&known| self.epoch < known);
@@ -103,6 +103,7 @@ pub struct Shadow {
 }
 
 impl Shadow {
+    #[inline(always)]
     fn cells(&mut self, address: u64, size: usize) -> &mut [Cell] {
         let (number, offset) = (address >> PAGE_SHIFT, address as usize % (1 << PAGE_SHIFT));
         let position = match self.latest {

@@ -110,6 +110,7 @@ impl Handover {
     }
 
     /// Whether a warp has acquired a release by a block that `covers` what is wanted.
+    #[inline(always)]
     pub fn has_acquired(
         &self,
         block: u32,
@@ -117,6 +118,9 @@ impl Handover {
         warp: usize,
         clocks: &Clocks,
     ) -> bool {
+        if self.acquired.is_empty() {
+            return false;
+        }
         let notices = self.acquired.iter().filter(|notice| notice.precedes(warp, clocks));
         let mut releases = notices.map(|notice| notice.of).filter(|of| block <= of.last_block);
         releases.any(|of| self.flags[&of.flag].by_block.get(&block).is_some_and(&covers))

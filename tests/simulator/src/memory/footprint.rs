@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use crate::fault::{Fault, Kind, Result};
 
-const PAGE_BYTES: u64 = 1 << 12;
+const PAGE_BYTES: u64 = 1 << 14;
 
 /// Disjoint ranges of addresses, in order.
 #[derive(Default)]
