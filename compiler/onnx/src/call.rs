@@ -56,6 +56,22 @@ impl<'a, 'r> Call<'a, 'r> {
         self.optional(position)?.ok_or_else(|| Error::Invalid(format!("input {position} is missing")))
     }
 
+    /// As [`optional`](Self::optional), for an input that may also hold 4-bit integers, which are given as bytes.
+    pub fn optional_codes(&self, position: usize) -> Result<Option<&'a Value>> {
+        match self.items.get(position) {
+            Some(Item::Nibbles(codes)) => Ok(Some(codes)),
+            _ => self.optional(position),
+        }
+    }
+
+    pub fn codes(&self, position: usize) -> Result<&'a Value> {
+        self.optional_codes(position)?.map_or_else(|| self.input(position), Ok)
+    }
+
+    pub fn has_four_bits(&self, position: usize) -> bool {
+        matches!(self.items.get(position), Some(Item::Nibbles(_)))
+    }
+
     /// The first `N` inputs.
     pub fn inputs<const N: usize>(&self) -> Result<[&'a Value; N]> {
         let mut inputs = [self.input(0)?; N];

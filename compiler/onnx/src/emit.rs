@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 use crate::attribute::Attributes;
 use crate::call::Call;
 use crate::graph::{Callee, Function, Node, OnnxGraph, place};
+use crate::tensor::Initializer;
 use crate::{limits, order};
 
 /// Names are kept for good, so those that are made for a function's nodes are kept short.
@@ -21,6 +22,8 @@ pub(crate) enum Item {
     #[default]
     Absent,
     Tensor(Value),
+    /// A weight of 4-bit integers, as bytes with the same values. Most operators could tell the difference.
+    Nibbles(Value),
     /// Exists only while the graph is built.
     Sequence(Rc<[Value]>),
 }
@@ -30,6 +33,9 @@ impl Item {
         match self {
             Self::Tensor(value) => Ok(value),
             Self::Absent => Err(Error::Invalid("a tensor is needed, but none is given".into())),
+            Self::Nibbles(_) => Err(Error::Unsupported(
+                "4-bit integers can only be read by Cast, DequantizeLinear and GatherBlockQuantized".into(),
+            )),
             Self::Sequence(_) => {
                 Err(Error::Unsupported("a tensor is needed, but a sequence is given".into()))
             }
@@ -124,11 +130,15 @@ impl<'a> Scope<'a> {
         self.items.reserve(graph.inputs.len() + needed.weights.len() + needed.nodes.len());
         self.items.extend(graph.inputs.iter().copied().zip(inputs));
         for (name, weight) in needed.weights {
-            // Only the main graph's names are unique, so only its weights can be named for training.
-            let tensor = weight.clone()?;
-            let value =
-                if self.depth == 0 { builder.weight(*name, &tensor)? } else { builder.constant(&tensor) };
-            self.define(builder, *name, Item::Tensor(value));
+            let item = match weight.clone()? {
+                // Only the main graph's names are unique, so only its weights can be named for training.
+                Initializer::Tensor(tensor) if self.depth == 0 => {
+                    Item::Tensor(builder.weight(*name, &tensor)?)
+                }
+                Initializer::Tensor(tensor) => Item::Tensor(builder.constant(&tensor)),
+                Initializer::Nibbles(nibbles) => Item::Nibbles(nibbles.unpack(builder)?),
+            };
+            self.define(builder, *name, item);
         }
         for node in needed.nodes {
             let results = self.lower(builder, node).map_err(|error| match error {

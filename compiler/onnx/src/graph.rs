@@ -13,13 +13,13 @@ use crate::proto::{
     AttributeProto, Entry, FunctionProto, GraphProto, NodeProto, OperatorSetId, attribute_type,
 };
 use crate::storage::ExternalData;
-use crate::tensor::{self, Decoded};
+use crate::tensor::{self, Decoded, Initializer};
 
 #[derive(Default)]
 pub(crate) struct OnnxGraph {
     /// Without those that have an initializer, which are weights.
     pub inputs: Vec<Symbol>,
-    pub weights: Vec<(Symbol, Decoded)>,
+    pub weights: Vec<(Symbol, Decoded<Initializer>)>,
     /// Each comes after those that it reads.
     pub nodes: Vec<Node>,
     pub outputs: Vec<Symbol>,
@@ -110,17 +110,18 @@ impl Reader {
 
     pub fn graph(&mut self, proto: GraphProto) -> Result<OnnxGraph> {
         let mut weights = Vec::new();
-        let mut keep = |name: Symbol, tensor: Result<Decoded>| {
+        let mut keep = |name: Symbol, tensor: Result<Decoded<Initializer>>| {
             tensor
                 .map(|tensor| weights.push((name, tensor)))
                 .map_err(|error| error.at(format!("weight `{name}`")))
         };
         for dense in proto.initializer {
-            keep(Symbol::new(&dense.name), tensor::decode(dense, &mut self.external))?;
+            keep(Symbol::new(&dense.name), tensor::decode_initializer(dense, &mut self.external))?;
         }
         for sparse in proto.sparse_initializer {
             let name = Symbol::new(sparse.values.as_ref().map_or("", |values| &values.name));
-            keep(name, tensor::decode_sparse(sparse, &mut self.external))?;
+            let tensor = tensor::decode_sparse(sparse, &mut self.external);
+            keep(name, tensor.map(|tensor| tensor.map(Initializer::Tensor)))?;
         }
         let stored: rustc_hash::FxHashSet<Symbol> = weights.iter().map(|weight| weight.0).collect();
         let inputs = proto.input.iter().map(|input| Symbol::new(&input.name));

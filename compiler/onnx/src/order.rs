@@ -5,7 +5,7 @@ use einfuse_ir::{Error, Result, ensure};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::graph::{Node, OnnxGraph, place};
-use crate::tensor::Decoded;
+use crate::tensor::{Decoded, Initializer};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Visit {
@@ -80,7 +80,7 @@ fn producers(graph: &OnnxGraph) -> Result<FxHashMap<Symbol, Option<usize>>> {
 
 /// The part of a graph that some outputs depend on.
 pub(crate) struct Needed<'g> {
-    pub weights: Vec<&'g (Symbol, Decoded)>,
+    pub weights: Vec<&'g (Symbol, Decoded<Initializer>)>,
     pub nodes: Vec<&'g Node>,
 }
 

@@ -1,11 +1,13 @@
 //! Decodes the tensors stored in a model.
 
 use bytes::Bytes;
-use einfuse_core::{DType, Scalar, Tensor};
+use einfuse_core::{DType, Dim, Scalar, Tensor};
 use einfuse_ir::limits::{ELEMENTS, RANK};
-use einfuse_ir::{Error, Result, ensure};
+use einfuse_ir::{Builder, Error, Result, Value, ensure};
 
+use crate::expr::e;
 use crate::limits::SPARSE_BYTES;
+use crate::ops::unpack;
 use crate::proto::{SparseTensorProto, TensorProto};
 use crate::storage::ExternalData;
 
@@ -41,7 +43,49 @@ impl From<UnsupportedType> for Error {
 }
 
 /// A stored tensor. One of a type that we lack is no fault until something needs it.
-pub(crate) type Decoded = Result<Tensor, UnsupportedType>;
+pub(crate) type Decoded<T = Tensor> = Result<T, UnsupportedType>;
+
+#[derive(Clone)]
+pub(crate) enum Initializer {
+    Tensor(Tensor),
+    Nibbles(Nibbles),
+}
+
+/// Integers of 4 bits, two in a byte.
+#[derive(Clone)]
+pub(crate) struct Nibbles {
+    bytes: Tensor,
+    shape: Vec<Dim>,
+    is_signed: bool,
+}
+
+impl Nibbles {
+    /// The same values as `u8` or `i8`. They are spelled as arithmetic on the bytes, so nothing is unpacked yet.
+    pub fn unpack(&self, builder: &mut Builder) -> Result<Value> {
+        let bytes = builder.constant(&self.bytes);
+        let mut codes = unpack(builder, &bytes, 4, &self.shape.iter().product())?;
+        if self.is_signed {
+            codes = ((e(codes) ^ 8.0).cast(DType::I8) - 8.0).lower(builder)?;
+        }
+        builder.reshape(&codes, &self.shape)
+    }
+}
+
+pub(crate) fn decode_initializer(
+    proto: TensorProto,
+    external: &mut ExternalData,
+) -> Result<Decoded<Initializer>> {
+    let is_signed = match usize::try_from(proto.data_type).ok().and_then(|code| TYPES.get(code)) {
+        Some(Err("uint4")) => false,
+        Some(Err("int4")) => true,
+        _ => return Ok(decode(proto, external)?.map(Initializer::Tensor)),
+    };
+    let (_, count) = extent(DType::U8, &proto.dims)?;
+    let shape = proto.dims.iter().copied().map(Dim::new).collect();
+    let bytes =
+        decode_as(DType::U8, TensorProto { dims: vec![count.div_ceil(2) as i64], ..proto }, external)?;
+    Ok(Ok(Initializer::Nibbles(Nibbles { bytes, shape, is_signed })))
+}
 
 pub(crate) fn dtype(code: i64) -> Result<DType, UnsupportedType> {
     let known = usize::try_from(code).ok().and_then(|code| TYPES.get(code)?.ok());

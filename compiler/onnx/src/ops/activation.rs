@@ -98,11 +98,23 @@ fn prelu(c: &mut Call) -> Result<Value> {
     c.eval(e(x).lt(0.0).select(e(x) * slope, x))
 }
 
+type AlongAxis = fn(&mut Call, &Value, usize) -> Result<Value>;
+
+fn along_axis(c: &mut Call, apply: AlongAxis) -> Result<Value> {
+    let axis = c.attrs.int_or("axis", if c.opset < 13 { 1 } else { -1 })?;
+    along_axis_in(c, c.input(0)?, axis, c.opset, apply)
+}
+
 /// Before opset 13, the axis stands for itself and all those after it.
-fn along_axis(c: &mut Call, apply: fn(&mut Call, &Value, usize) -> Result<Value>) -> Result<Value> {
-    let x = c.input(0)?;
-    let axis = axis(c.attrs.int_or("axis", if c.opset < 13 { 1 } else { -1 })?, x.rank())?;
-    if c.opset >= 13 {
+pub(super) fn along_axis_in(
+    c: &mut Call,
+    x: &Value,
+    given: i64,
+    opset: i64,
+    apply: AlongAxis,
+) -> Result<Value> {
+    let axis = axis(given, x.rank())?;
+    if opset >= 13 {
         return apply(c, x, axis);
     }
     let rows = c.reshape(x, &[&x.shape[..axis], &[x.shape[axis..].iter().product()]].concat())?;

@@ -28,9 +28,6 @@ pub(super) const OPERATORS: &[Operator] = &[
     many("SkipSimplifiedLayerNormalization", 3..=4, "epsilon", |c| skip_norm(c, false)).domain(DOMAIN),
     one("RotaryEmbedding", 4..=4, "interleaved is_packed_batching num_heads rotary_embedding_dim scale", rotary_embedding)
         .domain(DOMAIN),
-    one("MatMulNBits", 3..=6, "K N accuracy_level bits block_size weight_prepacked", packed_matmul)
-        .domain(DOMAIN)
-        .note("2, 4 or 8 bits, without `g_idx`. The weights are unpacked to floats, so it saves no memory."),
     many(
         "GroupQueryAttention",
         7..=17,
@@ -135,46 +132,6 @@ fn rotary_embedding(c: &mut Call) -> Result<Value> {
 /// `0..length` as a matrix of one row.
 fn token_steps(c: &mut Call, length: &Dim) -> Result<Expr> {
     c.index(&[Dim::ONE, length.clone()], &Affine::axis(1)).map(e)
-}
-
-/// The first `count` codes of each of `rows` rows of bytes, which hold their first codes in their low bits.
-fn unpack(c: &mut Call, bytes: &Value, bits: i64, [rows, count]: [&Dim; 2]) -> Result<Value> {
-    ensure!(bytes.dtype == DType::U8, "packed codes must be u8, not {}", bytes.dtype);
-    let each = c.divide(&bytes.size(), rows)?;
-    let bytes = c.reshape(bytes, &[rows.clone(), each, Dim::ONE])?;
-    let shifts = c.index(&[Dim::new(8 / bits)], &Affine::new(0, [(0, bits.into())]))?;
-    let codes = c.eval((e(bytes) >> e(shifts).cast(DType::U8)) & ((1 << bits) - 1) as f64)?;
-    let codes = c.merge(&codes, 1)?;
-    c.slice(&codes, 1, &Dim::ZERO, count, 1)
-}
-
-fn packed_matmul(c: &mut Call) -> Result<Value> {
-    let [x, packed, scales] = c.inputs()?;
-    refuse_inputs(c, 4..5)?;
-    refuse_unless("weight_prepacked", c.attrs.int("weight_prepacked")?, &[0])?;
-    let [depth, columns, block] =
-        ["K", "N", "block_size"].map(|name| c.attrs.required(name, Attributes::int));
-    let (depth, columns, block, bits) =
-        (Dim::new(depth?), Dim::new(columns?), block?, c.attrs.int_or("bits", 4)?);
-    ensure!([2, 4, 8].contains(&bits), "attribute `bits` must be 2, 4 or 8, not {bits}");
-    let (blocks, dtype) = (c.div_ceil(&depth, block)?, x.dtype.computed());
-    let by_block = [columns.clone(), blocks.clone(), Dim::ONE];
-    let zero = match c.optional(3)? {
-        None => e(f64::from(1 << (bits - 1))),
-        Some(zero) if zero.dtype.is_float() => e(c.reshape(zero, &by_block)?),
-        Some(zero) => {
-            let zero = unpack(c, zero, bits, [&columns, &blocks])?;
-            e(c.reshape(&zero, &by_block)?)
-        }
-    };
-    let codes = unpack(c, packed, bits, [&columns, &(&blocks * block)])?;
-    let (codes, scales) = (c.unflatten(&codes, 1, &blocks)?, c.reshape(scales, &by_block)?);
-    let weights = c.eval_as(x.dtype, (e(codes).cast(dtype) - zero.cast(dtype)) * e(scales).cast(dtype))?;
-    let weights = c.merge(&weights, 1)?;
-    let weights = c.slice(&weights, 1, &Dim::ZERO, &depth, 1)?;
-    let weights = c.transpose(&weights, &[1, 0])?;
-    let product = c.matmul(x, &weights)?;
-    c.eval(plus(c, e(product), 5)?)
 }
 
 /// Q, K and V as `[batch, head, position, width]`. They may all be packed into the first input.

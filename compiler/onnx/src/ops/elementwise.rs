@@ -79,7 +79,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Sign", 1..=1, "", sign),
     // `saturate` and `round_mode` concern only 8-bit floats.
     one("Cast", 1..=1, "round_mode saturate to", |c| {
-        c.eval_as(c.attrs.required("to", Attributes::dtype)?, e(c.input(0)?))
+        c.eval_as(c.attrs.required("to", Attributes::dtype)?, e(c.codes(0)?))
     }),
     one("CastLike", 2..=2, "round_mode saturate", |c| c.eval_as(c.input(1)?.dtype, e(c.input(0)?))),
 ];

@@ -37,7 +37,7 @@ fn gemm(c: &mut Call) -> Result<Value> {
 }
 
 /// `x` with its last two axes swapped, if an attribute says so.
-fn transposed_if(c: &mut Call, flag: &str, x: &Value) -> Result<Value> {
+pub(super) fn transposed_if(c: &mut Call, flag: &str, x: &Value) -> Result<Value> {
     let mut order: Vec<usize> = (0..x.rank()).collect();
     if c.attrs.flag(flag, false)? && x.rank() > 1 {
         order.swap(x.rank() - 2, x.rank() - 1);

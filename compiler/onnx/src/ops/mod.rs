@@ -13,8 +13,10 @@ mod loss;
 mod manual;
 mod matmul;
 mod norm;
+mod packed;
 mod pad;
 mod pool;
+mod qlinear;
 mod quantise;
 mod reduce;
 mod resize;
@@ -33,6 +35,7 @@ use einfuse_ir::{Result, Value, ensure};
 use rustc_hash::FxHashMap;
 
 pub use self::manual::operator_manual;
+pub(crate) use self::packed::unpack;
 use crate::call::Call;
 use crate::emit::Item;
 
@@ -57,6 +60,8 @@ const FAMILIES: &[(&str, &[Operator])] = &[
     ("Resizing", resize::OPERATORS),
     ("Sampling", sample::OPERATORS),
     ("Quantisation", quantise::OPERATORS),
+    ("onnxruntime's 8-bit operators", qlinear::OPERATORS),
+    ("onnxruntime's packed weights", packed::OPERATORS),
     ("Losses", loss::OPERATORS),
     ("Constants and ranges", constant::OPERATORS),
     ("Control flow", control::OPERATORS),

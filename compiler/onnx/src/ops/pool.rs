@@ -16,7 +16,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         "AveragePool",
         1..=1,
         "auto_pad ceil_mode count_include_pad dilations kernel_shape pads strides",
-        average,
+        |c| average_of(c, c.input(0)?),
     ),
     one("LpPool", 1..=1, "auto_pad ceil_mode dilations kernel_shape p pads strides", lp_pool),
     one("GlobalMaxPool", 1..=1, "", |c| global(c, |c, x, axes| c.reduce(Reduction::Max, x, axes))),
@@ -148,8 +148,7 @@ fn positions_of_greatest(c: &mut Call, windows: &Windows, view: &Value, greatest
     c.eval(first + plane)
 }
 
-fn average(c: &mut Call) -> Result<Value> {
-    let x = c.input(0)?;
+pub(super) fn average_of(c: &mut Call, x: &Value) -> Result<Value> {
     let windows = Windows::of(c, x)?;
     let (view, taps) = (windows.view(c, x, Scalar::of(x.dtype, 0.0))?, windows.tap_axes());
     let total = sum(c, e(view).cast(x.dtype.computed()), &taps)?;

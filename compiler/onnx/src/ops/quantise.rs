@@ -1,6 +1,6 @@
 //! Quantisation to integers, and products of quantised tensors.
 
-use einfuse_core::{DType, Dim, Reduction};
+use einfuse_core::{DType, Dim, Reduction, Scalar};
 use einfuse_ir::{Result, Value, ensure};
 
 use super::conv::{ATTRIBUTES, add_bias, convolve};
@@ -8,17 +8,16 @@ use super::{Operator, many, one};
 use crate::call::{Call, axis};
 use crate::expr::{Expr, e};
 
-const EXACT: &str = "Exact, in 32-bit integers, and slower than the same product of floats.";
-
 pub(super) const OPERATORS: &[Operator] = &[
     one("QuantizeLinear", 2..=3, "axis block_size output_dtype precision saturate", quantize)
         .note("To integers of 8 or 16 bits, by tensor, by axis or in blocks."),
-    one("DequantizeLinear", 2..=3, "axis block_size output_dtype", dequantize),
-    many("DynamicQuantizeLinear", 1..=1, "", dynamic_quantize),
-    one("MatMulInteger", 2..=4, "", |c| integer_matmul(c, [0, 2], [1, 3])).note(EXACT),
-    one("ConvInteger", 2..=4, ATTRIBUTES, |c| integer_conv(c, [0, 2], [1, 3])).note(EXACT),
-    one("QLinearMatMul", 8..=8, "", linear_matmul).note(EXACT),
-    one("QLinearConv", 8..=9, ATTRIBUTES, linear_conv).note(EXACT),
+    one("DequantizeLinear", 2..=3, "axis block_size output_dtype", dequantize)
+        .note("Also from stored `int4` and `uint4`."),
+    many("DynamicQuantizeLinear", 1..=1, "", |c| quantised_by_range(c, c.input(0)?).map(Vec::from)),
+    one("MatMulInteger", 2..=4, "", |c| integer_matmul(c, [0, 2], [1, 3])),
+    one("ConvInteger", 2..=4, ATTRIBUTES, |c| integer_conv(c, [0, 2], [1, 3])),
+    one("QLinearMatMul", 8..=8, "", linear_matmul),
+    one("QLinearConv", 8..=9, ATTRIBUTES, linear_conv),
 ];
 
 /// A scale or a zero point, shaped to broadcast against `x`.
@@ -28,8 +27,13 @@ fn parameter(c: &mut Call, given: &Value, x: &Value) -> Result<Value> {
     }
     let axis = axis(c.attrs.int_or("axis", 1)?, x.rank())?;
     let block = c.attrs.int_or("block_size", 0)?;
-    if block <= 0 {
-        return c.spread(given, axis, x);
+    if block <= 0 { c.spread(given, axis, x) } else { by_block(c, given, x, (axis, block)) }
+}
+
+/// The same, when there is one for each block of so many elements along an axis.
+fn by_block(c: &mut Call, given: &Value, x: &Value, (axis, block): (usize, i64)) -> Result<Value> {
+    if given.size().is_one() {
+        return c.single(given);
     }
     let mut blocks = x.shape.clone();
     blocks[axis] = c.div_ceil(&x.shape[axis], block)?;
@@ -39,17 +43,22 @@ fn parameter(c: &mut Call, given: &Value, x: &Value) -> Result<Value> {
 }
 
 /// `steps` rounded, moved by a zero point and held within the type.
-fn to_integers(c: &mut Call, steps: Expr, zero: Option<Value>, dtype: DType) -> Result<Value> {
+pub(super) fn to_integers(c: &mut Call, steps: Expr, zero: Option<Value>, dtype: DType) -> Result<Value> {
     ensure!(
         dtype.is_integer() && dtype.size() <= 2,
         "it quantises to integers of 8 or 16 bits, not to {dtype}"
     );
     let steps = c.eval(steps.round())?;
-    let moved = zero.map_or(e(&steps), |zero| e(&steps) + e(zero).cast(steps.dtype));
+    let moved =
+        zero.filter(|zero| !is_zero(c, zero)).map_or(e(&steps), |zero| e(&steps) + e(zero).cast(steps.dtype));
     c.eval(moved.saturate(dtype))
 }
 
-fn quantize(c: &mut Call) -> Result<Value> {
+fn is_zero(c: &Call, x: &Value) -> bool {
+    c.as_scalar(x).is_some_and(|x| x.to_f64() == 0.0)
+}
+
+pub(super) fn quantize(c: &mut Call) -> Result<Value> {
     let [x, scale] = c.inputs()?;
     let zero = c.optional(2)?.map(|zero| parameter(c, zero, x)).transpose()?;
     let dtype = zero.as_ref().map(|zero| zero.dtype).or(c.attrs.dtype("output_dtype")?).unwrap_or(DType::U8);
@@ -61,19 +70,50 @@ fn quantize(c: &mut Call) -> Result<Value> {
     to_integers(c, quotient.cast(precision).cast(precision.computed()), zero, dtype)
 }
 
-fn dequantize(c: &mut Call) -> Result<Value> {
-    let [x, scale] = c.inputs()?;
+pub(super) fn dequantize(c: &mut Call) -> Result<Value> {
+    let (x, scale, zero) = (c.codes(0)?, c.input(1)?, c.optional_codes(2)?);
     let dtype = c.attrs.dtype("output_dtype")?.unwrap_or(scale.dtype);
-    let mut steps = e(x).cast(DType::I32);
-    if let Some(zero) = c.optional(2)? {
-        steps = steps - e(parameter(c, zero, x)?).cast(DType::I32);
+    let block = c.attrs.int_or("block_size", 0)?;
+    if block > 0 && !scale.size().is_one() {
+        let axis = axis(c.attrs.int_or("axis", 1)?, x.rank())?;
+        return in_blocks(c, x, scale, zero, (axis, block), dtype);
     }
-    let scale = e(parameter(c, scale, x)?).cast(dtype.computed());
-    c.eval_as(dtype, steps.cast(dtype.computed()) * scale)
+    let (scale, zero) = (parameter(c, scale, x)?, zero.map(|zero| parameter(c, zero, x)).transpose()?);
+    c.eval(dequantised(c, x, &scale, zero.as_ref(), dtype))
 }
 
-fn dynamic_quantize(c: &mut Call) -> Result<Vec<Value>> {
-    let x = c.input(0)?;
+/// `(x − zero) · scale`, whose parts broadcast against each other.
+pub(super) fn dequantised(c: &Call, x: &Value, scale: &Value, zero: Option<&Value>, dtype: DType) -> Expr {
+    // A float holds the difference of two short integers exactly.
+    let exact = if x.dtype.size() <= 2 { dtype.computed() } else { DType::I32 };
+    let zero = zero.filter(|zero| !is_zero(c, zero));
+    let steps = zero.map_or(e(x).cast(exact), |zero| e(x).cast(exact) - e(zero).cast(exact));
+    (steps.cast(dtype.computed()) * e(scale).cast(dtype.computed())).cast(dtype)
+}
+
+/// The same, with a scale for each block along an axis. A last block that is short is filled out, so that the result
+/// is a slice of whole blocks.
+pub(super) fn in_blocks(
+    c: &mut Call,
+    x: &Value,
+    scale: &Value,
+    zero: Option<&Value>,
+    (axis, block): (usize, i64),
+    dtype: DType,
+) -> Result<Value> {
+    let length = &x.shape[axis];
+    let block = length.as_const().map_or(block, |length| block.min(length.max(1)));
+    let mut amounts = vec![(Dim::ZERO, Dim::ZERO); x.rank()];
+    amounts[axis].1 = c.div_ceil(length, block)? * block - length;
+    let whole = c.pad(x, &amounts, Scalar::of(x.dtype, 0.0))?;
+    let zero = zero.map(|zero| by_block(c, zero, &whole, (axis, block))).transpose()?;
+    let scale = by_block(c, scale, &whole, (axis, block))?;
+    let floats = c.eval(dequantised(c, &whole, &scale, zero.as_ref(), dtype))?;
+    c.slice(&floats, axis, &Dim::ZERO, length, 1)
+}
+
+/// Codes that span the range of `x` and 0, with their scale and zero point.
+pub(super) fn quantised_by_range(c: &mut Call, x: &Value) -> Result<[Value; 3]> {
     let mut extreme = |reduction: Reduction| {
         let extreme = c.reduce(reduction, x, &(0..x.rank()).collect::<Vec<_>>())?;
         c.single(&extreme).map(|extreme| e(extreme).with(reduction.func(), 0.0))
@@ -81,20 +121,24 @@ fn dynamic_quantize(c: &mut Call) -> Result<Vec<Value>> {
     let (least, greatest) = (extreme(Reduction::Min)?, extreme(Reduction::Max)?);
     let scale = c.eval(greatest.eq(&least).select(1.0, (&greatest - &least) / 255.0))?;
     let zero = to_integers(c, -least / &scale, None, DType::U8)?;
-    Ok(vec![to_integers(c, e(x) / &scale, Some(zero.clone()), DType::U8)?, scale, zero])
+    Ok([to_integers(c, e(x) / &scale, Some(zero.clone()), DType::U8)?, scale, zero])
 }
 
-/// The input at one position less the zero point at another. A vector of zero points lies along `axis`.
-fn centred(c: &mut Call, [value, zero]: [usize; 2], axis: usize) -> Result<Value> {
-    let x = c.input(value)?;
+/// The input at one position less the zero point at another.
+fn centred_input(c: &mut Call, [value, zero]: [usize; 2], axis: usize) -> Result<Value> {
+    centred(c, c.input(value)?, c.optional(zero)?, axis)
+}
+
+/// Codes less their zero point, as `i32`. A vector of zero points lies along `axis`.
+pub(super) fn centred(c: &mut Call, x: &Value, zero: Option<&Value>, axis: usize) -> Result<Value> {
     let mut centred = e(x).cast(DType::I32);
-    if let Some(zero) = c.optional(zero)? {
+    if let Some(zero) = zero {
         centred = centred - e(along(c, zero, axis, x)?).cast(DType::I32);
     }
     c.eval(centred)
 }
 
-fn along(c: &mut Call, parameter: &Value, axis: usize, x: &Value) -> Result<Value> {
+pub(super) fn along(c: &mut Call, parameter: &Value, axis: usize, x: &Value) -> Result<Value> {
     if parameter.rank() <= 1 {
         return c.spread(parameter, axis, x);
     }
@@ -104,12 +148,12 @@ fn along(c: &mut Call, parameter: &Value, axis: usize, x: &Value) -> Result<Valu
 
 fn integer_matmul(c: &mut Call, a: [usize; 2], b: [usize; 2]) -> Result<Value> {
     let (rows, columns) = (c.input(a[0])?.rank().saturating_sub(2), c.input(b[0])?.rank().saturating_sub(1));
-    let (a, b) = (centred(c, a, rows)?, centred(c, b, columns)?);
+    let (a, b) = (centred_input(c, a, rows)?, centred_input(c, b, columns)?);
     c.matmul(&a, &b)
 }
 
 fn integer_conv(c: &mut Call, x: [usize; 2], w: [usize; 2]) -> Result<Value> {
-    let (x, w) = (centred(c, x, 1)?, centred(c, w, 0)?);
+    let (x, w) = (centred_input(c, x, 1)?, centred_input(c, w, 0)?);
     convolve(c, &x, &w)
 }
 

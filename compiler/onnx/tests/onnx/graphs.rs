@@ -63,14 +63,14 @@ fn all_that_is_lacking_is_listed_at_once() {
     draft.proto.functions.push(function("F", &["a"], &["y = LSTM(a)"]));
     draft.graph().initializer.push(TensorProto {
         name: "packed".into(),
-        data_type: 22,
+        data_type: 23,
         ..Default::default()
     });
     let Err(Error::Unsupported(message)) = draft.open() else { panic!("it is not refused as unsupported") };
     let expected = [
         "the model needs what einfuse does not support:",
         "  the attribute `broadcast` of Add, at `d`",
-        "  the element type int4, at `packed`",
+        "  the element type float4e2m1, at `packed`",
         "  the operator LSTM, at `y`",
         "  the operator NonZero, at `a` and 1 more",
         "  the operator other.Thing, at `t`",
