@@ -3,12 +3,12 @@
 //! It has two stages, because a plan is loaded once and then serves many sizes. [`Choice::of`] settles what loading
 //! must know, and `Choice::at` picks among the kernels that can then run.
 
-use einfuse_plan::{DType, Hardware, Kernel, LaunchSummary, Matmul, Plan, Sizes, Step, Target, Work};
+use einfuse_plan::{DType, Hardware, Kernel, LaunchSummary, Math, Matmul, Plan, Sizes, Step, Target, Work};
 
 use crate::access::{Space, extents};
 use crate::attention::{gradient, panels, rows};
 use crate::matmul::packed::packable;
-use crate::matmul::{as_loop, depthwise, gemm, streamed};
+use crate::matmul::{as_loop, depthwise, encoded, gemm, integer, streamed};
 use crate::multiply::TileWidth;
 use crate::simd::portable::Portable;
 use crate::simd::{Isa, dispatch};
@@ -114,6 +114,14 @@ impl Choice {
                     "a few rows wait on memory, so the packed weight is read in several streams",
                 )
             }
+            (Method::DecodedPanels, Kernel::Matmul(kernel))
+                if space.count(&kernel.rows) <= encoded::FEW_ROWS =>
+            {
+                (
+                    Method::Unpacking { rounds: false },
+                    "a few rows wait on memory, so the weight is unpacked in registers",
+                )
+            }
             (Method::RowAttention, Kernel::Attention(kernel))
                 if kernel.math.accumulator() == DType::F32
                     && 2 * space.count(&kernel.queries) > tile.lanes =>
@@ -133,17 +141,31 @@ impl Choice {
 }
 
 fn product(plan: &Plan, step: &Step, kernel: &Matmul) -> (Method, &'static str) {
+    let packs = packable(step, kernel, &plan.buffers).is_some();
     // With no columns there is nothing to reuse, and a register tile would fill one lane.
     if kernel.columns.is_empty() {
-        return match depthwise::channel(step, kernel, &plan.buffers) {
-            Some(channel) => {
-                (Method::Depthwise(channel), "each of the contiguous channels has its own filter")
-            }
-            None => (Method::DotProducts, "it has no columns to fill a register tile, so it runs as a loop"),
-        };
+        if let Some(channel) = depthwise::channel(step, kernel, &plan.buffers) {
+            return (Method::Depthwise(channel), "each of the contiguous channels has its own filter");
+        }
+        // One lane of a tile of bytes still takes several terms at a time.
+        if kernel.math != Math::I8 || !packs {
+            return (Method::DotProducts, "it has no columns to fill a register tile, so it runs as a loop");
+        }
     }
-    if packable(step, kernel, &plan.buffers).is_none() {
-        return (Method::Gemm { packs: false }, "register tiles, on operands that are read at each run");
+    if kernel.math == Math::I8 {
+        return (Method::IntegerGemm { packs }, "register tiles of dot products of bytes, with exact sums");
+    }
+    if !packs {
+        return (Method::Gemm { packs }, "register tiles, on operands that are read at each run");
+    }
+    if let Some(weight) = kernel.encoded(&kernel.b, step, &plan.buffers) {
+        return match weight.encoding.may_round {
+            true => (
+                Method::Unpacking { rounds: true },
+                "the model lets its input be rounded, for dot products of bytes",
+            ),
+            false => (Method::DecodedPanels, "register tiles, on a weight that is decoded a panel at a time"),
+        };
     }
     match WinogradAxes::find(step, kernel, &plan.buffers).filter(|_| kernel.math.accumulator() == DType::F32)
     {
@@ -172,6 +194,9 @@ impl Schedule {
             let (mut work, mut fallback) = (Work::of(plan, step, sizes), None);
             if let Method::Winograd(_) = choice.method {
                 (work.flops, fallback) = (work.flops / 9 * 4, Some(Choice::DIRECT));
+            }
+            if choice.method == (Method::Unpacking { rounds: true }) {
+                work.math = Math::I8;
             }
             let floor_us = processor.hardware.floor_us(work, tasks.map(|tasks| tasks as i64));
             Some(Launch { name: name(choice.method, step)?, choice, fallback, tasks, floor_us })
@@ -202,6 +227,10 @@ fn name(method: Method, step: &Step) -> Option<&'static str> {
         Method::Depthwise(_) => "depthwise",
         Method::Gemm { .. } => "gemm",
         Method::Streamed => "streamed_gemm",
+        Method::IntegerGemm { .. } => "integer_gemm",
+        Method::DecodedPanels => "decoding_gemm",
+        Method::Unpacking { rounds: false } => "unpacking_gemm",
+        Method::Unpacking { rounds: true } => "rounding_gemm",
         Method::Winograd(_) => "winograd",
         Method::PanelAttention | Method::RowAttention => "flash_attention",
         Method::Gradient | Method::MergedGradients | Method::GradientsInTurn => "flash_attention_backward",
@@ -219,6 +248,8 @@ fn tasks(method: Method, step: &Step, space: Space, processor: &Processor) -> us
             Method::DotProducts => loops::tasks(&as_loop(kernel), &step.extents, space, threads),
             Method::Depthwise(channel) => depthwise::split(kernel, channel, space, threads).1,
             Method::Streamed => streamed::split(kernel, space, panel, threads).1,
+            Method::IntegerGemm { .. } => integer::split(kernel, space, threads).1,
+            Method::Unpacking { .. } => encoded::split(kernel, space, threads)[2],
             Method::Winograd(axes) => axes.tasks(kernel, space, panel),
             _ => gemm::tasks(kernel, space, panel, threads),
         },

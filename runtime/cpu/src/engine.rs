@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::num::NonZero;
 use std::sync::{Arc, Mutex};
 
-use einfuse_cpu_kernels::{Error, Isa, LoadedStep, Method, Processor, Threads};
+use einfuse_cpu_kernels::{Error, Isa, LoadedStep, Processor, Threads};
 use einfuse_plan::{Kernel, Place, Plan};
 use einfuse_runtime::{host_memory, lock};
 
@@ -78,7 +78,7 @@ impl Engine {
         for (position, step) in order {
             let loaded = LoadedStep::new(&plan, position, self.isa, &mut loader)?;
             let packed = match (&step.kernel, loaded.choice.method) {
-                (Kernel::Matmul(kernel), Method::Gemm { packs: true }) => Some(kernel.b.buffer),
+                (Kernel::Matmul(kernel), method) if method.packs() => Some(kernel.b.buffer),
                 _ => None,
             };
             steps.insert(position, loaded);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use einfuse_cpu_kernels::{Error, PackJob, PackedWeights, Packing, Scratch, Threads};
+use einfuse_cpu_kernels::{Error, PackJob, PackedForm, PackedWeights, Packing, Scratch, Threads};
 use einfuse_plan::{Buffer, Kernel, Place, Plan, Sizes, Tensor, Weight};
 use einfuse_runtime::interruptible;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -108,13 +108,19 @@ unsafe impl PackedWeights for Loader<'_> {
         if let Some(block) = self.weights.packed.get(&packing) {
             return Ok(Arc::clone(block));
         }
-        let (source, pool) = (self.bytes(&packing.weight)?, &self.engine.pool);
+        let sources = match (&packing.weight, packing.form) {
+            (Weight::Encoded(encoded), PackedForm::Codes) => encoded.parts().collect(),
+            (weight, _) => vec![weight],
+        };
+        let sources: Vec<Bytes> =
+            sources.into_iter().map(|part| self.bytes(part)).collect::<Result<_, _>>()?;
+        let pool = &self.engine.pool;
         let (part, staging) = (self.slabs.take(job.bytes)?, Block::new(pool.count() * job.scratch_bytes)?);
         pool.run(job.tasks, &|task, thread| {
-            (job.task)(task, &source, Scratch(part.start()), staging.scratch(thread * job.scratch_bytes));
+            (job.task)(task, &sources, Scratch(part.start()), staging.scratch(thread * job.scratch_bytes));
         });
         let block = Arc::new(Bytes::from_owner(part));
-        self.files.release(&source);
+        sources.iter().for_each(|source| self.files.release(source));
         self.weights.packed.insert(packing, Arc::clone(&block));
         Ok(block)
     }
