@@ -31,6 +31,11 @@ impl Options {
         Self { target, precision: None, tf32: Tf32::default(), deterministic: false, allow_unused: false }
     }
 
+    /// Whether the target has kernels for [`Math::I8`].
+    pub(crate) fn has_integer_products(&self) -> bool {
+        self.target == Target::Cpu
+    }
+
     /// The arithmetic for a contraction or an attention.
     pub(crate) fn math_of(&self, graph: &Graph, id: NodeId) -> Math {
         let node = &graph[id];

@@ -7,6 +7,7 @@ use einfuse_plan::{Affine, Axis, Dim, Form, Func, Scalar};
 use indexmap::IndexMap;
 use rustc_hash::FxHashMap;
 
+use super::quantised::PackedRows;
 use crate::rebuild::Rebuild;
 use crate::uses::Uses;
 
@@ -18,6 +19,7 @@ struct Linear<'g> {
     product: &'g Contraction,
     x: NodeId,
     w: NodeId,
+    packed: Option<PackedRows>,
     /// A node, and the view of it that is one row.
     bias: Option<(NodeId, Access)>,
 }
@@ -38,8 +40,9 @@ pub fn merge(graph: &Graph) -> Graph {
     for linear in uses.live.iter().filter_map(|&id| as_linear(graph, &uses, id)) {
         let mut extents = linear.product.extents.clone();
         extents.remove(linear.column());
+        let layout = linear.packed.as_ref().map(|packed| packed.layout.clone());
         families
-            .entry((linear.x, &linear.product.reads[0], linear.column(), extents))
+            .entry((linear.x, &linear.product.reads[0], linear.column(), extents, layout))
             .or_default()
             .push(linear);
     }
@@ -77,6 +80,7 @@ fn as_linear<'g>(graph: &'g Graph, uses: &Uses, id: NodeId) -> Option<Linear<'g>
     let (Op::Contract(product), &[x, w]) = (&graph[id].op, &graph[id].args[..]) else { return None };
     let column = product.kept.checked_sub(1)?;
     let is_linear = product.form == Form::Plain
+        && (graph[x].dtype.is_float() || graph[x].dtype == graph[id].dtype)
         && uses.is_constant[w]
         && !uses.is_constant[x]
         && product.reads[1].bounds.is_empty()
@@ -92,7 +96,9 @@ fn as_linear<'g>(graph: &'g Graph, uses: &Uses, id: NodeId) -> Option<Linear<'g>
         per_column(graph, uses, other, &product.extents[..product.kept], &[column])
     });
     let result = sum.filter(|_| bias.is_some()).unwrap_or(id);
-    (is_linear && !uses.is_output(result)).then_some(Linear { result, contraction: id, product, x, w, bias })
+    (is_linear && !uses.is_output(result)).then_some(())?;
+    let packed = PackedRows::of(graph, product, w).ok()?;
+    Some(Linear { result, contraction: id, product, x, w, packed, bias })
 }
 
 /// If a node of shape `extents` is a constant that varies only along `columns`: its source, and the view of
@@ -123,6 +129,35 @@ fn wide_product(rebuild: &mut Rebuild, family: &[Linear]) -> NodeId {
     let mut extents = first.product.extents.clone();
     extents[column] = family.iter().map(Linear::width).sum();
     let (rows, width): (Dim, Dim) = (extents[..column].iter().product(), extents[column].clone());
+    let packed: Option<Vec<&PackedRows>> = family.iter().map(|linear| linear.packed.as_ref()).collect();
+    let (w, w_read) = match packed {
+        Some(weights) => PackedRows::join(rebuild, &weights, first.product),
+        None => wide_weight(rebuild, family, &extents),
+    };
+    let wide =
+        Contraction { extents, reads: [first.product.reads[0].clone(), w_read], ..first.product.clone() };
+    let product =
+        rebuild.new.add(Op::Contract(Arc::new(wide)), &[rebuild.of(first.x), w], dtype, &rows * &width);
+    if family.iter().all(|linear| linear.bias.is_none()) {
+        return product;
+    }
+    let biases = family.iter().map(|linear| match &linear.bias {
+        Some((source, row)) => rebuild.new.view(rebuild.of(*source), row.clone()),
+        None => {
+            let nothing = rebuild.new.add(Op::Scalar(Scalar::of(dtype, -0.0)), &[], dtype, Dim::ONE);
+            rebuild.new.view(nothing, Access::splat(linear.width().clone()))
+        }
+    });
+    let biases: Vec<NodeId> = biases.collect();
+    let bias = rebuild.new.add(Op::Concat(Dim::ONE), &biases, dtype, width.clone());
+    let bias = rebuild.new.view(bias, access(old, &[rows.clone(), width.clone()], &Affine::axis(1)));
+    rebuild.new.add(Op::Map(Func::Add), &[product, bias], dtype, rows * width)
+}
+
+/// The family's weights side by side, and where a product with these extents reads them.
+fn wide_weight(rebuild: &mut Rebuild, family: &[Linear], extents: &[Dim]) -> (NodeId, Read) {
+    let (first, old) = (&family[0], rebuild.old);
+    let (column, dtype) = (first.column(), old[first.x].dtype);
     let depth: Vec<Axis> = (column + 1..extents.len()).collect();
     let depth_size: Dim = extents[column + 1..].iter().product();
 
@@ -143,25 +178,6 @@ fn wide_product(rebuild: &mut Rebuild, family: &[Linear]) -> NodeId {
     });
     let weights: Vec<NodeId> = weights.collect();
     let joined = Op::Concat(if columns_are_adjacent { depth_size.clone() } else { Dim::ONE });
-    let w = rebuild.new.add(joined, &weights, dtype, &width * depth_size);
-
-    let w_read = Read::new(Affine::row_major(order.iter().map(|&digit| (digit, &extents[digit]))));
-    let wide =
-        Contraction { extents, reads: [first.product.reads[0].clone(), w_read], ..first.product.clone() };
-    let product =
-        rebuild.new.add(Op::Contract(Arc::new(wide)), &[rebuild.of(first.x), w], dtype, &rows * &width);
-    if family.iter().all(|linear| linear.bias.is_none()) {
-        return product;
-    }
-    let biases = family.iter().map(|linear| match &linear.bias {
-        Some((source, row)) => rebuild.new.view(rebuild.of(*source), row.clone()),
-        None => {
-            let nothing = rebuild.new.add(Op::Scalar(Scalar::of(dtype, -0.0)), &[], dtype, Dim::ONE);
-            rebuild.new.view(nothing, Access::splat(linear.width().clone()))
-        }
-    });
-    let biases: Vec<NodeId> = biases.collect();
-    let bias = rebuild.new.add(Op::Concat(Dim::ONE), &biases, dtype, width.clone());
-    let bias = rebuild.new.view(bias, access(old, &[rows.clone(), width.clone()], &Affine::axis(1)));
-    rebuild.new.add(Op::Map(Func::Add), &[product, bias], dtype, rows * width)
+    let w = rebuild.new.add(joined, &weights, dtype, &extents[column] * depth_size);
+    (w, Read::new(Affine::row_major(order.iter().map(|&digit| (digit, &extents[digit])))))
 }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use egg::Id;
 use einfuse_ir::limits::Limit;
-use einfuse_ir::{NodeId, Origin};
+use einfuse_ir::{Graph, NodeId, Origin};
 use einfuse_plan::{Plan, Sizes, Symbol};
 use rustc_hash::FxHashMap;
 
@@ -20,6 +20,8 @@ use self::fused::Fused;
 use self::named::Named;
 pub use self::spec::{AttentionSpec, ConvSpec, HeadMatmulSpec, Mask, Region};
 use self::unfused::Unfused;
+use crate::options::Options;
+use crate::prepare::quantised;
 use crate::rewrite::egraph::EGraph;
 use crate::rewrite::{Extraction, Saturation};
 
@@ -54,6 +56,19 @@ impl Findings {
         let named = named::find(&mut egraph, graph, &chosen);
         let unfused = unfused::find(&mut egraph, graph, &chosen);
         Self { fused, unfused, named, limit_reached: egraph.limit_reached, saturation }
+    }
+
+    /// Adds what becomes of the quantised nodes of a graph.
+    pub(crate) fn add_quantised(&mut self, graph: &Graph, options: &Options) {
+        for (origin, outcome) in quantised::recognise(graph, options).1 {
+            match outcome {
+                Ok(kind) => self.named.entry(kind).or_insert((origin, 0)).1 += 1,
+                Err(reason) => {
+                    let reason = format!("it is unpacked at load, since {reason}");
+                    self.unfused.push(Unfused { what: "quantised weight", origin, reason, culprit: None });
+                }
+            }
+        }
     }
 
     /// Pairs each region with its step, whose sources then include the nodes that the region replaced.
