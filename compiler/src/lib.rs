@@ -6,6 +6,7 @@
 //! `prepare` arranges its weights and precision; `lower` fuses it into steps; `report` says what became of each
 //! candidate. With debug assertions, `verify` checks the result of each.
 
+mod arguments;
 mod gradient;
 mod lower;
 mod options;
@@ -18,11 +19,12 @@ mod verify;
 
 use std::sync::Arc;
 
-use einfuse_ir::{Builder, Graph, Op, Request, Result, Source};
+use einfuse_ir::{Argument, Builder, Graph, Op, Request, Result, Source};
 use einfuse_plan::{Plan, Sizes, Symbol, Target};
 
 pub use self::gradient::OUTPUT_GRADIENT;
 pub use self::options::{Options, Tf32};
+pub use self::prepare::in_place::Journal;
 use self::report::Findings;
 pub use self::report::{AttentionSpec, ConvSpec, HeadMatmulSpec, Mask, Reason, Region, Report, Verdict};
 use self::rewrite::Extraction;
@@ -36,6 +38,12 @@ pub struct Compiled {
     /// The graph as the model states it, for the reference interpreter.
     pub graph: Graph,
     pub report: Report,
+    /// The request's sizes, with those of any arguments and capacities.
+    pub sizes: Sizes,
+    /// The inputs whose values are dimensions of the plan.
+    pub arguments: Vec<Argument>,
+    /// Found only if the plan overwrites a part of a state.
+    pub journal: Option<Journal<Arc<Plan>>>,
 }
 
 #[derive(Clone, Debug)]
@@ -91,11 +99,13 @@ pub fn compile_gradients_with(
 /// A model whose kernels have been chosen, and that is yet to be differentiated and lowered.
 pub struct Recognised<'a> {
     options: &'a Options,
-    sizes: &'a Sizes,
+    sizes: Sizes,
     wrt: &'a [Symbol],
     stated: Graph,
     fused: Graph,
     findings: Findings,
+    arguments: Vec<Argument>,
+    journal: Option<Journal<Graph>>,
 }
 
 impl<'a> Recognised<'a> {
@@ -110,20 +120,30 @@ impl<'a> Recognised<'a> {
         request.trained.extend(wrt);
         loop {
             let stated = build(&request)?;
-            verify::graph_after("building", &stated, &given.sizes);
+            verify::graph_after("building", &stated, &request.sizes);
+            if arguments::promote(&stated, &mut request) {
+                continue;
+            }
+            let mut sizes = request.sizes.clone();
+            let (stated, journal) = prepare::in_place::apply(stated, &request, &mut sizes);
+            verify::graph_after("writing in place", &stated, &sizes);
             let (egraph, saturation) = rewrite::saturate(&stated, !wrt.is_empty());
-            let extraction = Extraction::new(&egraph, &stated, options, &given.sizes);
-            verify::graph_after("rewriting", &extraction.graph, &given.sizes);
+            let extraction = Extraction::new(&egraph, &stated, options, &sizes);
+            verify::graph_after("rewriting", &extraction.graph, &sizes);
             let widths = symbolic_head_widths(&extraction.graph);
             if options.target == Target::Cpu || widths.is_empty() {
                 let findings = Findings::new(egraph, &extraction, saturation);
+                let fused =
+                    if wrt.is_empty() { extraction.graph } else { prepare::merge_heads(&extraction.graph) };
                 return Ok(Self {
                     options,
-                    sizes: &given.sizes,
+                    sizes,
                     wrt,
                     stated,
-                    fused: extraction.graph,
+                    fused,
                     findings,
+                    arguments: request.arguments,
+                    journal,
                 });
             }
             request.pinned.extend(widths);
@@ -135,21 +155,31 @@ impl<'a> Recognised<'a> {
         if !self.wrt.is_empty() {
             for graph in [&mut self.stated, &mut self.fused] {
                 gradient::differentiate(graph, self.wrt, self.options.allow_unused)?;
-                verify::graph_after("differentiating", graph, self.sizes);
+                verify::graph_after("differentiating", graph, &self.sizes);
             }
         }
-        let plan = plan(&self.fused, self.options, self.sizes);
+        let planned = |graph: &Graph| plan(graph, self.options, &self.sizes);
+        let journal = self.journal.map(|journal| journal.map(|graph| Arc::new(planned(graph))));
+        let plan = planned(&self.fused);
+        self.findings.add_quantised(&self.fused, self.options);
         let (plan, report) = self.findings.attach(plan);
-        Ok(Compiled { plan, graph: self.stated, report })
+        Ok(Compiled {
+            plan,
+            graph: self.stated,
+            report,
+            sizes: self.sizes,
+            arguments: self.arguments,
+            journal,
+        })
     }
 
     /// Makes a forward plan, which has the extra outputs `saved.N`, and a backward plan.
     pub fn split(mut self) -> Result<(Compiled, Backward)> {
         let mut whole = self.fused.clone();
         gradient::differentiate(&mut whole, self.wrt, self.options.allow_unused)?;
-        verify::graph_after("differentiating", &whole, self.sizes);
+        verify::graph_after("differentiating", &whole, &self.sizes);
         let (forward, graph) = gradient::split(&self.fused, &whole);
-        [&forward, &graph].into_iter().for_each(|half| verify::graph_after("splitting", half, self.sizes));
+        [&forward, &graph].into_iter().for_each(|half| verify::graph_after("splitting", half, &self.sizes));
         (self.fused, self.wrt) = (forward, &[]);
         let (options, sizes) = (*self.options, self.sizes.clone());
         let backward = Backward { plan: Arc::new(plan(&graph, &options, &sizes)), graph, options, sizes };

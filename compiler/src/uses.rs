@@ -1,6 +1,7 @@
 //! The readers of each node, which the graph itself does not record.
 
 use einfuse_ir::{Graph, NodeId, Op};
+use einfuse_plan::{DType, Func};
 use smallvec::SmallVec;
 
 /// Who reads each live node, and which nodes are the same in every run.
@@ -44,6 +45,14 @@ impl Uses {
         self.is_output[id]
     }
 
+    /// Whether a node has several readers, of itself or of its widened value.
+    pub fn is_shared(&self, graph: &Graph, id: NodeId) -> bool {
+        match self.readers[id][..] {
+            [reader] => only_widens(graph, reader) && self.readers[reader].len() > 1,
+            _ => self.readers[id].len() > 1,
+        }
+    }
+
     /// The one node that needs this one, if no output does.
     pub fn sole_reader(&self, id: NodeId) -> Option<NodeId> {
         match self.readers[id][..] {
@@ -51,4 +60,10 @@ impl Uses {
             _ => None,
         }
     }
+}
+
+/// Whether a node is a 16-bit float as an `f32`, which loading it gives anyway.
+pub fn only_widens(graph: &Graph, id: NodeId) -> bool {
+    let node = &graph[id];
+    node.op == Op::Map(Func::Cast(DType::F32)) && graph[node.args[0]].dtype.is_half()
 }

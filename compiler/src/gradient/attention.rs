@@ -43,6 +43,7 @@ impl Tape<'_> {
             tape.graph.add(Op::Get(part), &[of], dtype, attention.size(&attention.digits_of(part)))
         };
         let output = part(self, id, Part::Output, dtype);
+        let output = self.as_stored(output).unwrap_or(output);
         let [max, log_sum] =
             [Part::RowMax, Part::RowLogSum].map(|statistic| part(self, id, statistic, dtype.computed()));
         let of_output = of_output.unwrap_or_else(|| self.number(output, 0.0));
@@ -64,15 +65,22 @@ impl Tape<'_> {
         let wanted: Vec<usize> = (0..args.len()).filter(|&n| has_gradient(n)).collect();
         let kernel = self.add_like(id, Op::AttentionGrad(Arc::new(gradient)), &operands);
         for n in wanted {
-            self.accumulate(args[n], |tape| {
+            self.send_back(args[n], |tape| {
                 let gradient = part(tape, kernel, Part::Grad(n), tape.dtype(args[n]));
                 let read = Read::new(attention.reads[n].clone());
-                tape.send_back(
-                    Backflow::new(&attention.extents, &attention.digits_of(Part::Grad(n)), gradient, read),
-                    args[n],
-                )
+                Backflow::new(&attention.extents, &attention.digits_of(Part::Grad(n)), gradient, read)
             });
         }
+    }
+
+    /// An attention's output as a view of the copy with merged heads, if that is all that the forward pass stores.
+    fn as_stored(&mut self, output: NodeId) -> Option<NodeId> {
+        let view = self.uses.sole_reader(Some(output).filter(|&id| id < self.adjoints.len())?)?;
+        let copy = self.uses.sole_reader(view)?;
+        let Op::View(access) = &self.graph[view].op else { return None };
+        (self.graph[copy].op == Op::Map(Func::Cast(self.dtype(view)))).then_some(())?;
+        let flow = Backflow::of_view(access, copy);
+        Some(self.unread(&flow, output))
     }
 
     /// Differentiates the score modifier by the product, and by each of its operands that wants a gradient.

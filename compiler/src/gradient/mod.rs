@@ -1,19 +1,26 @@
 //! Reverse-mode differentiation. It runs after recognition, so an attention gives a fused gradient.
 
 mod attention;
+mod lookups;
 mod partials;
 mod products;
 mod prune;
 mod rows;
+mod saved;
+mod slices;
 mod split;
 mod views;
 
-use einfuse_ir::{Access, Addressing, Binding, Error, Graph, NodeId, Op, Result, ensure};
-use einfuse_plan::{Affine, DType, Dim, Func, Reduction, Scalar, Symbol};
+use einfuse_ir::{Access, Binding, Error, Fold, Graph, NodeId, Op, Result, ensure};
+use einfuse_plan::{Affine, DType, Dim, Func, Scalar, Symbol};
+use rustc_hash::FxHashMap;
 
 use self::partials::{Algebra, partial};
 pub use self::prune::prune;
+use self::slices::Slice;
 pub use self::split::split;
+use self::views::Backflow;
+use crate::uses::Uses;
 
 /// What the name of an output's gradient starts with.
 pub const OUTPUT_GRADIENT: &str = "grad_output.";
@@ -22,9 +29,10 @@ pub const OUTPUT_GRADIENT: &str = "grad_output.";
 ///
 /// One that no output depends on is an error or, with `allow_unused`, is left out.
 pub fn differentiate(graph: &mut Graph, wrt: &[Symbol], allow_unused: bool) -> Result<()> {
-    let (live, count) = (graph.live(), graph.node_count());
+    let (uses, count) = (Uses::new(graph), graph.node_count());
+    let (live, (parts, slices)) = (uses.live.clone(), Default::default());
     let mut tape =
-        Tape { graph, adjoints: vec![None; count], is_wanted: vec![false; count], parts: Default::default() };
+        Tape { graph, uses, adjoints: vec![None; count], is_wanted: vec![false; count], parts, slices };
     let variables: Vec<Binding> =
         wrt.iter().map(|&name| variable(tape.graph, name)).collect::<Result<_>>()?;
     for variable in &variables {
@@ -100,12 +108,16 @@ fn splat(graph: &mut Graph, dtype: DType, len: Dim, value: f64) -> NodeId {
 
 struct Tape<'g> {
     graph: &'g mut Graph,
+    /// Of the forward graph.
+    uses: Uses,
     /// By node of the forward graph: the gradient gathered so far.
     adjoints: Vec<Option<NodeId>>,
     /// By node of the forward graph: whether it is a float that depends on a variable.
     is_wanted: Vec<bool>,
     /// By attention: the gradients of its output, row maximum and row log-sum.
-    parts: rustc_hash::FxHashMap<NodeId, [Option<NodeId>; 3]>,
+    parts: FxHashMap<NodeId, [Option<NodeId>; 3]>,
+    /// By node of the forward graph: the gradients of its slices, which are not yet in its own.
+    slices: FxHashMap<NodeId, Vec<Slice>>,
 }
 
 impl Algebra for Tape<'_> {
@@ -138,6 +150,22 @@ impl Tape<'_> {
         if self.dtype(id) == dtype { id } else { self.apply(Func::Cast(dtype), &[id]) }
     }
 
+    /// Converts a gradient where that costs least. A sum is taken in the wider type, so that its `f32` total is stored
+    /// as it is, and a concatenation is made in the narrower one.
+    fn through_cast(&mut self, gradient: NodeId, to: DType) -> NodeId {
+        let node = self.graph[gradient].clone();
+        let args = match &node.op {
+            Op::Reduce(Fold::SUM, _) if to.size() > node.dtype.size() => {
+                vec![self.convert(node.args[0], to)]
+            }
+            Op::Concat(_) if to.size() < node.dtype.size() => {
+                node.args.iter().map(|&piece| self.convert(piece, to)).collect()
+            }
+            _ => return self.convert(gradient, to),
+        };
+        self.graph.add(node.op, &args, to, node.len)
+    }
+
     /// Adds to a node's gradient, if anything wants it.
     fn accumulate(&mut self, id: NodeId, gradient: impl FnOnce(&mut Self) -> NodeId) {
         if self.is_wanted[id] {
@@ -150,6 +178,7 @@ impl Tape<'_> {
     /// Passes a node's gradient, which is now complete, on to its operands.
     fn propagate(&mut self, id: NodeId) -> Result<()> {
         let node = self.graph[id].clone();
+        self.join_slices(id);
         if let Op::Attention(attention) = &node.op {
             self.through_attention(id, attention);
         }
@@ -165,7 +194,13 @@ impl Tape<'_> {
             | Op::Index(_)
             | Op::Attention(_)
             | Op::AttentionGrad(_) => {}
-            Op::View(access) => self.accumulate(args[0], |tape| tape.through_view(gradient, access, args[0])),
+            Op::View(access) => self.send_back(args[0], |_| Backflow::of_view(access, gradient)),
+            Op::Map(Func::Cast(_)) => {
+                self.accumulate(args[0], |tape| tape.through_cast(gradient, tape.dtype(args[0])))
+            }
+            Op::Map(Func::Sub) if let Some((x, length)) = self.as_log_softmax(id) => {
+                self.accumulate(x, |tape| tape.through_log_softmax(id, &length, gradient))
+            }
             Op::Map(func) => {
                 let is_shared = args.iter().all(|&arg| self.is_wanted[arg]);
                 for (position, &arg) in
@@ -190,7 +225,7 @@ impl Tape<'_> {
             }
             Op::Contract(product) => {
                 (0..2).for_each(|side| {
-                    self.accumulate(args[side], |tape| tape.through_product(id, product, side, gradient))
+                    self.send_back(args[side], |tape| tape.through_product(id, product, side, gradient))
                 });
             }
             Op::Concat(rows) => {
@@ -202,58 +237,10 @@ impl Tape<'_> {
                     offset = offset + &extents[1];
                 }
             }
-            Op::Gather(addressing) => self.accumulate(args[0], |tape| {
-                let zeros = tape.number(args[0], 0.0);
-                tape.add_like(
-                    zeros,
-                    Op::Scatter(addressing.clone(), Some(Reduction::Sum)),
-                    &[&[zeros, gradient], &args[1..]].concat(),
-                )
-            }),
+            Op::Gather(addressing) => self.through_gather(id, addressing, gradient),
             Op::Scatter(addressing, combine) => self.through_scatter(id, addressing, *combine, gradient)?,
             Op::Get(part) => self.parts.entry(args[0]).or_default()[part.number()] = Some(gradient),
         }
-        Ok(())
-    }
-
-    fn through_scatter(
-        &mut self,
-        id: NodeId,
-        addressing: &Addressing,
-        combine: Option<Reduction>,
-        gradient: NodeId,
-    ) -> Result<()> {
-        let args = self.graph[id].args.clone();
-        let (table, updates, positions) = (args[0], args[1], &args[2..]);
-        let gather = |tape: &mut Self, from: NodeId| {
-            tape.add_like(updates, Op::Gather(addressing.clone()), &[&[from], positions].concat())
-        };
-        let scatter = |tape: &mut Self, into: NodeId, values: NodeId, combine: Option<Reduction>| {
-            tape.add_like(
-                table,
-                Op::Scatter(addressing.clone(), combine),
-                &[&[into, values], positions].concat(),
-            )
-        };
-        let (of_table, of_updates) = match combine {
-            None => {
-                let zeros = self.number(updates, 0.0);
-                (scatter(self, gradient, zeros, None), gather(self, gradient))
-            }
-            Some(Reduction::Sum) => (gradient, gather(self, gradient)),
-            Some(Reduction::Max | Reduction::Min) => {
-                let chosen = gather(self, id);
-                let [table_wins, update_wins] =
-                    [[table, id], [updates, chosen]].map(|pair| self.indicator(Func::Eq, pair));
-                let winners = scatter(self, table_wins, update_wins, Some(Reduction::Sum));
-                let share = self.apply(Func::Div, &[gradient, winners]);
-                let gathered = gather(self, share);
-                (self.apply(Func::Mul, &[share, table_wins]), self.apply(Func::Mul, &[gathered, update_wins]))
-            }
-            Some(Reduction::Product) => return Err(self.unsupported(id)),
-        };
-        self.accumulate(table, |_| of_table);
-        self.accumulate(updates, |_| of_updates);
         Ok(())
     }
 

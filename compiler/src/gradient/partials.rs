@@ -82,8 +82,8 @@ pub fn partial(
         (Func::Acosh, _) => build!((Div g (Sqrt (Sub (Mul x x) {1.0})))),
         (Func::Atanh, _) => build!((Div g (Sub {1.0} (Mul x x)))),
         (Func::Max | Func::Min, _) => {
-            // A NaN does not lose, so it keeps its gradient.
-            let loses = if func == Func::Max { build!((Le x other)) } else { build!((Le other x)) };
+            // A NaN does not lose, so it keeps its gradient. The result shows who lost, so a ReLU saves only that.
+            let loses = if func == Func::Max { build!((Le y other)) } else { build!((Le other y)) };
             let otherwise =
                 if is_shared { build!((Select (Eq x other) (Mul g {0.5}) {0.0})) } else { build!({ 0.0 }) };
             build!((Select loses otherwise g))

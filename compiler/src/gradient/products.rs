@@ -17,12 +17,12 @@ impl Tape<'_> {
         product: &Contraction,
         side: usize,
         gradient: NodeId,
-    ) -> NodeId {
+    ) -> Backflow {
         let (args, extents) = (self.graph[id].args.clone(), &product.extents);
         let of_result = (gradient, Read::new(position(extents, &(0..product.kept).collect::<Vec<_>>())));
         let form = match &product.form {
             Form::Conv(conv) if side == 0 => match self.image_gradient(product, conv, args[1], &of_result) {
-                Some(flow) => return self.send_back(flow, args[0]),
+                Some(flow) => return flow,
                 None => Form::Plain,
             },
             Form::Conv(conv) => {
@@ -49,7 +49,7 @@ impl Tape<'_> {
         kept.retain(|&digit| of_result.1.varies_along(digit) || other.1.varies_along(digit));
         let operands = if side == 0 { [of_result, other] } else { [other, of_result] };
         let result = self.contract(extents, &kept, &summed, operands, form);
-        self.send_back(Backflow { digits, ..Backflow::new(extents, &kept, result, own.clone()) }, args[side])
+        Backflow { digits, ..Backflow::new(extents, &kept, result, own.clone()) }
     }
 
     fn contract(

@@ -62,6 +62,31 @@ impl Tape<'_> {
         self.apply(Func::Mul, &[id, centred])
     }
 
+    /// `x` and the length of its rows, if the node is `(x − m) − lse(x − m)` with `m = max x`.
+    pub(super) fn as_log_softmax(&mut self, id: NodeId) -> Option<(NodeId, Dim)> {
+        let (shifted, length) = self.less_fold(id, Fold::LogSumExp)?;
+        self.less_fold(shifted, Fold::MAX).filter(|(_, same)| *same == length)
+    }
+
+    /// `x` and the length of its rows, if the node is `x` less this fold of each.
+    fn less_fold(&mut self, id: NodeId, fold: Fold) -> Option<(NodeId, Dim)> {
+        let (Op::Map(Func::Sub), &[x, spread]) = (&self.graph[id].op, &self.graph[id].args[..]) else {
+            return None;
+        };
+        let per_row = *self.graph[spread].args.first()?;
+        let Op::Reduce(own, length) = self.graph[per_row].op.clone() else { return None };
+        (own == fold && self.graph[per_row].args[0] == x && self.spread(per_row, &length) == spread)
+            .then_some((x, length))
+    }
+
+    /// The shift changes no result, so it has no gradient, and the probabilities need no reduction of their own.
+    pub(super) fn through_log_softmax(&mut self, id: NodeId, length: &Dim, gradient: NodeId) -> NodeId {
+        let total = self.across(Reduction::Sum, gradient, length);
+        let probabilities = self.apply(Func::Exp, &[id]);
+        let shares = self.apply(Func::Mul, &[probabilities, total]);
+        self.apply(Func::Sub, &[gradient, shares])
+    }
+
     pub(super) fn through_scan(
         &mut self,
         id: NodeId,

@@ -1,13 +1,10 @@
 //! Cuts a differentiated graph into a forward and a backward one.
-//!
-//! The forward graph saves the results of kernels and their operands. Other pointwise work is done again, which
-//! is cheaper than storing it, and so a dropout mask is never stored.
 
 use einfuse_ir::{Binding, Graph, NodeId, Op};
 use einfuse_plan::Symbol;
 
+use super::saved;
 use crate::rebuild::Rebuild;
-use crate::uses::Uses;
 
 /// `whole` is `forward` with the gradients' nodes, inputs and outputs appended.
 pub fn split(forward: &Graph, whole: &Graph) -> (Graph, Graph) {
@@ -19,14 +16,12 @@ pub fn split(forward: &Graph, whole: &Graph) -> (Graph, Graph) {
         is_backward[id] |= whole[id].args.iter().any(|&arg| is_backward[arg]);
         varies[id] = matches!(whole[id].op, Op::Input(_)) || whole[id].args.iter().any(|&arg| varies[arg]);
     }
-    let feeds_kernel = kernel_operands(forward);
-    let is_saved = |id: NodeId| match whole[id].op {
-        _ if is_backward[id] || !varies[id] => false,
-        Op::Get(_) => true,
-        _ if id >= forward.node_count() => false,
-        Op::Input(_) | Op::View(_) => false,
-        Op::Map(_) => feeds_kernel[id],
-        _ => true,
+    let chosen = saved::choose(forward, whole);
+    // The gradients add to the graph the statistics of each attention, which are results of the forward pass too.
+    let is_saved = |id: NodeId| {
+        varies[id]
+            && !is_backward[id]
+            && chosen.get(id).copied().unwrap_or(matches!(whole[id].op, Op::Get(_)))
     };
     let mut is_needed = vec![false; whole.node_count()];
     gradients.iter().for_each(|gradient| is_needed[gradient.node] = true);
@@ -57,7 +52,7 @@ pub fn split(forward: &Graph, whole: &Graph) -> (Graph, Graph) {
         };
         let node = second.new.add(Op::Input(port.name), &[], whole[id].dtype, whole[id].len.clone());
         second.record(id, node);
-        second.new.inputs.push(Binding { node, ..port });
+        second.new.inputs.push(Binding::new(port.name, port.shape, node));
     }
     // Work that is done again waits for its first reader, or every layer's would be held at once.
     let readers = (0..whole.node_count()).filter(|&id| is_backward[id]);
@@ -80,20 +75,4 @@ fn take_with_operands(graph: &Graph, root: NodeId, is_pending: &mut [bool]) -> V
     }
     taken.sort_unstable();
     taken
-}
-
-/// By node: whether the forward pass stores it anyway, for a product or a reduction to read.
-fn kernel_operands(graph: &Graph) -> Vec<bool> {
-    let mut is_operand = vec![false; graph.node_count()];
-    for id in Uses::new(graph).live.into_iter().rev() {
-        let args = &graph[id].args;
-        let operands = match graph[id].op {
-            Op::Attention(_) => &args[..3],
-            Op::Contract(_) | Op::Reduce(..) => args,
-            Op::View(_) if is_operand[id] => args,
-            _ => &[],
-        };
-        operands.iter().for_each(|&arg| is_operand[arg] = true);
-    }
-    is_operand
 }

@@ -31,6 +31,11 @@ impl Backflow {
         }
     }
 
+    pub fn of_view(access: &Access, gradient: NodeId) -> Self {
+        let read = Read { index: access.index.clone(), bounds: access.bounds.clone() };
+        Self::new(&access.extents, &Vec::from_iter(0..access.extents.len()), gradient, read)
+    }
+
     /// Replaces a digit's coordinate by a function of itself.
     fn remap(&mut self, digit: Axis, coordinate: &Affine) {
         let replace = |affine: &Affine| {
@@ -49,16 +54,12 @@ pub fn size(extents: &[Dim], digits: &[Axis]) -> Dim {
 }
 
 impl Tape<'_> {
-    pub(super) fn through_view(&mut self, gradient: NodeId, access: &Access, source: NodeId) -> NodeId {
-        let read = Read { index: access.index.clone(), bounds: access.bounds.clone() };
-        self.send_back(
-            Backflow::new(&access.extents, &(0..access.extents.len()).collect::<Vec<_>>(), gradient, read),
-            source,
-        )
-    }
-
-    /// The gradient of `source`.
-    pub(super) fn send_back(&mut self, mut flow: Backflow, source: NodeId) -> NodeId {
+    /// Adds a flow to the gradient of `source`, if anything wants that.
+    pub(super) fn send_back(&mut self, source: NodeId, flow: impl FnOnce(&mut Self) -> Backflow) {
+        if !self.is_wanted[source] {
+            return;
+        }
+        let mut flow = flow(self);
         flow.digits.retain(|&digit| !flow.extents[digit].is_one());
         let (kept, repeats): (Vec<Axis>, Vec<Axis>) =
             flow.digits.iter().partition(|&&digit| flow.read.varies_along(digit));
@@ -68,10 +69,18 @@ impl Tape<'_> {
             let sums = self.fold_rows(Reduction::Sum, rows, &size(&flow.extents, &repeats));
             flow = Backflow::new(&flow.extents, &kept, sums, flow.read);
         }
+        match self.as_slice(&flow, source) {
+            Some(slice) => self.slices.entry(source).or_default().push(slice),
+            None => self.accumulate(source, |tape| tape.unread(&flow, source)),
+        }
+    }
+
+    /// The elements of a flow that has no repeats, where `source` has them, and zeros elsewhere.
+    pub(super) fn unread(&mut self, flow: &Backflow, source: NodeId) -> NodeId {
         match self.crop(flow.clone()).and_then(|cropped| self.invert(cropped, &self.graph[source].len)) {
             Some(access) if !access.is_padded() => self.graph.view(flow.gradient, access),
             Some(access) => self.graph.view(flow.gradient, Access { fill: Scalar::Float(0.0), ..access }),
-            None => self.scatter_back(&flow, source),
+            None => self.scatter_back(flow, source),
         }
     }
 

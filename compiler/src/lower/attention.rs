@@ -1,7 +1,7 @@
 //! Starts the steps for an attention and for its gradient.
 
 use einfuse_ir::{self as ir, NodeId, Part, Read, ScoreOp};
-use einfuse_plan::{Attention, AttentionGrad, DType, Grads, Kernel, Op, Operand, Program, Reg};
+use einfuse_plan::{Affine, Attention, AttentionGrad, DType, Dim, Grads, Kernel, Op, Operand, Program, Reg};
 
 use super::emit::{Emitter, Refusal};
 use super::group::{Group, Kind};
@@ -53,7 +53,8 @@ impl<'g> Lowering<'g> {
         let to = |n: usize| {
             let get =
                 self.uses.readers(id).iter().find(|&&get| graph[get].op == ir::Op::Get(Part::Grad(n)))?;
-            Some(Operand::new(*get, group.space.position(&attention.digits_of(Part::Grad(n)))))
+            let apart = || Operand::new(*get, group.space.position(&attention.digits_of(Part::Grad(n))));
+            Some(self.place_in_whole(*get).unwrap_or_else(apart))
         };
         let program = |value: usize| group.code.program(Vec::new(), Some(regs[value]));
         let operands: Vec<_> =
@@ -78,6 +79,27 @@ impl<'g> Lowering<'g> {
             self.push(Group { kind: Kind::Kernel(kernel), ..group.clone() });
         }
         Ok(self.groups.len() - 1)
+    }
+
+    /// Where an attention's gradient of Q, K or V goes, if its only use is as a piece of a concatenation.
+    pub(super) fn place_in_whole(&self, piece: NodeId) -> Option<Operand> {
+        let graph = self.graph;
+        let ir::Op::Get(part @ Part::Grad(0..3)) = graph[piece].op else { return None };
+        let whole = self.uses.sole_reader(piece)?;
+        let (ir::Op::AttentionGrad(gradient), ir::Op::Concat(rows)) =
+            (&graph[graph[piece].args[0]].op, &graph[whole].op)
+        else {
+            return None;
+        };
+        let width = |id: NodeId| graph[id].len.div_rem(rows).0;
+        let [before, _] = graph[whole].args.split(|&other| other == piece).collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        let (mut space, digits) = (graph.space(&gradient.forward.extents), gradient.forward.digits_of(part));
+        let leaves = space.leaves(&digits);
+        let (row, column) = space.divide(&space.position(&digits), &width(piece))?;
+        let start = Affine::constant(before.iter().copied().map(width).sum::<Dim>());
+        (space.leaves(&digits) == leaves).then(|| Operand::new(whole, &row * width(whole) + &column + &start))
     }
 
     pub(super) fn place_part(&mut self, id: NodeId, part: Part) -> usize {

@@ -53,6 +53,10 @@ impl<'g> Lowering<'g> {
             let width = self.graph[piece].len.div_rem(rows).0;
             let job = Job::Piece { piece, whole: id, offset: offset.clone(), pitch: pitch.clone() };
             offset = offset + &width;
+            if let (Some(_), Storage::Written(writer)) = (self.place_in_whole(piece), self.storage[piece]) {
+                home = home.max(writer);
+                continue;
+            }
             let task = Task { extents: [rows.clone(), width], job };
             home = home.max(self.retrying(|lowering| lowering.place_task(&task)));
         }
@@ -122,7 +126,8 @@ impl<'g> Lowering<'g> {
         let joined = producer
             .into_iter()
             .chain(siblings)
-            .find_map(|home| Some((home, self.join(task, &alone, home)?)));
+            .find_map(|home| Some((home, self.join(task, &alone, home)?)))
+            .or_else(|| Some((producer?, self.join_rows(task, producer?)?)));
         let home = match joined {
             Some((home, group)) => {
                 self.groups[home] = group;
@@ -167,6 +172,18 @@ impl<'g> Lowering<'g> {
                 matches!(&host.kind, Kind::Kernel(Kernel::Matmul(product)) if matches!(product.form, Form::Conv(_)));
             (!is_conv || group.leaves() == host.leaves()).then_some(group)
         })
+    }
+
+    /// The row kernel at `home` with pointwise work done in the kernel's own order. The work may read nothing of it
+    /// but a value for each row, as the gradient of a loss does, and then no node matches their loops.
+    fn join_rows(&self, task: &Task, home: usize) -> Option<Group<'g>> {
+        let host = &self.groups[home];
+        let fits = matches!((&host.kind, &task.job), (Kind::Generated, Job::Pointwise(_)))
+            && [&host.rows, &host.columns].iter().all(|role| !host.space.leaves(role).is_empty())
+            && host.space.size(&host.leaves()) == task.extents[0]
+            && host.code.work() <= PROGRAM_LIMIT;
+        let (mut group, at) = (fits.then(|| host.clone())?, host.space.position(&host.leaves()));
+        self.emit_task(task, &mut group, home, &[at, Affine::default()]).ok().map(|()| group)
     }
 
     /// Emits the task's work at the given row and column.

@@ -8,6 +8,7 @@
 
 mod attention;
 mod code;
+mod conversions;
 mod emit;
 mod finish;
 mod group;
@@ -17,6 +18,7 @@ mod key_ranges;
 mod loops;
 mod masks;
 mod merge;
+mod recompute;
 mod storage;
 
 use einfuse_ir::{Graph, NodeId, Op, rounding};
@@ -123,7 +125,7 @@ impl<'g> Lowering<'g> {
             }
             Op::Concat(rows) => self.place_concat(id, rows),
             Op::Scatter(addressing, combine) => self.place_scatter(id, addressing, *combine),
-            _ => self.place_generated(id),
+            _ => self.join_conversions(id).unwrap_or_else(|| self.place_generated(id)),
         };
         self.storage[id] = Storage::Written(home);
     }

@@ -1,9 +1,10 @@
 //! Decides which nodes are stored, and which are recomputed inside their readers.
 
-use einfuse_ir::{Graph, NodeId, Op, SEED_INPUT};
-use einfuse_plan::{DType, Func, Symbol};
+use einfuse_ir::{Graph, NodeId, Op, Part, SEED_INPUT};
+use einfuse_plan::{Func, Symbol};
 
-use crate::uses::Uses;
+use super::recompute::Recomputation;
+use crate::uses::{Uses, only_widens};
 
 /// The most nodes that one root recomputes. It bounds both a kernel's size and the depth of recursion.
 const INLINE_LIMIT: usize = 64;
@@ -35,7 +36,9 @@ struct Demand {
 
 pub fn decide(graph: &Graph, uses: &Uses, folds_constants: bool) -> Vec<Storage> {
     let count = graph.node_count();
-    let (demands, seed) = (demands(graph, uses), Symbol::new(SEED_INPUT));
+    let mut recomputation = Recomputation::new(graph, uses);
+    let (demands, seed) =
+        (demands(graph, uses, &recomputation.spreads_along_rows()), Symbol::new(SEED_INPUT));
     let mut storage = vec![Storage::Inline; count];
     // By node: how many nodes recomputing it takes, whether that reads no memory but the seed, and the size of its constants.
     let (mut work, mut is_arithmetic, mut constant_elements) =
@@ -62,7 +65,8 @@ pub fn decide(graph: &Graph, uses: &Uses, folds_constants: bool) -> Vec<Storage>
         is_arithmetic[id] = node.op == Op::Input(seed)
             || (can_inline && is_cheap && node.args.iter().all(|&arg| is_arithmetic[arg]));
         let is_foldable = node.len.generous() <= constant_elements[id].saturating_mul(2).max(SMALL_CONSTANT);
-        let is_wasteful = demand.readers > 1 || (demand.is_repeated && !(demand.is_in_score && is_cheap));
+        let is_wasteful = (demand.readers > 1 && !recomputation.is_better(id))
+            || (demand.is_repeated && !(demand.is_in_score && is_cheap));
 
         storage[id] = match node.op {
             Op::Input(_) | Op::Const(_) | Op::Decode(_) => Storage::Given,
@@ -76,19 +80,27 @@ pub fn decide(graph: &Graph, uses: &Uses, folds_constants: bool) -> Vec<Storage>
 
         if let Op::Map(_) = node.op {
             let last = node.args.iter().filter_map(|&arg| product[arg]).max();
-            // Where two products meet, the earlier finishes its own work, such as its bias, before it is stored.
-            for &arg in node.args.iter().filter(|&&arg| product[arg].is_some() && product[arg] != last) {
-                storage[arg] = Storage::Pending;
+            // Where two products meet, the earlier finishes its own work, such as its bias, before it is stored. So does
+            // one whose result is narrowed only to be widened again.
+            let is_narrowed =
+                |arg: NodeId| only_widens(graph, id) && matches!(graph[arg].op, Op::Map(Func::Cast(_)));
+            for &arg in node.args.iter().filter(|&&arg| product[arg].is_some()) {
+                if product[arg] != last || is_narrowed(arg) {
+                    storage[arg] = Storage::Pending;
+                    recomputation.record(arg, Storage::Pending);
+                }
             }
             product[id] = last.filter(|_| storage[id] == Storage::Inline && !only_widens(graph, id));
-        } else if matches!(node.op, Op::Contract(_)) && storage[id] == Storage::Pending {
+        } else if matches!(node.op, Op::Contract(_)) && storage[id] == Storage::Pending && !uses.is_output(id)
+        {
             product[id] = Some(id);
         }
+        recomputation.record(id, storage[id]);
     }
     storage
 }
 
-fn demands(graph: &Graph, uses: &Uses) -> Vec<Demand> {
+fn demands(graph: &Graph, uses: &Uses, spreads_along_rows: &[bool]) -> Vec<Demand> {
     let mut demands = vec![Demand::default(); graph.node_count()];
     for &id in uses.live.iter().rev() {
         for &reader in uses.readers(id) {
@@ -97,10 +109,9 @@ fn demands(graph: &Graph, uses: &Uses) -> Vec<Demand> {
             let is_view =
                 (matches!(node.op, Op::View(_)) || only_widens(graph, reader)) && !uses.is_output(reader);
             demand.readers += if is_view { outer.readers } else { 1 };
-            demand.is_repeated |=
-                (is_view && outer.is_repeated) || matches!(&node.op, Op::View(view) if view.broadcasts());
-            demand.is_repeated |=
-                matches!(node.op, Op::View(_)) && node.len.generous() > graph[id].len.generous();
+            let repeats = matches!(&node.op, Op::View(view)
+                if view.broadcasts() || node.len.generous() > graph[id].len.generous());
+            demand.is_repeated |= (is_view && outer.is_repeated) || (repeats && !spreads_along_rows[reader]);
             demand.is_in_score |= match node.op {
                 Op::Attention(_) | Op::AttentionGrad(_) => !node.args[..3].contains(&id),
                 Op::View(_) | Op::Map(_) => outer.is_in_score && outer.readers == 1,
@@ -111,13 +122,7 @@ fn demands(graph: &Graph, uses: &Uses) -> Vec<Demand> {
     demands
 }
 
-/// Whether a node is a 16-bit float as an `f32`, which loading it gives anyway.
-fn only_widens(graph: &Graph, id: NodeId) -> bool {
-    let node = &graph[id];
-    node.op == Op::Map(Func::Cast(DType::F32)) && graph[node.args[0]].dtype.is_half()
-}
-
-fn is_costly(func: Func) -> bool {
+pub fn is_costly(func: Func) -> bool {
     (Func::Sqrt..=Func::Atanh).contains(&func) || func == Func::Pow
 }
 
@@ -125,5 +130,8 @@ fn is_costly(func: Func) -> bool {
 fn is_selectable(graph: &Graph, id: NodeId) -> bool {
     let pieces = &graph[id].args;
     let len = &graph[pieces[0]].len;
-    pieces.iter().all(|&piece| graph[piece].len == *len) && pieces.len() <= if len.is_one() { 16 } else { 2 }
+    // An attention's gradient writes its pieces into the whole, which must then be in memory.
+    let is_choice =
+        |&piece: &NodeId| graph[piece].len == *len && !matches!(graph[piece].op, Op::Get(Part::Grad(_)));
+    pieces.iter().all(is_choice) && pieces.len() <= if len.is_one() { 16 } else { 2 }
 }

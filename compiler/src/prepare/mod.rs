@@ -2,14 +2,19 @@
 
 mod conv_scale;
 mod detach;
+pub mod in_place;
+mod images;
 mod operands;
+mod picks;
 mod row_factors;
+pub mod quantised;
 mod siblings;
 mod sums;
 
 use einfuse_ir::Graph;
 use einfuse_plan::Sizes;
 
+pub use self::operands::merge_heads;
 use crate::options::Options;
 use crate::rebuild::separate_outputs;
 use crate::verify;
@@ -18,6 +23,12 @@ pub fn prepare(graph: &Graph, options: &Options, sizes: &Sizes) -> Graph {
     let verify = |pass, graph: &Graph| verify::graph_after(pass, graph, sizes);
     let graph = detach::remove(graph);
     verify("removing detach marks", &graph);
+    let (graph, _) = quantised::recognise(&graph, options);
+    verify("recognising quantisation", &graph);
+    let graph = picks::hoist(&graph);
+    verify("hoisting lookups", &graph);
+    let graph = in_place::as_scatters(&graph);
+    verify("making scatters of assignments", &graph);
     let graph = conv_scale::fold(&graph);
     verify("folding scales into convolutions", &graph);
     let graph = siblings::merge(&graph);
@@ -26,6 +37,8 @@ pub fn prepare(graph: &Graph, options: &Options, sizes: &Sizes) -> Graph {
     verify("moving row factors past products", &graph);
     let graph = sums::widen(&graph);
     verify("widening sums", &graph);
+    let graph = images::narrow(&graph, options);
+    verify("narrowing images", &graph);
     let mut graph = operands::convert(&graph, options);
     separate_outputs(&mut graph);
     verify("converting operands", &graph);

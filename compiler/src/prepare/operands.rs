@@ -7,7 +7,7 @@ use einfuse_plan::{DType, Func, Math};
 
 use crate::options::Options;
 use crate::rebuild::Rebuild;
-use crate::uses::Uses;
+use crate::uses::{Uses, only_widens};
 
 pub fn convert(graph: &Graph, options: &Options) -> Graph {
     let uses = Uses::new(graph);
@@ -40,6 +40,18 @@ pub fn convert(graph: &Graph, options: &Options) -> Graph {
     })
 }
 
+/// Has each attention store its output in the order that the next product reads. It comes before differentiation, so
+/// that the gradients read the same copy.
+pub fn merge_heads(graph: &Graph) -> Graph {
+    let uses = Uses::new(graph);
+    let is_operand =
+        |id: NodeId| uses.readers(id).iter().any(|&reader| matches!(graph[reader].op, Op::Contract(_)));
+    Rebuild::run(graph, &uses, |rebuild, id| {
+        let view = (merges_heads(graph, &uses, id) && is_operand(id)).then(|| rebuild.copy(id))?;
+        Some(cast(&mut rebuild.new, view, graph[id].dtype))
+    })
+}
+
 /// Whether this is the only use of an attention's output, and just reorders its rows. The attention can then
 /// store them in that order, and the product reads a plain matrix.
 fn merges_heads(graph: &Graph, uses: &Uses, id: NodeId) -> bool {
@@ -55,7 +67,10 @@ fn merges_heads(graph: &Graph, uses: &Uses, id: NodeId) -> bool {
             .is_some_and(|order| order.last() == digits.last())
 }
 
-fn cast(graph: &mut Graph, id: NodeId, to: DType) -> NodeId {
+pub(super) fn cast(graph: &mut Graph, id: NodeId, to: DType) -> NodeId {
+    if only_widens(graph, id) && graph[graph[id].args[0]].dtype == to {
+        return graph[id].args[0];
+    }
     let cast = graph.map(Func::Cast(to), &[id]);
     graph.name_of(id).into_iter().for_each(|name| graph.name(cast, name));
     cast
@@ -69,8 +84,13 @@ fn cast_under_views(graph: &mut Graph, id: NodeId, to: DType) -> NodeId {
         views.push(access.clone());
         base = graph[base].args[0];
     }
+    let tables = std::iter::successors(Some(base), |&id| {
+        matches!(graph[id].op, Op::Scatter(..)).then(|| graph[id].args[0])
+    });
+    // A cache that has just been written to is read as the input that it was.
+    let given = tables.last().unwrap_or(base);
     // Kernels convert a float input or an encoded weight as they load it, which saves a step.
-    if graph[id].dtype == to || (to.is_float() && matches!(graph[base].op, Op::Input(_) | Op::Decode(_))) {
+    if graph[id].dtype == to || (to.is_float() && matches!(graph[given].op, Op::Input(_) | Op::Decode(_))) {
         return id;
     }
     let cast = cast(graph, base, to);

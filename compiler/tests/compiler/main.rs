@@ -9,5 +9,6 @@ mod numerics;
 mod properties;
 mod snapshots;
 mod sums;
+mod traffic;
 mod verifier;
 mod writes;

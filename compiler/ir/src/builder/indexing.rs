@@ -43,6 +43,9 @@ impl Builder<'_> {
         if pieces.len() == 1 {
             return Ok((*largest).clone());
         }
+        if let Some(range) = self.joined_range(&pieces, largest, axis, &shape) {
+            return Ok(range);
+        }
         let order = self.memory_order(largest);
         let args = pieces.iter().map(|piece| Ok(self.transpose(piece, &order)?.id));
         let args: Vec<NodeId> = args.collect::<Result<_>>()?;
@@ -114,14 +117,42 @@ impl Builder<'_> {
             && let (addressing, positions) =
                 self.addressing(table, &table.position(), &updates.shape, coordinates, true)?
             && positions.is_empty()
-            && let Some(spliced) = self.splice(table, updates, &addressing.base)
         {
-            return Ok(spliced);
+            if !self.is_in_place(table.id) {
+                if let Some(spliced) = self.splice(table, updates, &addressing.base) {
+                    return Ok(spliced);
+                }
+            } else if self.is_one_to_one(&addressing.base) {
+                let args = [table.id, updates.id];
+                return Ok(self.add(Op::Scatter(addressing, None), &args, table.dtype, table.shape.clone()));
+            }
         }
         let (addressing, positions) =
             self.addressing(table, &table.position(), &updates.shape, coordinates, false)?;
         let args = [vec![table.id, updates.id], positions].concat();
         Ok(self.add(Op::Scatter(addressing, combine), &args, table.dtype, table.shape.clone()))
+    }
+
+    /// Whether a table comes by views and scatters from an input whose memory an output is to take.
+    fn is_in_place(&self, mut table: NodeId) -> bool {
+        while !self.request.in_place.is_empty()
+            && matches!(self.graph[table].op, Op::View(_) | Op::Scatter(..))
+        {
+            table = self.graph[table].args[0];
+        }
+        self.request.in_place.iter().any(|pair| self.graph[table].op == Op::Input(pair.0))
+    }
+
+    /// Whether each digit provably steps past all that the finer ones reach, so that no address is met twice.
+    fn is_one_to_one(&self, to: &Access) -> bool {
+        let mut reach = Dim::ZERO;
+        !to.broadcasts()
+            && self.graph.space(&to.extents).by_stride(&to.index).into_iter().rev().all(|digit| {
+                let stride = to.index.stride(digit);
+                let is_past = self.graph.facts.proves_less(&reach, &stride);
+                reach = &reach + stride * (&to.extents[digit] - 1);
+                is_past
+            })
     }
 
     /// An assignment to the same run of each row of the table, as a concatenation, which rules can see through.

@@ -11,6 +11,7 @@ mod indexing;
 mod norms;
 mod pointwise;
 mod products;
+mod ranges;
 mod refusals;
 mod rows;
 mod training;
@@ -113,7 +114,13 @@ impl<'r> Builder<'r> {
         let node = self.graph.add(Op::Input(name), &[], dtype, shape.iter().product());
         self.graph.name(node, name);
         self.graph.inputs.push(Binding::new(name, shape.clone(), node));
-        Ok(self.value_of_input(self.graph.inputs.len() - 1))
+        let Some(argument) = self.request.arguments.iter().find(|argument| argument.input == name) else {
+            return Ok(self.value_of_input(self.graph.inputs.len() - 1));
+        };
+        self.pin(&shape.iter().product())?;
+        let lengths: Vec<Dim> = argument.dims.iter().map(|&name| self.dim(&Dim::named(name))).collect();
+        let values = Value { shape, ..self.lengths(&lengths) };
+        self.cast(&values, dtype)
     }
 
     fn value_of_input(&mut self, position: usize) -> Value {

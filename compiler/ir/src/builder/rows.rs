@@ -59,6 +59,9 @@ impl Builder<'_> {
     /// The inclusive running fold along an axis.
     pub fn scan(&mut self, reduction: Reduction, x: &Value, axis: usize) -> Result<Value> {
         ensure!(x.dtype != DType::Bool, "a running {} is not defined on bool", reduction.name());
+        if x.dtype.is_integer() && self.uniform(x.id) == Some(Scalar::Int(0)) {
+            return x.check_axis(axis).map(|()| x.clone());
+        }
         let wide = self.cast(x, x.dtype.computed())?;
         let Rows { value, order, length } = self.rows(&wide, &[axis])?;
         let result = self.add(Op::Scan(reduction, length), &[value.id], wide.dtype, value.shape);

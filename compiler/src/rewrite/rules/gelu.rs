@@ -15,7 +15,7 @@ use crate::rewrite::rule::{OrMiss, Outcome, Rule};
 
 /// The size of the pattern: how many operations lie between the result and the curve, and between that and x.
 const ABOVE_CURVE: usize = 4;
-const BELOW_CURVE: usize = 6;
+const BELOW_CURVE: usize = 9;
 
 /// A coefficient, and the powers of x and of t.
 type Term = (f64, [u8; 2]);
@@ -70,11 +70,11 @@ fn gelu(m: &mut Matcher, root: &Found) -> Outcome {
     let found = subexpressions(egraph, root.member.id, ABOVE_CURVE).into_iter().find_map(|t| {
         let curve = form(egraph, t, |func| SPELLINGS.iter().any(|spelling| spelling.curve == func))?;
         subexpressions(egraph, curve.args[0], BELOW_CURVE).into_iter().find_map(|x| {
-            let argument = expand(egraph, curve.args[0], [x, t], BELOW_CURVE)?;
+            let argument = expand(egraph, curve.args[0], [x, t], dtype, BELOW_CURVE)?;
             let spelling = SPELLINGS.iter().find(|spelling| {
                 curve.operation.op == Op::Map(spelling.curve) && agree(&argument, spelling.argument, dtype)
             })?;
-            let result = expand_form(egraph, &root.member, [x, t], ABOVE_CURVE)?;
+            let result = expand_form(egraph, &root.member, [x, t], dtype, ABOVE_CURVE)?;
             agree(&result, spelling.result, dtype).then_some((spelling.gelu, x))
         })
     });
@@ -111,23 +111,31 @@ fn subexpressions(egraph: &EGraph, class: Id, depth: usize) -> Vec<Id> {
 
 /// A class as a polynomial in x and t, if it has at most two terms. Like terms are never collected, because
 /// `2x − x` differs from `x` at infinity.
-fn expand(egraph: &EGraph, class: Id, variables: [Id; 2], depth: usize) -> Option<Vec<Term>> {
+fn expand(egraph: &EGraph, class: Id, variables: [Id; 2], dtype: DType, depth: usize) -> Option<Vec<Term>> {
     match variables.iter().position(|&variable| variable == class) {
         Some(position) => Some(vec![(1.0, [X, T][position])]),
         None if egraph.class(class).is_fixed => Some(vec![(egraph.as_number(class)?, [0, 0])]),
-        None => expand_form(egraph, &form(egraph, class, is_arithmetic)?, variables, depth.checked_sub(1)?),
+        None => {
+            expand_form(egraph, &form(egraph, class, is_arithmetic)?, variables, dtype, depth.checked_sub(1)?)
+        }
     }
 }
 
-fn expand_form(egraph: &EGraph, form: &Member, variables: [Id; 2], depth: usize) -> Option<Vec<Term>> {
+fn expand_form(
+    egraph: &EGraph,
+    form: &Member,
+    variables: [Id; 2],
+    dtype: DType,
+    depth: usize,
+) -> Option<Vec<Term>> {
     let Op::Map(func) = form.operation.op else { return None };
     let from = Some(egraph.operation(form.args[0]).dtype).filter(|dtype| dtype.is_float())?;
-    let operands = form.args.iter().map(|&arg| expand(egraph, arg, variables, depth));
+    let operands = form.args.iter().map(|&arg| expand(egraph, arg, variables, dtype, depth));
     let operands: Vec<Vec<Term>> = operands.collect::<Option<_>>()?;
     let (a, b) = (&operands[0][..], &operands[operands.len() - 1][..]);
     let terms = match (func, b) {
-        // A narrowing cast drops bits on purpose.
-        (Func::Cast(to), _) if to.is_float() && to.size() > from.size() => a.to_vec(),
+        // A cast to less than the result's type drops bits on purpose.
+        (Func::Cast(to), _) if to.is_float() && (to.size() > from.size() || to == dtype) => a.to_vec(),
         (Func::Neg, _) => scaled(a, -1.0),
         (Func::Add, _) => [a, b].concat(),
         (Func::Sub, _) => [a, &scaled(b, -1.0)].concat(),

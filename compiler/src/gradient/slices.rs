@@ -1,0 +1,73 @@
+//! Joins the gradients of a tensor's slices, such as Q, K and V, into a concatenation.
+//!
+//! The step that makes each piece can then write it in its place. As a sum of padded views, they would be stored apart
+//! and copied.
+
+use einfuse_ir::{NodeId, Op};
+use einfuse_plan::{Affine, Axis, Dim, Func};
+
+use super::Tape;
+use super::partials::Algebra;
+use super::views::Backflow;
+
+/// The gradient of the columns `start..start + width` of a tensor with this many rows.
+pub struct Slice {
+    rows: Dim,
+    start: Dim,
+    width: Dim,
+    /// The digits of the flow, in the tensor's order.
+    digits: Vec<Axis>,
+    flow: Backflow,
+}
+
+impl Tape<'_> {
+    /// The slice, if the flow reads a proper one of `source`.
+    pub(super) fn as_slice(&self, flow: &Backflow, source: NodeId) -> Option<Slice> {
+        let (space, len) = (self.graph.space(&flow.extents), &self.graph[source].len);
+        let (digits, start) = (space.by_stride(&flow.read.index), flow.read.index.offset.clone());
+        (flow.read.bounds.is_empty() && space.size(&digits) != *len).then_some(())?;
+        let (rows, width) = (0..=digits.len()).find_map(|split| {
+            let (outer, inner) = digits.split_at(split);
+            let pitch = len.div_exact(&space.size(outer))?;
+            let index = &space.position(outer) * pitch + &space.position(inner) + &Affine::constant(&start);
+            space.equal(&index, &flow.read.index).then(|| (space.size(outer), space.size(inner)))
+        })?;
+        Some(Slice { rows, start, width, digits, flow: flow.clone() })
+    }
+
+    /// Adds the gradients of a node's slices, which have all arrived, to its own.
+    pub(super) fn join_slices(&mut self, id: NodeId) {
+        let Some(mut slices) = self.slices.remove(&id) else { return };
+        slices.sort_by_key(|slice| slice.start.generous());
+        match self.concatenation(id, &slices) {
+            Some(whole) => self.accumulate(id, |_| whole),
+            None => slices.iter().for_each(|slice| self.accumulate(id, |tape| tape.unread(&slice.flow, id))),
+        }
+    }
+
+    /// `None` if the slices overlap, or leave gaps that are not worth writing zeros into.
+    fn concatenation(&mut self, id: NodeId, slices: &[Slice]) -> Option<NodeId> {
+        let (rows, dtype) = (&slices[0].rows, self.dtype(id));
+        slices.iter().all(|slice| slice.rows == *rows).then_some(())?;
+        let pitch = self.graph[id].len.div_exact(rows)?;
+        let (mut pieces, mut end, mut gaps) = (Vec::new(), Dim::ZERO, Dim::ZERO);
+        let alike = slices.chunk_by(|a, b| a.start == b.start && a.width == b.width);
+        for same in alike.map(Some).chain([None]) {
+            let gap = same.map_or(&pitch, |same| &same[0].start) - &end;
+            if !gap.is_zero() {
+                self.graph.facts.proves_less(&Dim::ZERO, &gap).then_some(())?;
+                pieces.push(self.splat(dtype, rows * &gap, 0.0));
+                gaps = gaps + gap;
+            }
+            let Some(same) = same else { break };
+            let view = |Slice { flow, digits, .. }: &Slice| {
+                self.graph.view_over(flow.gradient, &flow.extents, digits, &flow.at)
+            };
+            let terms: Vec<NodeId> = same.iter().map(view).collect();
+            pieces.extend(terms.into_iter().reduce(|sum, term| self.apply(Func::Add, &[sum, term])));
+            end = &same[0].start + &same[0].width;
+        }
+        let are_gaps_small = self.adjoints[id].is_none() && gaps.generous() < pitch.generous() / 2;
+        (gaps.is_zero() || are_gaps_small).then(|| self.add_like(id, Op::Concat(rows.clone()), &pieces))
+    }
+}
