@@ -2,13 +2,17 @@
 
     pip install . torch transformers
     python benches/torch_compile.py
+    python benches/torch_compile.py --overhead
 
 Each figure comes from a new process. The models are full-sized, with random weights. A first call includes all
 that the process has not yet done for its back end: imports, tracing, compiling and the run itself. Inductor starts
 with an empty cache, as on a new machine or after any change to the model; `--cached` adds its time with a full one.
+
+`--overhead` instead times warm calls of a tiny graph, in one thread's CPU time, and takes the least of many rounds.
 """
 
 import argparse
+import itertools
 import json
 import os
 import statistics
@@ -16,6 +20,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import types
 from typing import Any
 
 MODELS = ["bert", "gpt2", "resnet18"]
@@ -56,6 +61,39 @@ def measure(name: str, mode: str, backend: str, options: argparse.Namespace) -> 
     return {"first": times[0], "warm": statistics.median(times[1:])}
 
 
+def overhead() -> None:
+    import torch
+
+    def tiny(*tensors: torch.Tensor) -> torch.Tensor:
+        return sum(tensors[1:], tensors[0]).relu() * 2
+
+    def microseconds(run: Any, tensors: list[torch.Tensor], calls: int = 200) -> float:
+        gradient, start = torch.ones(8), time.thread_time()
+        for _ in range(calls):
+            if (y := run(*tensors)).requires_grad:
+                torch.autograd.grad(y, tensors, gradient)
+        return (time.thread_time() - start) / calls * 1e6
+
+    torch.set_num_threads(1)
+    print("| Inputs | Gradients | einfuse | Inductor | Ratio |\n|---|---|---|---|---|")
+    for inputs, is_training in itertools.product([1, 16], [False, True]):
+        torch.compiler.reset()
+        tensors = [torch.randn(8, requires_grad=is_training) for _ in range(inputs)]
+        # Each back end has code of its own, so that neither call has to pass over the other's guards.
+        copies = (types.FunctionType(tiny.__code__.replace(), globals()) for _ in range(2))
+        runs = [torch.compile(copy, backend=name) for copy, name in zip(copies, ["einfuse", "inductor"], strict=True)]
+        rounds = [[microseconds(run, tensors) for run in runs] for _ in range(15)]
+        ours, theirs = map(min, zip(*rounds, strict=True))
+        cells = [
+            str(inputs),
+            "yes" if is_training else "no",
+            f"{ours:.1f} µs",
+            f"{theirs:.1f} µs",
+            f"{ours / theirs:.2f}",
+        ]
+        print("| " + " | ".join(cells) + " |", flush=True)
+
+
 def in_new_process(name: str, mode: str, backend: str, cache: str) -> dict[str, float]:
     # Inductor keeps precompiled headers in the temporary folder, wherever its cache is.
     environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache}
@@ -71,8 +109,12 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--runs", type=int, default=7, help="how many warm calls to take the median of")
     parser.add_argument("--cached", action="store_true", help="also time Inductor's first call with a full cache")
+    parser.add_argument("--overhead", action="store_true", help="time a warm call of a tiny graph instead")
     parser.add_argument("--worker", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if options.overhead:
+        overhead()
+        return
     if options.worker:
         name, mode, backend = options.worker
         print(json.dumps(measure(name, mode, backend, options)))

@@ -90,6 +90,8 @@ pub struct SessionOptions {
     pub(crate) deterministic: bool,
     /// Lets the self-test reach with small problems the kernels that a GPU keeps for large ones.
     pub(crate) multiprocessors: Option<u32>,
+    /// Lets the self-test compare overlapping launches with plain ones.
+    pub(crate) overlap: bool,
 }
 
 impl CompileOptions {
@@ -135,6 +137,7 @@ impl Default for SessionOptions {
             tune: false,
             deterministic: false,
             multiprocessors: None,
+            overlap: true,
         }
     }
 }

@@ -22,8 +22,9 @@ elements!(u8, u16, u32, u64, i8, i16, i32, i64, f16, bf16, f32, f64);
 
 /// An immutable row-major tensor. Clones share its memory.
 ///
-/// It is in host memory, unless it came from [`Session::upload`](crate::Session::upload) or
-/// [`Session::run_on_device`](crate::Session::run_on_device). Reading such a tensor copies it to the host.
+/// It is in host memory, unless it came from [`Session::upload`](crate::Session::upload),
+/// [`Session::run_on_device`](crate::Session::run_on_device) or [`Session::enqueue`](crate::Session::enqueue). Reading
+/// such a tensor waits for the work that makes it, and copies it to the host.
 ///
 /// ```
 /// use einfuse::{DType, Tensor};

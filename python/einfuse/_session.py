@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from . import _native, _tensors
+from ._state import State
 
 _LONGEST_PATH = 4096
 
@@ -51,15 +52,54 @@ class Session:
         """Where it runs: `cpu` or `cuda:N`."""
         return self._native.device()
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """Runs the model on a NumPy array or DLPack tensor for each input, and waits for it to end.
+    def run(self, inputs: Mapping[str, Any], *, state: State | None = None, wait: bool = True) -> dict[str, Any]:
+        """Runs the model on a NumPy array or DLPack tensor for each input.
 
         The outputs are NumPy arrays. If any input is on the GPU, they stay there too, each a `DeviceTensor`.
+
+        A `state` supplies the inputs that it carries, and takes their outputs, which are then not returned.
+
+        With `wait=False`, a run on a GPU returns once its work is queued, and its outputs stay there. Whatever uses
+        them is ordered behind that work. An index out of range is then the error of a later run, read or `wait`.
         """
+        if not isinstance(state, State | None):
+            raise TypeError(f"`state` must be a State, from `Session.state`, not {type(state).__name__}")
         borrowed = self._borrow(inputs)
         on_device = any(given.is_on_device for given in borrowed.values())
-        outputs, self._latest = self._native.run([(name, given.tensor) for name, given in borrowed.items()], on_device)
+        tensors = [(name, given.tensor) for name, given in borrowed.items()]
+        outputs, self._latest = self._native.run(tensors, on_device, bool(wait), state._native if state else None)
         return {name: _tensors.output(tensor) for name, tensor in outputs}
+
+    def state(self, pairs: Mapping[str, str], initial: Mapping[str, Any] | None = None) -> State:
+        """A state that keeps outputs on the device, and carries them to the next run's inputs.
+
+        Args:
+            pairs: For each input's name, its output's. A `*` stands for the same text in both, as in
+                `{"past_key_values.*": "present.*"}`.
+            initial: First values for any of those inputs, which are copied. The rest start as zeros, with the lengths
+                that the first run's other inputs give their dimensions, or else 0. So a cache starts empty.
+        """
+        if not isinstance(pairs, Mapping):
+            raise TypeError(f"pairs must be a mapping from inputs' names to outputs', not {type(pairs).__name__}")
+        borrowed = self._borrow({} if initial is None else initial)
+        return State(self._native.state(list(pairs.items()), [(name, x.tensor) for name, x in borrowed.items()]))
+
+    def upload(self, array: Any) -> Any:
+        """A copy of an array or DLPack tensor that runs can take as it is: a `DeviceTensor`, or an array on the CPU.
+
+        It does not wait for queued runs.
+        """
+        given = _tensors.borrow(self._native, array)
+        return _tensors.output(self._native.copy(given.tensor))
+
+    def wait(self) -> None:
+        """Waits for every run that was queued, and raises the error of any that failed."""
+        self._native.wait()
+
+    def prepare(self, inputs: Mapping[str, Any]) -> None:
+        """Does ahead of traffic what the first runs on inputs like these would do. On a GPU it builds their graph."""
+        borrowed = self._borrow(inputs)
+        self._native.prepare([(name, given.tensor) for name, given in borrowed.items()])
 
     def plan(self, inputs: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """The plan, as parsed from `einfuse plan --format json`, with the launches that this session makes.

@@ -20,9 +20,10 @@ _NO_STREAM = -1
 
 
 class DeviceTensor:
-    """An output that stayed on the GPU.
+    """A tensor on the GPU: an output that stayed there, or an upload.
 
     Pass it to a later run, share it by DLPack (`torch.from_dlpack`), or copy it to the host (`numpy.asarray`).
+    Each follows the work that makes it, and only the last waits for that.
     """
 
     def __init__(self, tensor: _native.Tensor) -> None:
@@ -57,11 +58,11 @@ class DeviceTensor:
         copy: bool | None = None,
     ) -> object:
         if dl_device is not None and dl_device[0] == _CPU and copy is not False:
-            return self._tensor.to_host().capsule(0)
+            return self._tensor.to_host().capsule(None)
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError(f"a tensor on {self.device} can only be shared there, or copied to the host")
-        # The run that made it has ended, so the consumer's stream has nothing to wait for.
-        return self._tensor.capsule(_native.DEFAULT_STREAM if stream is None else 0 if stream == _NO_STREAM else stream)
+        # A consumer that names no stream to order has no way to follow ours, so for it the host waits.
+        return self._tensor.capsule(None if stream == _NO_STREAM else stream or _native.DEFAULT_STREAM)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return np.asarray, (np.asarray(self),)
@@ -85,19 +86,22 @@ def borrow(session: _native.Session, value: Any) -> Borrowed:
     if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
         array = np.asarray(value)
         array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
-        return Borrowed(session.borrow(array.dtype.name, array.shape, "cpu", array.ctypes.data), array, False)
+        tensor = session.borrow((array.dtype.name, array.shape), "cpu", array.ctypes.data, 0, array)
+        return Borrowed(tensor, array, False)
 
-    imported = _native.Imported(_capsule(session, value))
+    capsule, stream = _capsule(session, value)
+    imported = _native.Imported(capsule)
     dtype, shape, strides, device, address = imported.describe()
     is_on_device = device != "cpu"
     if strides is None or _is_row_major(shape, strides):
-        return Borrowed(session.borrow(dtype, shape, device, address), imported, is_on_device)
+        return Borrowed(session.borrow((dtype, shape), device, address, stream, imported), imported, is_on_device)
     if is_on_device:
         raise ValueError(f"a tensor on a GPU must be contiguous, but has shape {shape} and strides {strides}")
     return borrow(session, _view(imported, address, dtype, shape, strides))
 
 
-def _capsule(session: _native.Session, value: Any) -> object:
+def _capsule(session: _native.Session, value: Any) -> tuple[object, int]:
+    """The tensor's capsule, and the stream on which a tensor on a GPU is ready."""
     torch: Any = sys.modules.get("torch")
     is_torch = torch is not None and isinstance(value, torch.Tensor)
     if is_torch:
@@ -105,11 +109,12 @@ def _capsule(session: _native.Session, value: Any) -> object:
         value = value.resolve_neg()
     kind, ordinal = value.__dlpack_device__()
     if kind != _CUDA:
-        return _export(value)
-    # The producer makes the default stream wait for its current one, and `Session.borrow` waits for that. Both are
-    # streams of the current device. PyTorch keeps its own record of which that is, and refuses any other's tensors.
+        return _export(value), 0
+    # The producer makes the stream that it is given wait for its current one, and our work takes its turn on that
+    # stream. PyTorch keeps its own record of the current device, and refuses any other's tensors.
     with torch.cuda.device(ordinal) if is_torch else nullcontext():
-        return session.on_device(lambda: _export(value, stream=_native.DEFAULT_STREAM))
+        stream = (is_torch and torch.cuda.current_stream().cuda_stream) or _native.DEFAULT_STREAM
+        return session.on_device(lambda: _export(value, stream=stream)), stream
 
 
 def _export(value: Any, **options: int) -> object:

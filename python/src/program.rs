@@ -18,24 +18,29 @@ pub struct Program {
     planning: Mutex<()>,
 }
 
+/// The device, the threads, whether products and convolutions may use tf32, and whether runs must repeat exactly.
+type Settings = (String, usize, (bool, bool), bool);
+
 #[pyclass(frozen, name = "Pass")]
 pub struct PyPass(foreign::LoadedPass);
 
 #[pymethods]
 impl Program {
     #[new]
+    #[pyo3(signature = (onnx, gradients, settings, tunes, in_place = Vec::new()))]
     fn new(
         py: Python,
         onnx: Vec<u8>,
         gradients: Vec<String>,
-        device: &str,
-        threads: usize,
-        tf32: (bool, bool),
-        deterministic: bool,
+        settings: Settings,
+        tunes: bool,
+        in_place: Vec<(String, String)>,
     ) -> PyResult<Self> {
         static FIRST: LazyLock<Mutex<HashMap<(Device, usize), Session>>> = LazyLock::new(Mutex::default);
+        let (device, threads, tf32, deterministic) = settings;
         detached(py, || {
             let (model, device) = (Model::from_onnx(onnx)?.with_gradients(gradients), device.parse()?);
+            let model = model.with_in_place(&in_place, false);
             let mut first = FIRST.lock().unwrap_or_else(PoisonError::into_inner);
             let opened = match first.remove(&(device, threads)) {
                 Some(opened) => opened,
@@ -49,6 +54,7 @@ impl Program {
                 &model,
                 tf32,
                 deterministic,
+                tunes,
             )?;
             Ok(Self { session, planning: Mutex::default() })
         })
@@ -83,6 +89,11 @@ impl PyPass {
         described(&self.0.outputs)
     }
 
+    /// For each output that is in place, the input that it replaces.
+    fn replaced_inputs(&self) -> Vec<String> {
+        self.0.replaced_inputs()
+    }
+
     /// The backward pass without these gradients of outputs, and whether a plan had to be made.
     fn without(&self, py: Python, absent: Vec<String>) -> PyResult<(Self, bool)> {
         detached(py, || self.0.without(&absent).map(|(pass, is_new)| (Self(pass), is_new)))
@@ -92,8 +103,24 @@ impl PyPass {
         detached(py, || self.0.plan()).map(Plan)
     }
 
-    fn run(&self, py: Python, inputs: Vec<u64>, outputs: Vec<u64>, stream: Option<usize>) -> PyResult<()> {
+    fn run(&self, py: Python, ports: Vec<u64>) -> PyResult<()> {
         // SAFETY: the package's one caller checks each input against its port, and allocates the outputs.
-        detached(py, || unsafe { self.0.run(&inputs, &outputs, stream) })
+        detached(py, || unsafe { self.0.run(&ports) })
+    }
+
+    fn workspace_bytes(&self, py: Python) -> PyResult<usize> {
+        detached(py, || self.0.workspace_bytes())
+    }
+
+    fn enqueue(
+        &self,
+        py: Python,
+        ports: Vec<u64>,
+        stream: usize,
+        workspace: u64,
+        bytes: u64,
+    ) -> PyResult<()> {
+        // SAFETY: as for `run`. PyTorch's allocator gives freed memory only to later work on the same stream.
+        detached(py, || unsafe { self.0.enqueue(&ports, stream, workspace..workspace.saturating_add(bytes)) })
     }
 }

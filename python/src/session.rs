@@ -3,12 +3,13 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use einfuse::foreign::Language;
+use einfuse::foreign::{Language, Residence};
 use einfuse::{Device, Error, Model, SessionOptions, Shapes, foreign};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
+use crate::state::State;
 use crate::{detached, dlpack, dtype_name, exception, named_dtype};
 
 #[pyclass(frozen)]
@@ -24,7 +25,7 @@ pub struct RunRecord(foreign::RunRecord);
 pub struct Listing(Arc<foreign::Listing>);
 
 #[pyclass(frozen, name = "Tensor")]
-pub struct PyTensor(einfuse::Tensor);
+pub struct PyTensor(pub einfuse::Tensor);
 
 #[derive(FromPyObject)]
 enum ModelSource {
@@ -70,29 +71,60 @@ impl Session {
         foreign::on_device(&self.0, || function.call0()).map_err(exception)?
     }
 
-    /// The caller keeps the memory alive and unchanged for as long as the result.
+    /// The owner keeps the memory alive. The caller keeps it unchanged for as long as the result.
     fn borrow(
         &self,
         py: Python,
-        dtype: &str,
-        shape: Vec<usize>,
+        kind: (String, Vec<usize>),
         device: &str,
         address: u64,
+        stream: usize,
+        owner: Py<PyAny>,
     ) -> PyResult<PyTensor> {
-        let dtype = named_dtype(dtype)?;
-        // SAFETY: the package's one caller holds the memory's owner until the run has ended.
-        detached(py, || unsafe { foreign::borrow(&self.0, dtype, shape, device.parse()?, address) })
-            .map(PyTensor)
+        let (dtype, shape, owner) = (named_dtype(&kind.0)?, kind.1, Arc::new(owner));
+        // SAFETY: the package's one caller gives the memory's owner and its stream, and holds both until the run returns.
+        detached(py, || unsafe {
+            foreign::borrow(&self.0, dtype, shape, device.parse()?, address, stream, owner)
+        })
+        .map(PyTensor)
     }
 
+    fn copy(&self, py: Python, tensor: &PyTensor) -> PyResult<PyTensor> {
+        detached(py, || foreign::copy(&self.0, &tensor.0)).map(PyTensor)
+    }
+
+    fn wait(&self, py: Python) -> PyResult<()> {
+        detached(py, || self.0.wait())
+    }
+
+    fn prepare(&self, py: Python, inputs: Inputs) -> PyResult<()> {
+        let shapes = Shapes::new().inputs(unwrapped(inputs));
+        detached(py, || self.0.prepare(&shapes))
+    }
+
+    fn state(&self, py: Python, pairs: Vec<(String, String)>, initial: Inputs) -> PyResult<State> {
+        let initial = unwrapped(initial);
+        detached(py, || self.0.state(pairs, initial)).map(State::new)
+    }
+
+    #[pyo3(signature = (inputs, on_device, waits, state = None))]
     fn run(
         &self,
         py: Python,
         inputs: Inputs,
         on_device: bool,
+        waits: bool,
+        state: Option<&State>,
     ) -> PyResult<(Vec<(String, PyTensor)>, RunRecord)> {
         let inputs = unwrapped(inputs);
-        let (outputs, record) = detached(py, || foreign::run(&self.0, inputs, on_device))?;
+        let residence = match (waits, on_device) {
+            (false, _) => Residence::Queued,
+            (true, true) => Residence::Device,
+            (true, false) => Residence::Host,
+        };
+        let mut state = state.map(State::exclusive).transpose()?;
+        let state = state.as_deref_mut();
+        let (outputs, record) = detached(py, || foreign::run(&self.0, inputs, state, residence))?;
         Ok((outputs.into_iter().map(|(name, tensor)| (name, PyTensor(tensor))).collect(), RunRecord(record)))
     }
 
@@ -168,8 +200,9 @@ impl PyTensor {
         detached(py, || self.0.to_host()).map(Self)
     }
 
-    fn capsule<'py>(&self, py: Python<'py>, stream: usize) -> PyResult<Bound<'py, PyAny>> {
-        foreign::lend(&self.0, stream);
+    fn capsule<'py>(&self, py: Python<'py>, stream: Option<usize>) -> PyResult<Bound<'py, PyAny>> {
+        // SAFETY: by DLPack's protocol, the consumer names a live stream.
+        detached(py, || unsafe { foreign::lend(&self.0, stream) })?;
         dlpack::export(py, self.0.clone())
     }
 }

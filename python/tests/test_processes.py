@@ -23,6 +23,10 @@ def test_dlpack_and_streams_on_the_simulator(tmp_path):
     run("device_tensors.py", tmp_path, EINFUSE_CUDA_LIBS="", VIRTUAL_ENV=tmp_path, **driver)
 
 
+def test_calls_on_other_streams_and_in_outer_graphs():
+    run("streams.py", EINFUSE_LIBCUDA=SIMULATOR)
+
+
 def test_a_child_that_is_forked_at_any_moment_can_work(tmp_path):
     run("forks.py", tmp_path)
 

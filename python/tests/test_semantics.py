@@ -195,6 +195,29 @@ def test_a_missing_operator_is_an_error_if_strict():
         compiled(with_a_missing_operator)(torch.randn(5, 4))
 
 
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"])
+def test_the_usual_modes_are_accepted(mode):
+    assert check(lambda x: (x @ x).sin(), variable(3, 3), mode=mode, options=None)
+
+
+def test_an_unknown_mode_is_an_error():
+    with pytest.raises(Exception, match="modes are default, reduce-overhead"):
+        compiled(lambda x: x + 1, mode="fastest", options=None)(torch.ones(1))
+
+
+def test_a_warm_call_still_checks_what_a_hook_gives_back():
+    x, run = variable(4, 4), compiled(lambda x: x.sin().sum())
+
+    def gradient(unpack):
+        with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach(), unpack):
+            return torch.autograd.grad(run(x), x)[0]
+
+    for unpack in [lambda x: x, lambda x: x.mT.contiguous().mT, lambda x: torch._neg_view(-x), lambda x: x]:
+        torch.testing.assert_close(gradient(unpack), x.cos())
+    with pytest.raises(RuntimeError, match=r"must be torch.float64\[4, 4\]"):
+        gradient(lambda x: x[:2])
+
+
 def test_an_unknown_option_is_an_error():
     with pytest.raises(Exception, match="only option is `strict`"):
         compiled(lambda x: x + 1, options={"strcit": True})(torch.ones(1))
@@ -262,7 +285,8 @@ def test_a_graph_on_a_gpu_takes_in_the_cpus_tensors_and_gives_them_back():
         partition = Partition(graph, pytest.fail)
         outer = partition.run()
     assert [str(segment.device) for segment in partition.segments] == ["cuda:0"]
-    assert [str(node.args[1]) for node in outer.graph.nodes if node.target == "to"] == ["cuda:0", "cpu"]
+    assert [str(node.args[1]) for node in outer.graph.nodes if node.target == "to"] == ["cpu"]
+    assert [str(node.kwargs["device"]) for node in outer.graph.nodes if node.target is torch.full] == ["cuda:0"]
 
 
 def test_a_graph_break():

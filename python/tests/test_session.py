@@ -33,6 +33,16 @@ def doubler(tmp_path):
     return make
 
 
+def test_uploads_and_runs_that_do_not_wait_are_plain_on_the_cpu(doubler):
+    session, x = doubler(), np.ones((300, 7), np.float32)
+    there = session.upload(x)
+    x[:] = 5
+    session.prepare({"X": there})
+    y = session.run({"X": there}, wait=False)["Y"]
+    session.wait()
+    assert isinstance(y, np.ndarray) and (y == 2).all()
+
+
 def test_attention_is_fused_and_right():
     session = einfuse.Session(EXAMPLES / "attention.ein", dims={"tokens": 20})
     q, k, v = torch.randn(3, 8, 20, 64)

@@ -15,11 +15,14 @@ mod reports;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use backend::{Backend, Executable};
+pub use backend::{Backend, Executable, Receipt};
 pub use capacity::host_memory;
 pub use error::{Error, Result};
 pub use interrupt::{interruptible, is_interrupted};
-pub use memory::{DeviceBuffer, DeviceMemory, HostBuffer, Input, Memory, Output, check_room, on_host};
+pub use memory::{
+    DEFAULT_STREAM, DeviceBuffer, DeviceMemory, HostBuffer, Input, Memory, Output, Owner, Rows, check_room,
+    on_host,
+};
 pub use pool::{Lease, Pool};
 pub use reports::{Counters, GeneratedCode, Language, Listing, Profile, Progress};
 

@@ -1,10 +1,19 @@
 //! Memory on the host and on a device, and how a run is given either.
 
+use std::any::Any;
+use std::sync::Arc;
+
 use einfuse_plan::human_bytes;
 
 use crate::{Error, Result, host_memory};
 
 pub(crate) const CACHE_LINE: usize = 64;
+
+/// `CU_STREAM_LEGACY`.
+pub const DEFAULT_STREAM: usize = 1;
+
+/// What keeps another library's memory alive.
+pub type Owner = Arc<dyn Any + Send + Sync>;
 
 /// A buffer that a [`Pool`](crate::Pool) can keep.
 pub trait Memory {
@@ -18,29 +27,78 @@ pub trait DeviceMemory {
     /// The device's number, in its driver's order.
     fn ordinal(&self) -> usize;
 
+    /// The buffer starts as zeros.
     fn allocate(&self, bytes: usize) -> Result<Box<dyn DeviceBuffer>>;
 
-    /// A buffer in memory that another library owns.
+    /// A buffer in memory that another library owns, and uses on `stream`. Our work on it follows what is then on
+    /// that stream, whose later work follows ours. The owner is kept until ours has ended.
     ///
     /// # Safety
-    /// The range must be on this device and outlive the result. A run needs it to be aligned to 16 bytes.
-    unsafe fn borrow(&self, address: u64, bytes: usize) -> Box<dyn DeviceBuffer>;
+    /// The range must be on this device and last as long as its owner, and the stream must outlive the result. A run
+    /// needs the range to be aligned to 16 bytes.
+    unsafe fn borrow(&self, address: u64, bytes: usize, stream: usize, owner: Owner)
+    -> Box<dyn DeviceBuffer>;
 
-    /// Makes later runs and copies follow the work that is now on another library's stream.
-    fn wait_for(&self, stream: usize) -> Result<()>;
+    /// Waits for all queued work, and reports a bad index that it met.
+    fn wait(&self) -> Result<()>;
+
+    /// Waits for all queued work and lets go of what that held. A bad index is left for whoever reads a result.
+    fn drain(&self);
 
     /// Does another library's work with this as the thread's current device.
     fn while_current(&self, work: Box<dyn FnOnce() + '_>) -> Result<()>;
 }
 
 /// Bytes on a device. It may be longer than the tensor at its start.
-pub trait DeviceBuffer: Memory + Send + Sync {
+///
+/// All work on it takes effect in the order of the calls, and keeps the memory alive. Only `read` waits.
+pub trait DeviceBuffer: Memory + Any + Send + Sync {
     /// Its device's number.
     fn ordinal(&self) -> usize;
+
     /// Overwrites the start of the buffer.
     fn write(&mut self, from: &[u8]) -> Result<()>;
-    /// Fills `to` from the start of the buffer.
+
+    /// Copies from another buffer on the same device.
+    fn copy_from(&mut self, from: &dyn DeviceBuffer, rows: Rows) -> Result<()>;
+
+    /// Fills `to` from the start of the buffer. It fails if a run that did not wait has met a bad index.
     fn read(&self, to: &mut [u8]) -> Result<()>;
+
+    /// Lets another library use it from now on, on that stream. With none, this waits until any stream may. Unless the
+    /// stream is [`DEFAULT_STREAM`], nothing tells when that use ends: the buffer must not be written again, and
+    /// dropping it waits for the whole device.
+    ///
+    /// # Safety
+    /// The stream must be live.
+    unsafe fn lend(&self, stream: Option<usize>) -> Result<()>;
+}
+
+/// What a copy moves: `count` rows of so many bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rows {
+    pub count: usize,
+    pub bytes: usize,
+    /// Each side's offset and pitch, in bytes.
+    pub from: (usize, usize),
+    pub to: (usize, usize),
+}
+
+impl Rows {
+    /// The first bytes of both sides.
+    pub fn first(bytes: usize) -> Self {
+        Self { count: 1, bytes, from: (0, bytes), to: (0, bytes) }
+    }
+
+    /// How long the source and the target must be.
+    pub fn ends(&self) -> [usize; 2] {
+        [self.from, self.to].map(|(offset, pitch)| {
+            match self.count.checked_sub(1).filter(|_| self.bytes > 0) {
+                Some(last) => pitch.saturating_mul(last).saturating_add(offset).saturating_add(self.bytes),
+                None => 0,
+            }
+        })
+    }
 }
 
 impl Memory for Box<dyn DeviceBuffer> {

@@ -1,7 +1,7 @@
 //! Memory for outputs, reused once the caller drops them.
 //!
 //! Fresh host memory costs a page fault for each page, and fresh device memory a wait in the driver. A CUDA
-//! graph is also replayed only if its buffers' addresses repeat.
+//! graph also needs no update where its buffers' addresses repeat.
 
 use std::collections::VecDeque;
 use std::ops::{Deref, DerefMut};
@@ -44,6 +44,12 @@ impl<M: Memory> Pool<M> {
     pub fn expect(&self, outputs: impl Iterator<Item = usize>) {
         let recent = &mut lock(&self.0).recent;
         *recent = [recent[1], outputs.map(capacity_for).fold(0, usize::saturating_add)];
+    }
+
+    /// Adds a buffer to the latest run's, as for an input that is put on the device for the next.
+    pub fn expect_more(&self, len: usize) {
+        let latest = &mut lock(&self.0).recent[1];
+        *latest = latest.saturating_add(capacity_for(len));
     }
 
     pub fn lease(&self, len: usize, allocate: impl FnOnce(usize) -> Result<M>) -> Result<Lease<M>> {

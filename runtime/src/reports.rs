@@ -32,7 +32,7 @@ impl Listing {
     }
 }
 
-/// What a session has done so far. The CPU compiles no kernels and captures no graphs.
+/// What a session has done so far. The CPU compiles no kernels and makes no graphs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counters {
@@ -46,7 +46,7 @@ pub struct Counters {
     pub kernels_compiled: usize,
     /// Kernels that were found in the cache on disk instead.
     pub kernels_read_from_cache: usize,
-    /// CUDA graphs captured: one for each shape that repeats or is prepared.
+    /// CUDA graphs made: one for each sequence of kernels that repeats or is prepared, whatever its sizes.
     pub graphs_captured: usize,
     /// Runs that replayed a CUDA graph.
     pub graphs_replayed: usize,

@@ -2,17 +2,19 @@
 
 use std::collections::hash_map::Entry;
 use std::iter::once;
+use std::ops::Range;
 use std::slice;
 use std::sync::Arc;
 
 pub use einfuse_compiler::Tf32;
 pub use einfuse_cuda::search_python_sites;
-use einfuse_plan::{Sizes, Symbol};
-use einfuse_runtime::{DeviceBuffer, DeviceMemory, Input, Lease, Memory, Output};
-pub use einfuse_runtime::{Language, Listing};
+use einfuse_plan::{ARENA_ALIGNMENT, Sizes, Symbol};
+pub use einfuse_runtime::{DEFAULT_STREAM, Language, Listing, Owner};
+use einfuse_runtime::{Executable, HostBuffer, Input, Lease, Memory, Output};
 
-use super::backend::{LoadedPlan, Residence};
-use super::{Loaded, Run, Session};
+use super::backend::LoadedPlan;
+pub use super::backend::Residence;
+use super::{Loaded, Run, Session, State};
 use crate::feed::{Given, ports};
 use crate::model::{LONGEST_FIXED_INPUT, Passes};
 use crate::tensor::{Storage, byte_count};
@@ -20,29 +22,36 @@ use crate::{DType, Device, Error, Model, Plan, Port, Result, SessionOptions, Sha
 
 /// What kernels assume of an address on a GPU.
 pub const ALIGNMENT: u64 = 16;
-/// `CU_STREAM_LEGACY`.
-pub const DEFAULT_STREAM: usize = 1;
 
 /// A session on another's device, with its threads or its arena and kernels. Its plans leave out a gradient that
 /// no output gives rise to.
-pub fn sibling(session: &Session, model: &Model, tf32: Tf32, deterministic: bool) -> Result<Session> {
-    let options = SessionOptions { tf32, deterministic, ..session.options.clone() }.device(Device::Cpu);
+pub fn sibling(
+    session: &Session,
+    model: &Model,
+    tf32: Tf32,
+    deterministic: bool,
+    tune: bool,
+) -> Result<Session> {
+    let options = SessionOptions { tf32, deterministic, tune, ..session.options.clone() }.device(Device::Cpu);
     Ok(Session {
         engine: session.engine.clone(),
         ..Session::with_options(&model.allowing_unused(), &options)?
     })
 }
 
-/// A row-major tensor in the caller's memory.
+/// A row-major tensor in the caller's memory. On a GPU it takes its turn with the work on `stream`.
 ///
 /// # Safety
-/// The memory must hold the tensor, unchanged, until the result and its clones are dropped.
+/// The memory must hold the tensor, unchanged, until the result and its clones are dropped. On a GPU it must last as
+/// long as its owner, and the stream as long as the result.
 pub unsafe fn borrow(
     session: &Session,
     dtype: DType,
     shape: Vec<usize>,
     device: Device,
     address: u64,
+    stream: usize,
+    owner: Owner,
 ) -> Result<Tensor> {
     let len = byte_count(dtype, &shape)?;
     if device == Device::Cpu || len == 0 {
@@ -56,14 +65,24 @@ pub unsafe fn borrow(
     }
     match session.engine.backend.memory() {
         Some(memory) if device == session.device() => {
-            memory.wait_for(DEFAULT_STREAM)?;
             // SAFETY: the caller's promise.
-            let buffer = Arc::new(Lease::unpooled(unsafe { memory.borrow(address, len) }));
+            let buffer = Arc::new(Lease::unpooled(unsafe { memory.borrow(address, len, stream, owner) }));
             let tensor = Tensor(Storage::Cuda { dtype, shape, buffer });
-            if address.is_multiple_of(ALIGNMENT) { Ok(tensor) } else { tensor.to_host() }
+            if address.is_multiple_of(ALIGNMENT) { Ok(tensor) } else { copy(session, &tensor) }
         }
         _ => Err(Error::InvalidTensor(format!("it is on {device}, and the session on {}", session.device()))),
     }
+}
+
+/// A tensor on the session's device that shares no memory with this one.
+pub fn copy(session: &Session, tensor: &Tensor) -> Result<Tensor> {
+    if session.device() != Device::Cpu {
+        return session.engine.upload(tensor);
+    }
+    let bytes = tensor.bytes()?;
+    let mut copy = HostBuffer::new(bytes.len())?;
+    copy.as_mut().copy_from_slice(&bytes);
+    Tensor::from_bytes(tensor.dtype(), tensor.shape(), copy)
 }
 
 /// Does another library's work with the session's GPU, if it has one, as this thread's current device.
@@ -82,14 +101,17 @@ pub fn address(tensor: &Tensor) -> u64 {
     }
 }
 
-/// Notes that work on a CUDA stream will read the tensor, perhaps after it is dropped.
-pub fn lend(tensor: &Tensor, stream: usize) {
-    // `run` waits for the default stream before it reuses memory. Freeing the memory waits for every stream.
-    if let Storage::Cuda { buffer, .. } = &tensor.0
-        && stream != DEFAULT_STREAM
-    {
+/// Lets work on a CUDA stream use the tensor, perhaps after it is dropped. With no stream, it waits for the tensor.
+///
+/// # Safety
+/// The stream must be live.
+pub unsafe fn lend(tensor: &Tensor, stream: Option<usize>) -> Result<()> {
+    let Storage::Cuda { buffer, .. } = &tensor.0 else { return Ok(()) };
+    if stream != Some(DEFAULT_STREAM) {
         buffer.leave_pool();
     }
+    // SAFETY: the caller's promise.
+    Ok(unsafe { buffer.lend(stream) }?)
 }
 
 /// Which plan a run used. Listing its launches is left until someone asks.
@@ -104,18 +126,19 @@ impl RunRecord {
     }
 }
 
-/// As [`Session::run`] or [`Session::run_on_device`].
+/// As [`Session::run`], [`Session::run_on_device`] or [`Session::enqueue`].
 pub fn run(
     session: &Session,
     inputs: Vec<(String, Tensor)>,
-    on_device: bool,
+    state: Option<&mut State>,
+    residence: Residence,
 ) -> Result<(Tensors, RunRecord)> {
-    if let (Some(memory), true) = (session.engine.backend.memory(), on_device) {
-        memory.wait_for(DEFAULT_STREAM)?;
+    if let Some(state) = state {
+        let (outputs, loaded, sizes) = state.run(session, inputs, residence)?;
+        return Ok((outputs, RunRecord { loaded, sizes }));
     }
     let Run { loaded, sizes, inputs } =
         session.start(Given::new(&session.model, inputs)?, Passes::Together)?;
-    let residence = if on_device { Residence::Device } else { Residence::Host };
     let outputs = session.counted(loaded.forward.run(&sizes, &inputs, residence))?;
     Ok((outputs, RunRecord { loaded, sizes }))
 }
@@ -132,6 +155,8 @@ pub struct LoadedPass {
     sizes: Sizes,
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
+    /// The bytes of each input, then of each output.
+    lengths: Vec<usize>,
 }
 
 enum Direction {
@@ -142,9 +167,13 @@ enum Direction {
 
 /// The forward pass at these shapes, and then the backward pass if the model has gradients.
 pub fn passes(session: &Session, shapes: &Shapes) -> Result<Vec<LoadedPass>> {
-    let (sizes, inputs) = shapes.bind(&session.model, &session.options.dims)?;
+    let (mut sizes, inputs) = shapes.bind(&session.model, &session.options.dims)?;
     let passes = if session.model.gradients().is_empty() { Passes::Together } else { Passes::Apart };
-    let loaded = session.loaded(&sizes, &inputs, passes)?;
+    let mut loaded = session.loaded(&session.model, &mut sizes, &inputs, passes)?;
+    if session.options.tune {
+        session.tune_plans(&[loaded], &sizes, &mut drop)?;
+        loaded = session.loaded(&session.model, &mut sizes, &inputs, passes)?;
+    }
     let directions = once(Direction::Forward).chain(loaded.backward.as_ref().map(|_| Direction::Backward));
     Ok(directions.map(|direction| LoadedPass::new(&loaded, direction, &sizes)).collect())
 }
@@ -153,7 +182,13 @@ impl LoadedPass {
     fn new(loaded: &Arc<Loaded>, direction: Direction, sizes: &Sizes) -> Self {
         let plan = &direction.of(loaded).plan;
         let [inputs, outputs] = [&plan.inputs, &plan.outputs].map(|side| ports(plan, side, sizes));
-        Self { loaded: loaded.clone(), direction, sizes: sizes.clone(), inputs, outputs }
+        let lengths = plan
+            .inputs
+            .iter()
+            .chain(&plan.outputs)
+            .map(|port| plan.buffers[port.buffer].bytes(sizes))
+            .collect();
+        Self { loaded: loaded.clone(), direction, sizes: sizes.clone(), inputs, outputs, lengths }
     }
 
     /// The backward pass for when these `grad_output.Y` are not given, and whether its plan had to be made.
@@ -170,35 +205,71 @@ impl LoadedPass {
         Ok((Self::new(&self.loaded, Direction::Pruned(executable), &self.sizes), is_new))
     }
 
+    /// For each output that is in place, the input that it replaces. That input has no port.
+    pub fn replaced_inputs(&self) -> Vec<String> {
+        let outputs = &self.direction.of(&self.loaded).plan.outputs;
+        outputs.iter().filter_map(|port| Some(port.in_place.as_ref()?.input.to_string())).collect()
+    }
+
     /// Its steps, ports and launches are this pass's. All else is the forward pass's.
     pub fn plan(&self) -> Result<Plan> {
         self.loaded.plan(self.direction.of(&self.loaded), self.sizes.clone())
     }
 
-    /// Runs on one address for each port, and waits. With a CUDA stream they are on the GPU, and the run follows
-    /// that stream's work. Without one they are on the host.
+    /// Runs on the host, with the address of each input and then of each output.
     ///
     /// # Safety
     /// Each address must hold its port's tensor, row-major. Nothing else may use an output, or change an input.
-    pub unsafe fn run(&self, inputs: &[u64], outputs: &[u64], stream: Option<usize>) -> Result<()> {
-        let (inputs, outputs) = (spans(&self.inputs, inputs)?, spans(&self.outputs, outputs)?);
-        let LoadedPlan { executable, engine, .. } = self.direction.of(&self.loaded);
-        let Some(stream) = stream else {
-            // SAFETY: the caller's promise.
-            let inputs = inputs.iter().map(|&(at, len)| Input::Host(unsafe { host_bytes(at, len) }));
-            // SAFETY: the caller's promise.
-            let outputs = outputs.iter().map(|&(at, len)| Output::Host(unsafe { host_bytes_mut(at, len) }));
-            return Ok(executable.run(&self.sizes, &Vec::from_iter(inputs), &mut Vec::from_iter(outputs))?);
-        };
-        let Some(memory) = engine.backend.memory() else {
-            return Err(Error::InvalidOption("a plan for the CPU cannot run on a CUDA stream".into()));
-        };
+    pub unsafe fn run(&self, ports: &[u64]) -> Result<()> {
+        self.check(ports, 1)?;
+        let mut spans = ports.iter().zip(&self.lengths);
         // SAFETY: the caller's promise.
-        let (inputs, mut outputs) = unsafe { (buffers(memory, &inputs)?, buffers(memory, &outputs)?) };
-        let inputs: Vec<_> = inputs.iter().map(|buffer| Input::Device(buffer.as_ref())).collect();
-        let mut outputs: Vec<_> = outputs.iter_mut().map(|buffer| Output::Device(buffer.as_mut())).collect();
-        memory.wait_for(stream)?;
-        Ok(executable.run(&self.sizes, &inputs, &mut outputs)?)
+        let input = |(&address, &len)| Input::Host(unsafe { host_bytes(address, len) });
+        // SAFETY: the caller's promise.
+        let output = |(&address, &len)| Output::Host(unsafe { host_bytes_mut(address, len) });
+        let inputs: Vec<_> = spans.by_ref().take(self.inputs.len()).map(input).collect();
+        Ok(self.executable().run(&self.sizes, &inputs, &mut Vec::from_iter(spans.map(output)))?)
+    }
+
+    /// The bytes of workspace that [`enqueue`](Self::enqueue) needs.
+    pub fn workspace_bytes(&self) -> Result<usize> {
+        Ok(self.executable().workspace_bytes(&self.sizes)?)
+    }
+
+    /// Puts a run on a CUDA stream, which may be under capture, and returns.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run), on the GPU and until the stream has passed the run. The workspace counts as an output.
+    pub unsafe fn enqueue(&self, ports: &[u64], stream: usize, workspace: Range<u64>) -> Result<()> {
+        self.check(ports, ALIGNMENT)?;
+        if !workspace.start.is_multiple_of(ARENA_ALIGNMENT as u64) {
+            return Err(Error::InvalidTensor(format!(
+                "the workspace is not aligned to {ARENA_ALIGNMENT} bytes"
+            )));
+        }
+        // SAFETY: the caller's promise, and the alignments were checked.
+        Ok(unsafe { self.executable().enqueue(&self.sizes, stream, workspace, ports) }?)
+    }
+
+    fn executable(&self) -> &dyn Executable {
+        &*self.direction.of(&self.loaded).executable
+    }
+
+    fn check(&self, addresses: &[u64], alignment: u64) -> Result<()> {
+        let (needed, given) = (self.lengths.len(), addresses.len());
+        if needed != given {
+            return Err(Error::InvalidTensor(format!("the plan takes {needed} tensors, not {given}")));
+        }
+        let ports = self.inputs.iter().chain(&self.outputs).zip(addresses).zip(&self.lengths);
+        for ((Port { name, .. }, &address), _) in ports.filter(|&(_, &len)| len > 0) {
+            if address == 0 {
+                return Err(Error::InvalidTensor(format!("`{name}` has no memory")));
+            }
+            if !address.is_multiple_of(alignment) {
+                return Err(Error::InvalidTensor(format!("`{name}` is not aligned to {alignment} bytes")));
+            }
+        }
+        Ok(())
     }
 }
 
@@ -210,32 +281,6 @@ impl Direction {
             _ => &loaded.forward,
         }
     }
-}
-
-/// The address and the length in bytes of each port.
-fn spans(ports: &[Port], addresses: &[u64]) -> Result<Vec<(u64, usize)>> {
-    let (needed, given) = (ports.len(), addresses.len());
-    if needed != given {
-        return Err(Error::InvalidTensor(format!("the plan takes {needed} tensors, not {given}")));
-    }
-    let span = |(port, &address): (&Port, &u64)| match byte_count(port.dtype, &port.shape)? {
-        1.. if address == 0 => Err(Error::InvalidTensor(format!("`{}` has no memory", port.name))),
-        len => Ok((address, len)),
-    };
-    ports.iter().zip(addresses).map(span).collect()
-}
-
-/// # Safety
-/// As for [`DeviceMemory::borrow`].
-unsafe fn buffers(memory: &dyn DeviceMemory, spans: &[(u64, usize)]) -> Result<Vec<Box<dyn DeviceBuffer>>> {
-    let buffer = |&(address, len): &(u64, usize)| match len == 0 || address.is_multiple_of(ALIGNMENT) {
-        // SAFETY: the caller's promise.
-        true => Ok(unsafe { memory.borrow(address, len) }),
-        false => {
-            Err(Error::InvalidTensor(format!("a tensor on the GPU is not aligned to {ALIGNMENT} bytes")))
-        }
-    };
-    spans.iter().map(buffer).collect()
 }
 
 /// # Safety

@@ -3,6 +3,7 @@
 mod backend;
 #[allow(missing_docs)]
 pub mod foreign;
+mod state;
 mod training;
 mod tuning;
 
@@ -13,10 +14,12 @@ use std::num::NonZero;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
+use einfuse_compiler::Journal;
 use einfuse_plan::{LaunchSummary, Sizes, Symbol};
 use lru::LruCache;
 
 use self::backend::{Engine, LoadedPlan, Residence};
+pub use self::state::State;
 pub use self::training::Tape;
 use crate::feed::Given;
 use crate::model::Passes;
@@ -67,6 +70,7 @@ struct Loaded {
     /// The whole model, unless there is a backward plan.
     forward: LoadedPlan,
     backward: Option<LoadedPlan>,
+    journal: Option<Journal<LoadedPlan>>,
     /// Backward plans that do without some outputs' gradients, by the names of those.
     pruned: Mutex<HashMap<Vec<Symbol>, Arc<LoadedPlan>>>,
 }
@@ -181,6 +185,24 @@ impl Session {
         self.counted(loaded.forward.run(&sizes, &inputs, Residence::Device))
     }
 
+    /// As [`run_on_device`](Self::run_on_device), but on a GPU it returns as soon as the work is queued. Whatever uses
+    /// an output is ordered behind that work, so only reading one waits.
+    ///
+    /// An index out of range is the error of the next run, read or [`wait`](Self::wait) once the GPU has met it. Until
+    /// then, what depends on it is NaN.
+    pub fn enqueue(
+        &self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Borrow<Tensor>)>,
+    ) -> Result<Tensors> {
+        let Run { loaded, sizes, inputs } = self.start(Given::new(&self.model, inputs)?, Passes::Together)?;
+        self.counted(loaded.forward.run(&sizes, &inputs, Residence::Queued))
+    }
+
+    /// Waits for all the runs that were [queued](Self::enqueue), and gives the error of any that failed.
+    pub fn wait(&self) -> Result<()> {
+        Ok(self.engine.backend.memory().map_or(Ok(()), |memory| memory.wait())?)
+    }
+
     /// Runs the model a step at a time, and times each.
     pub fn profile(
         &self,
@@ -206,7 +228,8 @@ impl Session {
             .0)
     }
 
-    /// The tensor on this session's device, so that the runs which take it need not copy it there.
+    /// The tensor on this session's device, so that the runs which take it need not copy it there. It does not
+    /// wait for queued runs.
     pub fn upload(&self, tensor: &Tensor) -> Result<Tensor> {
         if tensor.device() == self.device() { Ok(tensor.clone()) } else { self.engine.upload(tensor) }
     }
@@ -214,19 +237,23 @@ impl Session {
     /// The plan that runs at these shapes, with the launches that this device, its libraries and any tuning so far
     /// lead to. If there is no plan yet, it is made, and its kernels and weights loaded.
     pub fn plan(&self, shapes: &Shapes) -> Result<Plan> {
-        let (sizes, inputs) = shapes.bind(&self.model, &self.options.dims)?;
-        let loaded = self.loaded(&sizes, &inputs, Passes::Together)?;
+        let (mut sizes, inputs) = shapes.bind(&self.model, &self.options.dims)?;
+        let loaded = self.loaded(&self.model, &mut sizes, &inputs, Passes::Together)?;
         loaded.plan(&loaded.forward, sizes)
     }
 
     /// Does ahead of traffic what the first runs at these shapes would do: plans, compiles, makes room, and on a
-    /// GPU captures a graph. With [`SessionOptions::tune`], it tunes first.
+    /// GPU builds a graph. With [`SessionOptions::tune`], it tunes first.
     pub fn prepare(&self, shapes: &Shapes) -> Result<()> {
         if self.options.tune {
             self.tune(shapes, &mut drop)?;
         }
-        let (sizes, inputs) = shapes.bind(&self.model, &self.options.dims)?;
-        Ok(self.loaded(&sizes, &inputs, Passes::Together)?.forward.executable.prepare(&sizes)?)
+        let (mut sizes, inputs) = shapes.bind(&self.model, &self.options.dims)?;
+        Ok(self
+            .loaded(&self.model, &mut sizes, &inputs, Passes::Together)?
+            .forward
+            .executable
+            .prepare(&sizes)?)
     }
 
     /// The main launch of each step on a GPU; `none` where the next step does the work. It is empty on the CPU.
@@ -246,8 +273,8 @@ impl Session {
     }
 
     fn start(&self, given: Given, passes: Passes) -> Result<Run> {
-        let sizes = shapes::bind(self.model.signature(), &self.options.dims, &given.shapes())?;
-        let loaded = self.loaded(&sizes, &given.by_position(), passes)?;
+        let mut sizes = shapes::bind(self.model.signature(), &self.options.dims, &given.shapes())?;
+        let loaded = self.loaded(&self.model, &mut sizes, &given.by_position(), passes)?;
         let inputs =
             given.complete(&loaded.forward.plan, &sizes, |name| self.supply(&loaded.compiled, name))?;
         Ok(Run { loaded, sizes, inputs })
@@ -274,19 +301,27 @@ impl Session {
         result
     }
 
-    fn loaded(&self, sizes: &Sizes, inputs: &[(usize, &Tensor)], passes: Passes) -> Result<Arc<Loaded>> {
-        if let Some(loaded) = self.find(sizes, inputs, passes)? {
+    /// A plan of the session's model, or of a form of it with outputs in place. The sizes gain the plan's own.
+    fn loaded(
+        &self,
+        model: &Model,
+        sizes: &mut Sizes,
+        inputs: &[(usize, &Tensor)],
+        passes: Passes,
+    ) -> Result<Arc<Loaded>> {
+        if let Some(loaded) = self.find(model, sizes, inputs, passes)? {
             return Ok(loaded);
         }
         let _planning = lock(&self.planning);
-        if let Some(loaded) = self.find(sizes, inputs, passes)? {
+        if let Some(loaded) = self.find(model, sizes, inputs, passes)? {
             return Ok(loaded);
         }
         let options = self.options.compiling_for(Target::of(self.engine.backend.target()));
-        let compiled = Arc::new(self.model.compile_for(sizes, inputs, &options, passes)?);
+        let compiled = Arc::new(model.compile_for(sizes, inputs, &options, passes)?);
         let forward = self.engine.load(compiled.inner.plan.clone())?;
         let backward = compiled.backward.as_ref().map(|it| self.engine.load(it.plan.clone())).transpose()?;
-        let loaded = Arc::new(Loaded { compiled, forward, backward, pruned: Mutex::default() });
+        let journal = self.engine.load_journal(&compiled)?;
+        let loaded = Arc::new(Loaded { compiled, forward, backward, journal, pruned: Mutex::default() });
         let serial = self.plans_made.fetch_add(1, Ordering::Relaxed);
 
         // A plan is dropped only now, or the weights that it shares with the new one would be loaded again.
@@ -297,15 +332,18 @@ impl Session {
 
     fn find(
         &self,
-        sizes: &Sizes,
+        model: &Model,
+        sizes: &mut Sizes,
         inputs: &[(usize, &Tensor)],
         passes: Passes,
     ) -> Result<Option<Arc<Loaded>>> {
         let mut plans = lock(&self.plans);
         for (&serial, loaded) in plans.iter() {
             if loaded.backward.is_some() == (passes == Passes::Apart)
-                && loaded.compiled.serves(sizes, inputs)?
+                && loaded.compiled.model.writes_like(model)
+                && let Some(fitted) = loaded.compiled.fit(sizes, inputs)?
             {
+                *sizes = fitted;
                 return Ok(plans.get(&serial).cloned());
             }
         }

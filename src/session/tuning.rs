@@ -3,6 +3,7 @@
 use std::iter::once;
 use std::sync::Arc;
 
+use einfuse_plan::Sizes;
 use einfuse_runtime::Progress;
 
 use super::backend::LoadedPlan;
@@ -13,12 +14,22 @@ use crate::{Result, Shapes, lock};
 impl Session {
     /// Tunes the steps that have no choice yet for shapes like these. Runs that are under way finish as they began.
     pub(crate) fn tune(&self, shapes: &Shapes, tell: &mut dyn FnMut(Progress)) -> Result<()> {
-        let (sizes, inputs) = shapes.bind(&self.model, &self.options.dims)?;
-        let mut serving = vec![self.loaded(&sizes, &inputs, Passes::Together)?];
-        serving.extend(self.find(&sizes, &inputs, Passes::Apart)?);
+        let (mut sizes, inputs) = shapes.bind(&self.model, &self.options.dims)?;
+        let mut serving = vec![self.loaded(&self.model, &mut sizes, &inputs, Passes::Together)?];
+        serving.extend(self.find(&self.model, &mut sizes, &inputs, Passes::Apart)?);
+        self.tune_plans(&serving, &sizes, tell)
+    }
+
+    /// Each plan is loaded anew if any step gets a choice.
+    pub(super) fn tune_plans(
+        &self,
+        serving: &[Arc<Loaded>],
+        sizes: &Sizes,
+        tell: &mut dyn FnMut(Progress),
+    ) -> Result<()> {
         let (_planning, mut tuned) = (lock(&self.planning), 0);
         for pass in serving.iter().flat_map(|loaded| once(&loaded.forward).chain(&loaded.backward)) {
-            tuned += self.engine.backend.tune(&pass.plan, &sizes, tell)?;
+            tuned += self.engine.backend.tune(&pass.plan, sizes, tell)?;
         }
         if tuned == 0 {
             return Ok(());
@@ -29,8 +40,9 @@ impl Session {
             let (forward, backward) =
                 (old.forward.reload()?, old.backward.as_ref().map(LoadedPlan::reload).transpose()?);
             let (compiled, pruned) = (old.compiled.clone(), Default::default());
+            let journal = self.engine.load_journal(&compiled)?;
             if let Some(place) = lock(&self.plans).peek_mut(&serial) {
-                *place = Arc::new(Loaded { compiled, forward, backward, pruned });
+                *place = Arc::new(Loaded { compiled, forward, backward, journal, pruned });
             }
         }
         Ok(())

@@ -13,7 +13,7 @@ fn handles() -> i64 {
     count("handles_created") as i64 - count("handles_destroyed") as i64
 }
 
-/// Runs plainly, under capture, from a graph, in a larger arena, on the device, and with a profile.
+/// Runs plainly, from a graph, in a larger arena, on the device, without waiting, and with a profile.
 fn work(session: &Session) -> einfuse::Result<()> {
     for length in [4, 4, 4, 900] {
         assert_eq!(session.run(lookup_inputs(&vec![2; length]))?["Y"].values::<f32>()?, vec![6.0; length]);
@@ -22,6 +22,8 @@ fn work(session: &Session) -> einfuse::Result<()> {
     let [table, (name, positions)] = lookup_inputs(&[0, -2]);
     let outputs = session.run_on_device([table, (name, session.upload(&positions)?)])?;
     assert_eq!(*outputs["Y"].values::<f32>()?, [2.0, 4.0]);
+    let queued = session.enqueue(lookup_inputs(&[1, 0]))?;
+    assert_eq!(*queued["Y"].values::<f32>()?, [4.0, 2.0]);
     session.profile(lookup_inputs(&[1])).map(drop)
 }
 
@@ -29,9 +31,7 @@ fn work(session: &Session) -> einfuse::Result<()> {
 #[ignore = "needs NVRTC"]
 fn a_session_recovers_from_each_failure_and_leaks_nothing() {
     let (options, model) = (simulated("sm_90"), Model::from_ein(LOOKUP).unwrap());
-    for call in
-        ["cuMemAlloc", "cuLaunchKernel", "cuStreamBeginCapture", "cuStreamEndCapture", "cuGraph", "cuMemcpy"]
-    {
+    for call in ["cuMemAlloc", "cuLaunchKernel", "cuGraph", "cuMemcpy", "cuMemHost", "cuEvent"] {
         let fails = |ordinal: &usize| {
             set("FAIL", &format!("{call}:{ordinal}"));
             let session = Session::with_options(&model, &options);
@@ -40,7 +40,7 @@ fn a_session_recovers_from_each_failure_and_leaks_nothing() {
             let error = outcome.as_ref().map_or_else(|&error| Some(error), |worked| worked.as_ref().err());
             match error {
                 None => {}
-                Some(Error::OutOfMemory(_)) if call == "cuMemAlloc" => {}
+                Some(Error::OutOfMemory(_)) if ["cuMemAlloc", "cuMemHost"].contains(&call) => {}
                 Some(Error::Device(message)) if call != "cuMemAlloc" && message.contains("cu") => {}
                 Some(error) => panic!("{call}:{ordinal} gave {error:?}"),
             }

@@ -3,7 +3,9 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod faults;
+mod state;
 mod tuning;
+mod waiting;
 
 use std::process::Command;
 use std::sync::Once;
@@ -142,16 +144,16 @@ fn lookup_inputs(positions: &[i64]) -> [(&'static str, Tensor); 2] {
 
 #[test]
 #[ignore = "needs NVRTC"]
-fn a_graph_is_captured_only_for_a_shape_that_repeats_or_is_prepared() {
+fn one_graph_serves_every_length_from_the_second_run_on() {
     let session = on("sm_90", None)(&Model::from_ein(LOOKUP).unwrap());
     let run = |length: usize| {
         let outputs = session.run(lookup_inputs(&vec![2; length])).unwrap();
         assert_eq!(outputs["Y"].values::<f32>().unwrap(), vec![6.0; length]);
         (session.counters().graphs_captured, session.counters().graphs_replayed)
     };
-    assert_eq!([4, 5, 4, 4].map(run), [(0, 0), (0, 0), (1, 1), (1, 2)]);
+    assert_eq!([4, 5, 4, 4].map(run), [(0, 0), (1, 1), (1, 2), (1, 3)]);
     session.prepare(&Shapes::new().dim("n", 9)).unwrap();
-    assert_eq!(run(9), (2, 3));
+    assert_eq!(run(9), (1, 4));
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
-use einfuse_plan::{Dim, Hardware, Plan, Sizes, Target};
+use einfuse_plan::{Dim, Hardware, Plan, Sizes, Symbol, Target};
 
 use crate::error::Error;
 use crate::libraries::Libraries;
@@ -153,6 +153,15 @@ impl Candidates {
     /// Every kernel that some size may launch.
     pub fn kernels(&self) -> impl Iterator<Item = &Arc<KernelSource>> {
         self.ways.iter().flat_map(Way::kernels).flat_map(|kernels| &kernels.sources)
+    }
+
+    /// The dimensions on which the launches of our own kernels depend.
+    pub fn symbols(&self, plan: &Plan) -> Vec<Symbol> {
+        let step = &plan.steps[self.position];
+        let lengths = step.reads().into_iter().chain(step.writes()).map(|buffer| &plan.buffers[buffer].len);
+        let dims = self.extents.iter().chain(&step.extents).chain(lengths).flat_map(Dim::symbols);
+        let mentioned: HashSet<_> = dims.chain(self.kernels().flat_map(|source| source.symbols())).collect();
+        plan.dims.iter().copied().filter(|name| mentioned.contains(name)).collect()
     }
 
     /// All the memory that some size may use.

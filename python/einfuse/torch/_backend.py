@@ -9,6 +9,9 @@ from torch import fx
 from . import _nodes, _reports
 from ._partition import CompiledGraph
 
+# Whether each of `torch.compile`'s modes tunes. Every mode replays launches that repeat as a CUDA graph.
+_MODES = {"default": False, "reduce-overhead": False, "max-autotune": True, "max-autotune-no-cudagraphs": True}
+
 
 class Backend:
     __name__ = "einfuse"
@@ -26,8 +29,10 @@ class Backend:
     ) -> Callable[..., Any]:
         options = dict(options or {})
         is_strict = options.pop("strict", False)
-        if mode or options:
-            raise ValueError(f"einfuse has no modes, and its only option is `strict`, but was given {mode or options}")
+        if options:
+            raise ValueError(f"einfuse's only option is `strict`, but it was given {options}")
+        if (tunes := _MODES.get(mode or "default")) is None:
+            raise ValueError(f"einfuse's modes are {', '.join(_MODES)}, but it was given {mode!r}")
 
         def fall_back(what: str, reason: str) -> None:
             if is_strict:
@@ -37,6 +42,7 @@ class Backend:
                 _reports.add_fallback(what, reason)
                 warnings.warn(f"{what} stays in PyTorch, because {reason}", stacklevel=1)
 
+        _reports.add_graph_breaks()
         _nodes.inline_regions(module)
         if _nodes.uses_transform(module):
             fall_back("a graph under `torch.func` or forward-mode differentiation", "einfuse lacks those transforms")
@@ -44,7 +50,7 @@ class Backend:
         if _nodes.reshapes_input(module.graph, examples):
             fall_back("a whole graph", "it changes the shape of an input")
             return module.forward
-        return CompiledGraph(module, fall_back).run
+        return CompiledGraph(module, fall_back, tunes).run
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset`."""

@@ -56,12 +56,32 @@ class Exporter:
         self._found = {value.name: base for value, base in zip(results, bases, strict=True)}
         visible = {trace.contents[found.base].value.name for found in returned}
         stages = cut(trace.graph, results, visible, self._taps(returned), trace.speller.costly)
-        for stage, relied in zip(stages, self._relied_on(stages), strict=True):
-            self._call(stage, relied)
-        for base, is_counted in trace.written_inputs.items():
+        unwritten = dict(trace.written_inputs)
+        for position, (stage, relied) in enumerate(zip(stages, self._relied_on(stages), strict=True)):
+            in_place = self._in_place(stage, stages[position + 1 :])
+            if counted := [
+                self._node(base) for base in (trace.inputs[x] for x in in_place.values()) if unwritten.pop(base)
+            ]:
+                self._outer.call_function(torch.autograd.graph.increment_version, (counted,))
+            self._call(stage, relied, in_place)
+        for base, is_counted in unwritten.items():
             target = self._node(base) if is_counted else self._outer.call_function(getattr, (self._node(base), "data"))
             self._outer.call_method("copy_", (target, self._result(base)))
         self._tensors.update({id(each.tensor): self._node(each) for each in wanted})
+
+    def _in_place(self, stage: Stage, later: Sequence[Stage]) -> dict[str, str]:
+        """The outputs that the stage can write straight into inputs, touching only what changes, each with its input."""
+        trace = self._trace
+        patched = {y: trace.graph.patched_input(value) for y, value in stage.outputs.items()}
+        return {
+            y: x
+            for y, x in patched.items()
+            if x in stage.inputs
+            and (base := trace.inputs.get(x)) is self._found.get(y)
+            and base
+            and base.tensor.fake_device == trace.speller.device
+            and not any(x in other.inputs for other in later)
+        }
 
     def _taps(self, returned: Sequence[Base | View]) -> dict[str, Value | None]:
         taps: dict[str, Value | None] = {}
@@ -86,24 +106,28 @@ class Exporter:
                     relied |= {x: relied.get(x, relied[name]) & relied[name] for x in sources}
         return [{name: relied[name] for name in stage.outputs if name in relied} for stage in stages]
 
-    def _call(self, stage: Stage, relied: dict[str, set[int]]) -> None:
+    def _call(self, stage: Stage, relied: dict[str, set[int]], in_place: dict[str, str]) -> None:
         trace, outer = self._trace, self._outer
         first: list[Node] = []
         last: list[Node] = []
         inputs = {name: self._input(value, first) for name, value in stage.inputs.items()}
-        outputs = {name: self._output(value, last) for name, value in stage.outputs.items()}
+        # Those in place come first, as `Pass` expects.
+        outputs = {name: self._output(stage.outputs[name], last) for name in {**in_place, **stage.outputs}}
+        new = [name for name in outputs if name not in in_place]
         taken, given = ([port.value for port in side.values()] for side in (inputs, outputs))
         segment = Segment(
             encode(trace.graph, taken, [*first, *stage.nodes, *last], given),
             taken,
-            {outputs[y].value.name: {inputs[x].value.name for x in stage.sources[y]} for y in outputs},
+            {outputs[y].value.name: {inputs[x].value.name for x in stage.sources[y]} for y in new},
+            {outputs[y].value.name: x for y, x in in_place.items()},
             {port.value.name: port.order for port in outputs.values() if list(port.order) != sorted(port.order)},
             self._volatile(stage, inputs | outputs, relied),
             trace.speller.device,
             is_random=any(node.operator == "Dropout" for node in stage.nodes),
         )
         results = self._call_segment(segment, [self._argument(name) for name in stage.inputs])
-        self._results |= {name: outer.call_method("__getitem__", (results, n)) for n, name in enumerate(outputs)}
+        self._results |= {name: outer.call_method("__getitem__", (results, n)) for n, name in enumerate(new)}
+        self._results |= {y: self._node(trace.inputs[x]) for y, x in in_place.items()}
 
     def _volatile(self, stage: Stage, ports: dict[str, _Port], relied: dict[str, set[int]]) -> set[str]:
         """The ports that may be changed after the call, with no harm to a gradient in eager code."""
@@ -151,7 +175,11 @@ class Exporter:
         if found is None:
             return self._results[name]
         node = self._result(found) if isinstance(found, Base) and not given else self._node(found)
-        return self._moved(self._permuted(node, found.order), found.tensor.fake_device, device)
+        tensor = found.tensor
+        if tensor.fake_device.type == "cpu" != device.type and not tensor.dim() and not tensor.requires_grad:
+            # As in eager code, a scalar on the host becomes a kernel's argument. A copy would wait for the stream.
+            return self._outer.call_function(torch.full, ([], node), {"dtype": tensor.dtype, "device": device})
+        return self._moved(self._permuted(node, found.order), tensor.fake_device, device)
 
     def _result(self, base: Base) -> fx.Node:
         """What a segment computed for it, with its history."""

@@ -33,14 +33,14 @@ _NOT_RUN = object()
 
 
 class CompiledGraph:
-    def __init__(self, module: fx.GraphModule, fall_back: Callable[[str, str], None]) -> None:
+    def __init__(self, module: fx.GraphModule, fall_back: Callable[[str, str], None], tunes: bool = False) -> None:
         """`fall_back` is told of whatever stays in PyTorch, and why."""
         self._module, self._fall_back = module, fall_back
-        partition = Partition(module, fall_back)
+        partition = Partition(module, fall_back, tunes)
         try:
             self._outer = partition.run()
             for segment in partition.segments:
-                segment.prepare()
+                segment.prepare(tunes)
         except Uncompilable as reason:
             fall_back("a whole graph", str(reason))
             self._outer = module
@@ -88,8 +88,8 @@ def _shares_memory(inputs: Sequence[Any], positions: set[int]) -> bool:
 
 
 class Partition:
-    def __init__(self, module: fx.GraphModule, fall_back: Callable[[str, str], None]) -> None:
-        self._module, self._fall_back = module, fall_back
+    def __init__(self, module: fx.GraphModule, fall_back: Callable[[str, str], None], tunes: bool = False) -> None:
+        self._module, self._fall_back, self._tunes = module, fall_back, tunes
         self._outer = fx.Graph()
         self._root = torch.nn.Module()
         self._symbols = Symbols(self._outer)
@@ -222,7 +222,7 @@ class Partition:
     def _keep_checkpoint(self, node: fx.Node) -> None:
         """Compiles the region, and leaves PyTorch to run it again in the backward pass."""
         self._check_examples(node.all_input_nodes)
-        region = CompiledGraph(_nodes.attribute(node.args[0]), self._fall_back)
+        region = CompiledGraph(_nodes.attribute(node.args[0]), self._fall_back, self._tunes)
         self._keep(node, cuts=True)
         self._note_writes([self._values[node.args[1 + position]] for position in region.written])
         copy = self._copies[node]

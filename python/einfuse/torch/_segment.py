@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import compress
 from typing import Any
 
@@ -13,13 +13,14 @@ from .. import _native
 from . import _reports
 from ._batches import for_each_in_batch
 from ._graph import Value, inverse
+from ._pass import Pass
 from ._symbols import hint
 
 # How many sets of shapes keep their ports, for each segment.
 _KEPT_SHAPES = 64
 _OUTPUT_GRADIENT = "grad_output."
+_CPU = torch.device("cpu")
 
-Port = tuple[str, torch.dtype, torch.Size]
 Settings = tuple[str, int, tuple[bool, bool], bool]
 
 
@@ -28,7 +29,7 @@ def settings(device: torch.device) -> Settings:
 
     Runs on the CPU always do.
     """
-    if device.type == "cpu":
+    if device == _CPU:
         return "cpu", torch.get_num_threads(), (False, False), False
     products, convolutions = torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
     is_deterministic = torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
@@ -36,61 +37,8 @@ def settings(device: torch.device) -> Settings:
 
 
 def draw_seed(device: torch.device) -> torch.Tensor:
-    """It comes from PyTorch's generator, so `manual_seed` and checkpoints repeat it."""
+    """It comes from PyTorch's generator, so `manual_seed` and checkpoints repeat it, and a graph's replays do not."""
     return torch.empty((), dtype=torch.int64, device=device).random_(-(2**63), None).view(torch.uint64)
-
-
-class _Pass:
-    """A plan at given sizes."""
-
-    def __init__(self, native: _native.Pass, device: torch.device, report: _reports.Report) -> None:
-        self._native, self._device, self._report = native, device, report
-        self.inputs, self._outputs = _ports(native.inputs()), _ports(native.outputs())
-        self._pruned: dict[tuple[str, ...], _Pass] = {}
-
-    def without(self, absent: tuple[str, ...]) -> _Pass:
-        """The backward pass for when these gradients of outputs are not given."""
-        if absent not in self._pruned:
-            native, is_new = self._native.without(absent)
-            if is_new:
-                self._report.add_backward(native)
-            self._pruned[absent] = _Pass(native, self._device, self._report)
-        return self._pruned[absent]
-
-    def run(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        device = self._device
-        inputs = [self._checked(port, tensors[port[0]]) for port in self.inputs]
-        outputs = {name: torch.empty(shape, dtype=dtype, device=device) for name, dtype, shape in self._outputs}
-        stream = None
-        if device.type == "cuda":
-            if torch.cuda.is_current_stream_capturing():
-                raise RuntimeError("einfuse cannot run within the capture of a CUDA graph; it captures its own")
-            stream = torch.cuda.current_stream(device).cuda_stream
-        sources, targets = [x.data_ptr() for x in inputs], [x.data_ptr() for x in outputs.values()]
-        try:
-            self._native.run(sources, targets, stream)
-        except MemoryError:
-            # The arena is not PyTorch's, whose allocator may be holding idle memory.
-            torch.cuda.empty_cache()
-            self._native.run(sources, targets, stream)
-        return outputs
-
-    def _checked(self, port: Port, tensor: torch.Tensor) -> torch.Tensor:
-        """The plan trusts addresses, and an operator's fake or a saved-tensor hook may have misled."""
-        name, dtype, shape = port
-        if tensor.dtype != dtype or tensor.shape != shape or tensor.device != self._device:
-            expected = f"{dtype}{list(shape)} on {self._device}"
-            raise RuntimeError(
-                f"`{name}` must be {expected}, but is {tensor.dtype}{list(tensor.shape)} on {tensor.device}"
-            )
-        is_ready = tensor.is_contiguous() and not tensor.is_neg() and not tensor._is_zerotensor()
-        if is_ready and (tensor.is_cpu or tensor.data_ptr() % _native.ALIGNMENT == 0):
-            return tensor
-        return torch.empty(shape, dtype=dtype, device=self._device).copy_(tensor)
-
-
-def _ports(ports: Sequence[tuple[str, str, list[int]]]) -> list[Port]:
-    return [(name, getattr(torch, dtype), torch.Size(shape)) for name, dtype, shape in ports]
 
 
 class Uncompilable(Exception):
@@ -103,6 +51,7 @@ class Segment:
         onnx: bytes,
         inputs: Sequence[Value],
         outputs: Mapping[str, set[str]],
+        in_place: Mapping[str, str],
         orders: Mapping[str, Sequence[int]],
         volatile: set[str],
         device: torch.device,
@@ -110,106 +59,158 @@ class Segment:
     ) -> None:
         """Each output comes with the inputs that it passes a gradient to.
 
+        Before those, the model has the outputs that are `in_place`. Each is written over the input that it comes with.
         The plan gives the outputs in `orders` with their axes in that order, which is the order of their memory.
         The `volatile` inputs and outputs may be changed after the call, so the backward pass needs copies of them.
         """
         self.device, self.inputs, self.outputs, self.volatile = device, [x.name for x in inputs], outputs, volatile
-        self._onnx, self.orders, self.is_random = onnx, orders, is_random
+        self._onnx, self.in_place, self.orders, self.is_random = onnx, in_place, orders, is_random
         self._trained = [name for name in self.inputs if any(name in sources for sources in outputs.values())]
         self._examples = {x.name: torch.Size(map(hint, x.shape)) for x in inputs}
-        self._changing = [x.name for x in inputs if not all(isinstance(length, int) for length in x.shape)]
+        self._changing = [n for n, x in enumerate(inputs) if not all(isinstance(length, int) for length in x.shape)]
         self._programs: dict[Settings, _native.Program] = {}
-        self._passes = functools.lru_cache(_KEPT_SHAPES)(self._bind)
-        self._report = _reports.Report()
+        self._bound = functools.lru_cache(_KEPT_SHAPES)(self._bind)
+        self._tunes = False
+        self.report = _reports.Report()
 
-    def prepare(self) -> None:
-        """Compiles for the call that Dynamo traced."""
+    def prepare(self, tunes: bool) -> None:
+        """Compiles for the call that Dynamo traced. If it `tunes`, so does each later call with new sizes."""
+        self._tunes = tunes
         try:
-            self._passes(settings(self.device), *(self._examples[name] for name in self._changing))
+            self._bound(settings(self.device), *(self._examples[self.inputs[n]] for n in self._changing))
         except (NotImplementedError, ValueError) as error:
             raise Uncompilable(str(error)) from error
 
-    def run(self, seed: torch.Tensor | None, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def run(self, *arguments: Any) -> Sequence[torch.Tensor]:
+        """Takes dropout's seed or None, and then the inputs."""
+        bound = self._bound(settings(self.device), *[arguments[1 + n].shape for n in self._changing])
         if self._trained:
-            return _Differentiable.apply(self, seed, *tensors)
-        return self.results(self.forward(seed, tensors)[0])
+            return _Differentiable.apply(bound, *arguments)
+        return bound.results(bound.run(arguments))
 
-    def results(self, known: Mapping[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        """Each is detached from the tensor that it permutes, since autograd forbids much to a view."""
-        orders = self.orders
-        return tuple(known[y].permute(inverse(orders[y])).detach() if y in orders else known[y] for y in self.outputs)
-
-    def forward(
-        self, seed: torch.Tensor | None, tensors: Sequence[torch.Tensor]
-    ) -> tuple[dict[str, torch.Tensor], list[_Pass]]:
-        """Every input and output of the forward pass by name, and the passes."""
-        known = dict(zip(self.inputs, tensors, strict=True))
-        passes = self._passes(settings(self.device), *(known[name].shape for name in self._changing))
-        if seed is not None:
-            known[_native.SEED_INPUT] = seed
-        return known | passes[0].run(known), passes
-
-    def _bind(self, chosen: Settings, *changing: torch.Size) -> list[_Pass]:
+    def _bind(self, chosen: Settings, *changing: torch.Size) -> _Bound:
         if chosen not in self._programs:
-            self._programs[chosen] = _native.Program(self._onnx, self._trained, *chosen)
-        shapes = self._examples | dict(zip(self._changing, changing, strict=True))
+            pairs = [(x, y) for y, x in self.in_place.items()]
+            self._programs[chosen] = _native.Program(self._onnx, self._trained, chosen, self._tunes, pairs)
+        shapes = self._examples | {self.inputs[n]: shape for n, shape in zip(self._changing, changing, strict=True)}
         passes, is_new = self._programs[chosen].passes(list(shapes.items()))
         if is_new:
-            self._report.add_plans(passes)
-        return [_Pass(each, self.device, self._report) for each in passes]
+            self.report.add_plans(passes)
+        return _Bound(self, *(Pass(each, self.device) for each in passes))
+
+
+def _positions(wanted: Iterable[str], names: Iterable[str]) -> list[int]:
+    positions = {name: position for position, name in enumerate(names)}
+    return [positions[name] for name in wanted]
+
+
+class _Bound:
+    """A segment at given sizes. Names are looked up here, once, so that a call deals only in positions."""
+
+    def __init__(self, segment: Segment, forward: Pass, backward: Pass | None = None) -> None:
+        self.segment, self.forward, self.backward = segment, forward, backward
+        arguments, outputs = [_native.SEED_INPUT, *segment.inputs], [port.name for port in forward.outputs]
+        self._inputs = _positions((port.name for port in forward.inputs), arguments)
+        orders = (inverse(segment.orders[y]) if y in segment.orders else None for y in segment.outputs)
+        self._results = list(zip(_positions(segment.outputs, outputs), orders, strict=True))
+        self.is_inert = [not sources for sources in segment.outputs.values()]
+
+        taken = [port.name for port in backward.inputs] if backward else []
+        self.saved_names = [name for name in taken if not name.startswith(_OUTPUT_GRADIENT)]
+        # An input that the run overwrites is copied before it. The output in its place is then that same argument.
+        self._overwritten = _positions((x for x in segment.in_place.values() if x in taken), arguments)
+        is_volatile = (x in segment.volatile and x not in segment.in_place.values() for x in self.saved_names)
+        self._written = _positions(segment.in_place.values(), arguments)
+        known = [*arguments, *segment.in_place, *outputs]
+        self._saved = list(zip(_positions(self.saved_names, known), is_volatile, strict=True))
+        # By which outputs get a gradient.
+        self.gradients: dict[tuple[bool, ...], _Gradients] = {}
+
+    def run(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return self.forward.run([arguments[n] for n in self._inputs])
+
+    def results(self, outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Each is detached from the tensor that it permutes, since autograd forbids much to a view."""
+        return [outputs[n].permute(order).detach() if order else outputs[n] for n, order in self._results]
+
+    def run_saving(self, arguments: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """The outputs, and what the backward pass needs of them and of the arguments."""
+        known = [*arguments, *[arguments[n] for n in self._written]]
+        for n in self._overwritten:
+            known[n] = known[n].clone()
+        known += (outputs := self.run(arguments))
+        return outputs, [known[n].clone() if is_volatile else known[n] for n, is_volatile in self._saved]
+
+
+class _Gradients:
+    """The backward pass for when only some outputs get a gradient. One of those must pass it on to an input."""
+
+    def __init__(self, bound: _Bound, is_given: Sequence[bool]) -> None:
+        assert bound.backward
+        segment, self._pass = bound.segment, bound.backward
+        given, self._device = list(compress(segment.outputs, is_given)), segment.device
+        if absent := [_OUTPUT_GRADIENT + y for y, sources in segment.outputs.items() if sources and y not in given]:
+            native, is_new = self._pass.native.without(absent)
+            if is_new:
+                segment.report.add_backward(native)
+            self._pass = Pass(native, segment.device)
+        self._orders = [segment.orders.get(y) for y in given]
+        known = [*bound.saved_names, *(_OUTPUT_GRADIENT + y for y in given)]
+        self._inputs = _positions((port.name for port in self._pass.inputs), known)
+        self._needed = {n for n in self._inputs if n < len(bound.saved_names)}
+        self._needs_all = len(self._needed) == len(bound.saved_names)
+
+        # As in eager code, an input that only unused outputs depend on has no gradient, so optimisers pass it over.
+        reached = set().union(*(segment.outputs[y] for y in given))
+        self.is_reached = [x in reached for x in segment.inputs]
+        outputs = {port.name: position for position, port in enumerate(self._pass.outputs)}
+        self._results = [(outputs.get(f"grad.{x.name}"), x) for x in bound.forward.inputs if x.name in reached]
+
+    def unpack(self, context: Any) -> Sequence[Any]:
+        """The saved tensors. It is no error if one that only other outputs' gradients need has been changed."""
+        if not self._needs_all:
+            slots, versions = context._raw_saved_tensors, context.versions
+            if all(not slots[n].unpack_hook and slots[n].data._version == versions[n] for n in self._needed):
+                return [slot.data if n in self._needed else None for n, slot in enumerate(slots)]
+        return context.saved_tensors
+
+    def run(self, saved: Sequence[torch.Tensor], *gradients: torch.Tensor) -> list[torch.Tensor]:
+        known = list(saved)
+        for gradient, order in zip(gradients, self._orders, strict=True):
+            dense = gradient if gradient.layout is torch.strided else gradient.to_dense()
+            known.append(dense.permute(order) if order else dense)
+        outputs = self._pass.run([known[n] for n in self._inputs])
+        return [
+            torch.zeros(x.shape, dtype=x.dtype, device=self._device) if n is None else outputs[n]
+            for n, x in self._results
+        ]
 
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(
-        context: Any, segment: Segment, seed: torch.Tensor | None, *tensors: torch.Tensor
-    ) -> tuple[torch.Tensor, ...]:
-        known, (forward, backward) = segment.forward(seed, tensors)
-        names = [name for name, _, _ in backward.inputs if not name.startswith(_OUTPUT_GRADIENT)]
-        saved = [known[name].clone() if name in segment.volatile else known[name] for name in names]
-        context.segment, context.backward_pass, context.names = segment, backward, names
-        context.ports, context.versions = forward.inputs, [x._version for x in saved]
+    def forward(context: Any, bound: _Bound, *arguments: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        outputs, saved = bound.run_saving(arguments)
+        results = bound.results(outputs)
+        context.bound = bound
         context.save_for_backward(*saved)
-        results = segment.results(known)
-        context.mark_non_differentiable(*compress(results, (not sources for sources in segment.outputs.values())))
+        # Only with several outputs can one go without a gradient.
+        if len(results) > 1:
+            context.versions = [x._version for x in saved]
+            context.mark_non_differentiable(*compress(results, bound.is_inert))
         context.set_materialize_grads(False)
-        return results
+        return tuple(results)
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("einfuse has no second derivatives, so `create_graph=True` is not supported")
-        segment: Segment = context.segment
-        given = {y: gradient for y, gradient in zip(segment.outputs, gradients, strict=True) if gradient is not None}
-        # As in eager code, an input that only unused outputs depend on has no gradient, so optimisers pass it over.
-        reached = set().union(*(segment.outputs[y] for y in given))
-        if not reached:
-            return (None,) * (2 + len(segment.inputs))
-        absent = tuple(_OUTPUT_GRADIENT + y for y, sources in segment.outputs.items() if sources and y not in given)
-        backward = context.backward_pass.without(absent) if absent else context.backward_pass
-        saved = _unpack(context, {name for name, _, _ in backward.inputs})
-
-        def run(*gradients: torch.Tensor) -> list[torch.Tensor]:
-            seeds = {y: gradient.to_dense() for y, gradient in zip(given, gradients, strict=True)}
-            seeds |= {y: seeds[y].permute(order) for y, order in segment.orders.items() if y in seeds}
-            results = backward.run(saved | {_OUTPUT_GRADIENT + y: seed for y, seed in seeds.items()})
-            return [
-                results[key]
-                if (key := f"grad.{x}") in results
-                else torch.zeros(shape, dtype=dtype, device=segment.device)
-                for x, dtype, shape in context.ports
-                if x in reached
-            ]
-
-        results = iter(for_each_in_batch(run, list(given.values())))
-        return None, None, *(next(results) if x in reached else None for x in segment.inputs)
-
-
-def _unpack(context: Any, needed: set[str]) -> dict[str, torch.Tensor]:
-    """The saved tensors by name. It is no error if one that only other outputs' gradients need has been changed."""
-    if not needed.issuperset(context.names):
-        slots = zip(context.names, context._raw_saved_tensors, context.versions, strict=True)
-        kept = {name: (slot, version) for name, slot, version in slots if name in needed}
-        if all(not slot.unpack_hook and slot.data._version == version for slot, version in kept.values()):
-            return {name: slot.data for name, (slot, _) in kept.items()}
-    return dict(zip(context.names, context.saved_tensors, strict=True))
+        bound: _Bound = context.bound
+        is_given = tuple([x is not None and not inert for x, inert in zip(gradients, bound.is_inert, strict=True)])
+        if not any(is_given):
+            return (None,) * (2 + len(bound.segment.inputs))
+        if is_given not in bound.gradients:
+            bound.gradients[is_given] = _Gradients(bound, is_given)
+        backward = bound.gradients[is_given]
+        given: list[Any] = list(compress(gradients, is_given))
+        results = iter(for_each_in_batch(functools.partial(backward.run, backward.unpack(context)), given))
+        return None, None, *[next(results) if is_reached else None for is_reached in backward.is_reached]

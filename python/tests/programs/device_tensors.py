@@ -1,7 +1,6 @@
 """Plays another CUDA library, with memory and a stream of its own, on the simulator."""
 
 import ctypes
-import os
 import pickle
 import sys
 from pathlib import Path
@@ -9,35 +8,13 @@ from pathlib import Path
 import einfuse
 import numpy as np
 import pytest
+from driver import call, count, create, download, fall_behind
 from einfuse import _native
 
 COUNT = 5000
-driver = ctypes.CDLL(os.environ["EINFUSE_LIBCUDA"])
 capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
-
-
-def call(name, *arguments):
-    assert getattr(driver, name)(*(ctypes.c_uint64(x) if isinstance(x, int) else x for x in arguments)) == 0, name
-
-
-def create(name, *arguments):
-    result = ctypes.c_uint64()
-    call(name, ctypes.byref(result), *arguments)
-    return result.value
-
-
-def count(name):
-    result = ctypes.c_uint64()
-    call("einfuseSimulatorCount", name.encode(), ctypes.byref(result))
-    return result.value
-
-
-def download(address):
-    values = np.empty(COUNT, np.float32)
-    call("cuMemcpyDtoH_v2", values.ctypes.data, address, values.nbytes)
-    return values
 
 
 class Foreign:
@@ -102,26 +79,38 @@ for offset in [0, 4]:
     assert (np.asarray(session.run({"X": y})["Y"]) == 12).all()
     assert (np.from_dlpack(y, device="cpu") == 6).all() and (pickle.loads(pickle.dumps(y)) == 6).all()
 
-# Memory that went to the default stream is reused. What went to another may still be in use there, so it is freed.
-for stream, is_reused in [(None, True), (x.stream, False)]:
-    imported = _native.Imported(session.run({"X": y})["Y"].__dlpack__(stream=stream))
+fall_behind()
+
+
+def fill(address, value, stream):
+    call("cuMemsetD32Async", address, int(np.float32(value).view(np.uint32)), COUNT, stream)
+
+
+# A consumer's stream follows the run, and the memory is not reused before that stream has read it.
+for stream in [None, x.stream]:
+    waits, copy = count("host_waits"), create("cuMemAlloc_v2", 4 * COUNT)
+    imported = _native.Imported(session.run({"X": y}, wait=False)["Y"].__dlpack__(stream=stream))
     dtype, shape, _, device, address = imported.describe()
-    assert (dtype, shape, device) == ("float32", [COUNT], "cuda:0") and (download(address) == 12).all()
+    assert (dtype, shape, device, count("host_waits")) == ("float32", [COUNT], "cuda:0", waits)
+    call("cuMemcpyDtoDAsync_v2", copy, address, 4 * COUNT, stream)
     del imported
-    assert (driver.cuMemsetD8Async(ctypes.c_uint64(address), 0, ctypes.c_size_t(1), None) == 0) == is_reused
+    later = [session.run({"X": np.zeros(COUNT, np.float32)}, wait=False) for _ in range(3)]
+    assert (download(copy, COUNT, stream) == 12).all()
+imported = _native.Imported(session.run({"X": y}, wait=False)["Y"].__dlpack__(stream=-1))
+assert (download(imported.describe()[-1], COUNT, x.stream) == 12).all()
+
+# Inputs may be changed as soon as a run or an upload returns: at once on the host, and in stream order on the GPU.
+array, pinned, there = np.ones(COUNT, np.float32), Foreign(0), Foreign(1)
+pinned.assert_upload_was_awaited()
+pinned.staging[:] = 1
+waits, inputs = count("host_waits"), [array, pinned.staging, there]
+results = [session.run({"X": x}, wait=False)["Y"] for x in [*inputs, *map(session.upload, inputs)]]
+array[:] = pinned.staging[:] = 5
+fill(there.address, 5, None)
+assert count("host_waits") == waits and all((np.asarray(y) == 2).all() for y in results)
 
 with pytest.raises(ValueError, match="input `X`: a tensor on a GPU must be contiguous"):
     session.run({"X": Foreign(1, stride=2)})
 with pytest.raises(ValueError, match="input `X`: it is on cuda:0, and the session on cpu"):
     einfuse.Session(path, "cpu").run({"X": Foreign(1)})
-
-# As the PyTorch back end runs: on the caller's stream, into the caller's memory, with a graph once addresses repeat.
-onnx = _native.encode([("x", 1, ["n"])], [], [("negate", "Neg", ["x"], ["y"], [])], ["y"])
-[forward], _ = _native.Program(onnx, [], "cuda:0", 0, (False, False), False).passes([("x", [COUNT])])
-x, result = Foreign(7), create("cuMemAlloc_v2", 4 * COUNT)
-for _ in range(3):
-    forward.run([x.address], [result], x.stream)
-    x.assert_upload_was_awaited()
-assert (download(result) == -7).all() and count("graph_launches") >= 2
-with pytest.raises(ValueError, match="not aligned"):
-    forward.run([x.address + 4], [result], x.stream)
+assert count("faults") == 0

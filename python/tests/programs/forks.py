@@ -21,8 +21,8 @@ def use(session, length):
     x, y = np.ones(length, np.float32), np.empty(length, np.float32)
     assert (session.run({"X": x})["Y"] == 2).all()
     # As the PyTorch back end runs.
-    [forward], _ = _native.Program(onnx, [], "cpu", 2, (False, False), False).passes([("x", [length])])
-    forward.run([x.ctypes.data], [y.ctypes.data], None)
+    [forward], _ = _native.Program(onnx, [], ("cpu", 2, (False, False), False), False).passes([("x", [length])])
+    forward.run([x.ctypes.data, y.ctypes.data])
     assert (y == -1).all()
 
 

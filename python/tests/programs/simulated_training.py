@@ -29,3 +29,8 @@ for precision, expected in [("highest", "f32"), ("high", "tf32")]:
     assert {plan["target"] for plan in plans} == {"sm_90"} and count(plans, "attention_backward") >= 2
     found = {step["kind"]: step["precision"] for step in plans[0]["steps"] if "precision" in step}
     assert found == {"conv": "tf32", "attention": expected}, found
+
+plans = check(
+    lambda x: x @ x.mT, variable(8, 16, dtype=torch.float32), tolerance=0.2, mode="max-autotune", options=None
+)
+assert len(plans) == 2 and all("tuned: " in str(plan["steps"]) for plan in plans)

@@ -1,6 +1,7 @@
 //! A GPU as a [`Backend`].
 
 use std::any::Any;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -59,6 +60,34 @@ impl runtime::Executable for Executable {
 
     fn run(&self, sizes: &Sizes, inputs: &[Input], outputs: &mut [Output]) -> Result<()> {
         Ok(self.run_with(sizes, inputs, outputs)?)
+    }
+
+    fn start(&self, sizes: &Sizes, inputs: &[Input], outputs: &mut [Output]) -> Result<()> {
+        Ok(self.start(sizes, inputs, outputs)?)
+    }
+
+    fn start_with_receipt(
+        &self,
+        sizes: &Sizes,
+        inputs: &[Input],
+        outputs: &mut [Output],
+    ) -> Result<Option<Box<dyn einfuse_runtime::Receipt>>> {
+        Ok(self.start_with_receipt(sizes, inputs, outputs)?.map(|receipt| Box::new(receipt) as _))
+    }
+
+    fn workspace_bytes(&self, sizes: &Sizes) -> Result<usize> {
+        Ok(self.workspace_bytes(sizes)?)
+    }
+
+    unsafe fn enqueue(
+        &self,
+        sizes: &Sizes,
+        stream: usize,
+        workspace: Range<u64>,
+        ports: &[u64],
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        Ok(unsafe { self.enqueue(sizes, stream, workspace, ports) }?)
     }
 
     fn profile(&self, sizes: &Sizes, inputs: &[Input], outputs: &mut [Output]) -> Result<Profile> {

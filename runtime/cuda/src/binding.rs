@@ -3,34 +3,55 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use einfuse_plan::{Arena, Plan, Sizes, aligned};
+use einfuse_cuda_kernels::COUNTER_BYTES;
+use einfuse_plan::{Arena, Place, Plan, Sizes, aligned};
 
 use crate::driver::{Address, Stream};
 use crate::error::Result;
+use crate::launch::BoundLaunch;
 use crate::step::{Addresses, BoundStep};
 
+/// It keeps alive all that its launches name, but for a run's own memory. That memory holds the arena, the steps'
+/// workspace, the arrival counters, and a copy of each port that is on the host, in that order.
 pub(crate) struct Binding {
     pub plan: Arc<Plan>,
-    pub steps: Vec<BoundStep>,
-    arena: Arena,
+    pub sizes: Sizes,
+    pub steps: Vec<Arc<BoundStep>>,
+    /// Those of all the steps, in order.
+    pub launches: Vec<Arc<BoundLaunch>>,
+    arena: Arc<Arena>,
     workspace: Range<usize>,
+    counters: Range<usize>,
     /// The size of each input, then of each output.
     pub port_bytes: Vec<usize>,
 }
 
 /// For each input and then each output, its address if the caller keeps it on the device.
-pub(crate) type Residence = Vec<Option<Address>>;
+pub(crate) type Residence = [Option<Address>];
 
 impl Binding {
-    pub fn new(plan: &Arc<Plan>, steps: Vec<BoundStep>, sizes: &Sizes) -> Self {
-        let arena = Arena::new(plan, sizes);
-        let workspace_bytes = steps.iter().map(BoundStep::workspace_bytes).max().unwrap_or(0);
+    /// `latest` is the plan at other sizes.
+    pub fn new(plan: &Arc<Plan>, steps: Vec<Arc<BoundStep>>, sizes: &Sizes, latest: Option<&Self>) -> Self {
+        // A length that grows by a token seldom moves any buffer, and laying them out takes longer than this test.
+        let is_unmoved = |arena: &Arc<Arena>| {
+            plan.buffers.iter().zip(&arena.ranges).all(|(buffer, range)| {
+                !matches!(buffer.place, Place::Arena) || aligned(buffer.bytes(sizes)) == aligned(range.len())
+            })
+        };
+        let arena = latest.map(|latest| latest.arena.clone()).filter(is_unmoved);
+        let arena = arena.unwrap_or_else(|| Arc::new(Arena::new(plan, sizes)));
+        let workspace_bytes = steps.iter().map(|step| step.workspace_bytes).max().unwrap_or(0);
+        let counter_bytes = if steps.iter().any(|step| step.has_counters) { COUNTER_BYTES } else { 0 };
+        let workspace = arena.bytes..aligned(arena.bytes.saturating_add(workspace_bytes));
         let ports = plan.inputs.iter().chain(&plan.outputs);
         Self {
             plan: plan.clone(),
+            sizes: sizes.clone(),
+            launches: steps.iter().flat_map(|step| step.launches.iter().cloned()).collect(),
             steps,
-            workspace: arena.bytes..aligned(arena.bytes.saturating_add(workspace_bytes)),
             arena,
+            counters: workspace.end..aligned(workspace.end.saturating_add(counter_bytes)),
+            workspace,
             port_bytes: ports.map(|port| plan.buffers[port.buffer].bytes(sizes)).collect(),
         }
     }
@@ -39,17 +60,21 @@ impl Binding {
         self.workspace.len()
     }
 
-    /// The engine's arena holds the intermediates, the workspace, and a copy of each port that is on the host.
+    pub fn has_counters(&self) -> bool {
+        !self.counters.is_empty()
+    }
+
+    /// The memory that a run needs. A port that the residence leaves out is on the device.
     pub fn bytes(&self, residence: &Residence) -> usize {
         let on_host = self.port_bytes.iter().zip(residence).filter(|(_, address)| address.is_none());
-        on_host.fold(self.workspace.end, |end, (&bytes, _)| aligned(end.saturating_add(bytes)))
+        on_host.fold(self.counters.end, |end, (&bytes, _)| aligned(end.saturating_add(bytes)))
     }
 
     /// `base` must have room for [`bytes`](Self::bytes).
     pub fn addresses(&self, base: Address, residence: &Residence) -> Addresses {
         let start = |range: &Range<usize>| if range.is_empty() { 0 } else { base + range.start as u64 };
         let mut buffers: Vec<_> = self.arena.ranges.iter().map(start).collect();
-        let mut free = self.workspace.end;
+        let mut free = self.counters.end;
         let ports = self.plan.inputs.iter().chain(&self.plan.outputs);
         for ((port, &bytes), address) in ports.zip(&self.port_bytes).zip(residence) {
             buffers[port.buffer] = address.unwrap_or_else(|| {
@@ -57,24 +82,35 @@ impl Binding {
                 base + std::mem::replace(&mut free, next) as u64
             });
         }
-        Addresses { buffers, workspace: base + self.workspace.start as u64 }
+        Addresses {
+            base,
+            buffers,
+            workspace: base + self.workspace.start as u64,
+            counters: start(&self.counters),
+            fault_shift: 0,
+        }
     }
 
-    /// Puts every step on the stream, and calls `after_step` behind each.
+    /// Puts every launch on the stream, and calls `after_step` behind each step. It neither allocates nor waits.
     ///
     /// # Safety
-    /// The addresses must come from [`addresses`](Self::addresses), and last until the work ends.
+    /// The addresses must come from [`addresses`](Self::addresses), with counters that are zero. They and the binding
+    /// must last until the work ends.
     pub unsafe fn enqueue(
         &self,
         stream: &Stream,
         addresses: &Addresses,
         mut after_step: impl FnMut() -> Result<()>,
     ) -> Result<()> {
+        let mut follows_kernel = false;
         for (step, dead) in self.steps.iter().zip(&self.arena.dead_after) {
-            // SAFETY: the caller's promise.
-            unsafe { step.enqueue(stream, addresses)? };
+            for launch in &step.launches {
+                // SAFETY: the caller's promise.
+                unsafe { launch.enqueue(stream, addresses, follows_kernel)? };
+                follows_kernel = launch.kernel().is_some();
+            }
             after_step()?;
-            stream.discard(addresses.workspace, step.workspace_bytes())?;
+            stream.discard(addresses.workspace, step.workspace_bytes)?;
             for &buffer in dead {
                 stream.discard(addresses.buffers[buffer], self.arena.ranges[buffer].len())?;
             }

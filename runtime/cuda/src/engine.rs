@@ -14,13 +14,16 @@ use einfuse_plan::{Hardware, Plan, Step, Target, Tensor, Weight};
 use crate::compile::Compiler;
 use crate::cublaslt::Cublaslt;
 use crate::cudnn::Cudnn;
-use crate::driver::{Context, Device, Driver};
+use crate::driver::{Allocation, Context, Device, Driver, Stream};
 use crate::error::{Error, LibraryError, Result};
 use crate::executable::Executable;
-use crate::graphs::Queue;
+use crate::faults::FaultLog;
+use crate::launch::LibraryCall;
 use crate::lock;
 use crate::nvrtc::Nvrtc;
-use crate::step::{LibraryCall, first_accepted};
+use crate::pending::Pending;
+use crate::queue::Queue;
+use crate::step::first_accepted;
 use crate::store::Store;
 use crate::tuning::Records;
 
@@ -31,13 +34,15 @@ pub struct Options {
     /// Where compiled kernels and tuning's choices are kept. The default is `EINFUSE_CACHE_DIR`, or the platform's
     /// cache folder.
     pub cache: Option<PathBuf>,
-    /// How many captured graphs are kept, over all plans. With 0, every step is launched by itself.
+    /// How many graphs each plan keeps. With 0, every step is launched by itself.
     pub most_graphs: usize,
     /// How many kernels that no plan uses may stay loaded. Past that, they all go.
     pub most_idle_kernels: usize,
     /// Chooses tiles and splits as if the GPU had this many multiprocessors. With 1, small problems run on the
     /// kernels that large ones would, which is how tests reach them.
     pub multiprocessors: Option<u32>,
+    /// Whether a kernel may start before the one ahead of it has ended, where the GPU allows that.
+    pub overlap: bool,
     /// Whether cuDNN is used at all. Convolutions are then offered to it.
     pub cudnn: bool,
     /// Whether attention and its gradients are offered to it too.
@@ -54,6 +59,7 @@ impl Default for Options {
             most_graphs: 32,
             most_idle_kernels: 1024,
             multiprocessors: None,
+            overlap: true,
             cublaslt: true,
             cudnn: true,
             cudnn_attention: false,
@@ -86,7 +92,6 @@ pub struct Counters {
     pub weights_uploaded: usize,
     pub graphs_captured: usize,
     pub graphs_replayed: usize,
-    pub graphs_kept: usize,
     pub weight_bytes: usize,
 }
 
@@ -95,6 +100,8 @@ pub struct Counters {
 pub struct Engine(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
+    /// This field comes first because fields drop in order, and dropping it waits for the work that uses the rest.
+    pub pending: Pending,
     pub context: Arc<Context>,
     device: Device,
     pub hardware: Hardware,
@@ -106,7 +113,14 @@ pub(crate) struct Shared {
     /// Locked apart from the queue, so that loading one plan does not stall runs of another.
     pub store: Mutex<Store>,
     queue: Mutex<Queue>,
-    pub plans_loaded: AtomicUsize,
+    /// The queue's.
+    stream: Arc<Stream>,
+    /// For copies that need not wait for all that is in the queue.
+    pub copies: Stream,
+    pub faults: FaultLog,
+    pub most_graphs: usize,
+    pub graphs_built: AtomicUsize,
+    pub graphs_replayed: AtomicUsize,
 }
 
 impl Engine {
@@ -129,6 +143,7 @@ impl Engine {
         let compiler = Compiler::new(nvrtc, device.capability, options.cache.clone());
         let evaluate =
             move |weight: &Weight| evaluate(weight).map_err(|error| Error::Weight(error.to_string()));
+        let stream = Arc::new(Stream::new(&context)?);
         Ok(Self(Arc::new(Shared {
             records: Records::new(
                 options.cache.as_deref(),
@@ -141,9 +156,15 @@ impl Engine {
             libraries: options.libraries(),
             cudnn: OnceLock::new(),
             cublaslt: Cublaslt::new(&context),
-            store: Mutex::new(Store::new(&context, compiler, Box::new(evaluate), options.most_idle_kernels)?),
-            queue: Mutex::new(Queue::new(&context, options.most_graphs)?),
-            plans_loaded: 0.into(),
+            store: Mutex::new(Store::new(&context, compiler, Box::new(evaluate), &options)?),
+            queue: Mutex::new(Queue::new(&context, stream.clone())),
+            stream,
+            copies: Stream::new(&context)?,
+            pending: Pending::new(&context),
+            faults: FaultLog::default(),
+            most_graphs: options.most_graphs,
+            graphs_built: 0.into(),
+            graphs_replayed: 0.into(),
             context: context.clone(),
         })))
     }
@@ -178,14 +199,12 @@ impl Engine {
 
     pub fn counters(&self) -> Counters {
         let store = lock(&self.0.store);
-        let queue = self.queue();
         Counters {
             kernels_compiled: store.compiler.compiled.load(Relaxed),
             kernels_read_from_cache: store.compiler.read_from_cache.load(Relaxed),
             weights_uploaded: store.weights_uploaded,
-            graphs_captured: queue.captures,
-            graphs_replayed: queue.replays,
-            graphs_kept: queue.graphs_kept(),
+            graphs_captured: self.0.graphs_built.load(Relaxed),
+            graphs_replayed: self.0.graphs_replayed.load(Relaxed),
             weight_bytes: store.weight_bytes(),
         }
     }
@@ -197,6 +216,30 @@ impl Engine {
 
 /// The context must be current for all of these.
 impl Shared {
+    /// Memory for work on the queue's stream. If there is no room, this first waits for the pending work, which may hold
+    /// memory that nothing else does.
+    pub fn allocate(&self, bytes: usize) -> Result<Arc<Allocation>> {
+        let allocate = || Allocation::in_order(&self.stream, bytes).map(Arc::new);
+        match allocate() {
+            Err(Error::OutOfMemory { .. }) if !self.pending.is_empty() => {
+                self.pending.wait().and_then(|()| allocate())
+            }
+            result => result,
+        }
+    }
+
+    /// Lets go of finished work, and reports a bad index that any work has met so far. It waits only if there is one.
+    pub fn check(&self) -> Result<()> {
+        self.pending.release_finished()?;
+        if self.faults.is_raised() { self.check_in_turn(&lock(&self.queue)) } else { Ok(()) }
+    }
+
+    /// As [`check`](Self::check). A run that waits holds the queue until it has made this call, so its fault is its own.
+    pub fn check_in_turn(&self, _queue: &Queue) -> Result<()> {
+        self.pending.release_finished()?;
+        if self.faults.is_raised() { self.pending.wait().and_then(|()| self.faults.take()) } else { Ok(()) }
+    }
+
     pub fn cudnn(&self) -> Result<Arc<Cudnn>> {
         self.cudnn.get_or_init(|| Cudnn::start(&self.context, self.device.capability)).clone()
     }
@@ -216,7 +259,7 @@ impl Shared {
         Ok(candidates(plan, &self.hardware, &libraries, tuning)?)
     }
 
-    /// Asks the libraries about a step's alternatives, in order. No capture may be under way.
+    /// Asks the libraries about a step's alternatives, in order.
     pub fn first_accepted(&self, alternatives: Vec<Alternative>) -> (Alternative, Option<LibraryCall>) {
         first_accepted(alternatives, |call| match call {
             Call::Kernel { .. } => None,

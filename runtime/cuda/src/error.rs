@@ -57,6 +57,16 @@ pub enum Error {
     IndexOutOfRange { position: i64, extent: i64, place: String },
 }
 
+impl Error {
+    /// Says that a bad index is not the fault of the call that reports it.
+    pub(crate) fn in_earlier_run(mut self) -> Self {
+        if let Self::IndexOutOfRange { place, .. } = &mut self {
+            *place += " of an earlier run";
+        }
+        self
+    }
+}
+
 /// Why NVRTC, cuDNN or cuBLASLt did not do as it was asked. In the messages, "it" is the library.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]

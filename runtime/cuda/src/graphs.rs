@@ -1,172 +1,213 @@
-//! The arena, and the CUDA graphs that have its address baked in.
+//! Starts a run's launches as a CUDA graph, which serves all sizes and addresses that launch the same kernels.
+//!
+//! A graph is built a node at a time, so no run ever captures. Before each launch, the nodes whose grids or arguments
+//! have changed are updated. A library's call joins the graph where it has been recorded, and otherwise cuts it.
 
 use std::num::NonZero;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use einfuse_plan::Sizes;
 use lru::LruCache;
 
-use crate::binding::{Binding, Residence};
-use crate::driver::{Allocation, Context, CudaGraph, Stream};
-use crate::error::{Error, Result};
+use crate::binding::Binding;
+use crate::driver::{Context, Graph, GraphExec, Node, Stream};
+use crate::engine::Shared;
+use crate::error::Result;
+use crate::launch::{BoundLaunch, Work};
 use crate::step::Addresses;
 
-/// How many runs are remembered, so as to notice one that repeats.
-const REMEMBERED_RUNS: NonZero<usize> = NonZero::new(256).unwrap();
+/// How many sequences of launches are remembered, so as to notice one that repeats.
+const REMEMBERED: NonZero<usize> = NonZero::new(64).unwrap();
 
-/// All that a graph depends on, apart from the arena.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) struct Key {
-    pub executable: usize,
-    pub sizes: Sizes,
-    pub residence: Residence,
+/// What an update cannot change about a launch.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Identity {
+    /// By the address of its function, which the plan keeps from being reused.
+    Kernel(usize),
+    Recording(usize),
+    Unrecorded,
 }
 
-/// What came of earlier runs with a key.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Seen {
-    Launched,
-    /// The cause may last, and must not fail every later run too.
-    FailedInCapture,
-}
-
-struct Captured {
-    graph: CudaGraph,
-    /// Keeps the graph's kernels and weights alive.
-    binding: Arc<Binding>,
-    prepared: bool,
-}
-
-/// What runs on an engine take turns to use.
-pub(crate) struct Queue {
-    context: Arc<Context>,
-    pub stream: Stream,
-    graphs: LruCache<Key, Captured>,
-    arena: Option<Allocation>,
-    /// Kept apart from the graphs, so that a stream of new shapes evicts none.
-    seen: LruCache<Key, Seen>,
-    keeps_graphs: bool,
-    pub captures: usize,
-    pub replays: usize,
-}
-
-impl Queue {
-    pub fn new(context: &Arc<Context>, most_graphs: usize) -> Result<Self> {
-        Ok(Self {
-            context: context.clone(),
-            stream: Stream::new(context)?,
-            graphs: LruCache::sparse(NonZero::new(most_graphs).unwrap_or(NonZero::<usize>::MIN)),
-            arena: None,
-            seen: LruCache::new(REMEMBERED_RUNS),
-            keeps_graphs: most_graphs > 0,
-            captures: 0,
-            replays: 0,
-        })
-    }
-
-    pub fn graphs_kept(&self) -> usize {
-        self.graphs.len()
-    }
-
-    /// Makes room for a run, and says where its buffers lie.
-    pub fn reserve(&mut self, binding: &Binding, residence: &Residence) -> Result<Addresses> {
-        let needed = binding.bytes(residence);
-        let base = match &self.arena {
-            Some(arena) if arena.bytes >= needed => arena.address,
-            _ => self.grow(needed)?,
-        };
-        self.stream.discard(base, needed)?;
-        Ok(binding.addresses(base, residence))
-    }
-
-    /// Moving the arena voids every graph. Prepared ones are captured again now, and the rest when they next run.
-    fn grow(&mut self, needed: usize) -> Result<u64> {
-        // Room to spare, so that a length that creeps up does not move the arena at every run.
-        let generous = self.arena.as_ref().map_or(0, |arena| arena.bytes + arena.bytes / 2).max(needed);
-        let voided = std::iter::from_fn(|| self.graphs.pop_lru()).filter(|(_, captured)| captured.prepared);
-        let prepared: Vec<_> = voided.map(|(key, captured)| (key, captured.binding)).collect();
-        self.arena = None;
-        let arena = match Allocation::new(&self.context, generous) {
-            Err(Error::OutOfMemory { .. }) if generous > needed => Allocation::new(&self.context, needed),
-            result => result,
-        }?;
-        let base = self.arena.insert(arena).address;
-        for (key, binding) in prepared {
-            let addresses = binding.addresses(base, &key.residence);
-            self.capture(key, &binding, &addresses, true)?;
+fn identities(launches: &[Arc<BoundLaunch>], addresses: &Addresses) -> Vec<Identity> {
+    let identity = |launch: &Arc<BoundLaunch>| match &launch.work {
+        Work::Kernel(kernel) => Identity::Kernel(Arc::as_ptr(&kernel.function).addr()),
+        Work::Library(library) => {
+            let arguments = Vec::from_iter(launch.arguments(addresses));
+            library.recording(&arguments).map_or(Identity::Unrecorded, Identity::Recording)
         }
-        Ok(base)
+    };
+    launches.iter().map(identity).collect()
+}
+
+/// A sequence of launches, in as few graphs as its library calls allow.
+pub(crate) struct Replay(Vec<Piece>);
+
+enum Piece {
+    /// A launch that is made by itself, by its position.
+    Alone(usize),
+    Graph(GraphExec, Vec<KernelNode>),
+}
+
+/// A kernel in a graph, as it was last set.
+struct KernelNode {
+    node: Node,
+    position: usize,
+    launch: Arc<BoundLaunch>,
+    arguments: Vec<u64>,
+}
+
+impl Replay {
+    pub fn new(context: &Arc<Context>, launches: &[Arc<BoundLaunch>], addresses: &Addresses) -> Result<Self> {
+        let (identities, mut pieces, mut start) = (identities(launches, addresses), Vec::new(), 0);
+        for run in identities.chunk_by(|&a, &b| a != Identity::Unrecorded && b != Identity::Unrecorded) {
+            // Between two library calls, a graph of one kernel would cost more than the kernel's own launch.
+            pieces.push(match run {
+                [only] if *only == Identity::Unrecorded || launches.len() > 1 => Piece::Alone(start),
+                _ => Self::build(context, &launches[..start + run.len()], start, addresses)?,
+            });
+            start += run.len();
+        }
+        Ok(Self(pieces))
     }
 
-    fn capture(
-        &mut self,
-        key: Key,
-        binding: &Arc<Binding>,
+    /// A graph of the launches from `start` on.
+    fn build(
+        context: &Arc<Context>,
+        launches: &[Arc<BoundLaunch>],
+        start: usize,
         addresses: &Addresses,
-        prepared: bool,
-    ) -> Result<()> {
-        if self.keeps_graphs && !binding.steps.is_empty() {
-            // SAFETY: nothing runs until the graph is replayed.
-            let graph =
-                self.stream.capture(|| unsafe { binding.enqueue(&self.stream, addresses, || Ok(())) })?;
-            self.graphs.put(key, Captured { graph, binding: binding.clone(), prepared });
-            self.captures += 1;
+    ) -> Result<Piece> {
+        let (mut graph, mut nodes, mut last) = (Graph::new(context)?, Vec::new(), None);
+        for (position, launch) in launches.iter().enumerate().skip(start) {
+            let arguments = Vec::from_iter(launch.arguments(addresses));
+            last = Some(match &launch.work {
+                Work::Library(library) => library.add_to(&mut graph, &arguments, last)?,
+                Work::Kernel(kernel) => {
+                    let follows_kernel = position > start && launches[position - 1].kernel().is_some();
+                    let overlaps = follows_kernel && kernel.function.can_overlap;
+                    let node = graph.add_kernel(&kernel.call(&arguments)?, last, overlaps)?;
+                    nodes.push(KernelNode { node, position, launch: launch.clone(), arguments });
+                    node
+                }
+            });
         }
-        Ok(())
+        Ok(Piece::Graph(graph.instantiate()?, nodes))
     }
 
-    pub fn prepare(&mut self, key: Key, binding: &Arc<Binding>) -> Result<()> {
-        let addresses = self.reserve(binding, &key.residence)?;
-        match self.graphs.get_mut(&key) {
-            Some(captured) => captured.prepared = true,
-            None => {
-                // SAFETY: every buffer is in the arena, which holds nothing between runs.
-                let warmed = binding
-                    .steps
-                    .iter()
-                    .try_for_each(|step| unsafe { step.warm_up(&self.stream, &addresses) });
-                warmed.and(self.stream.synchronize())?;
-                self.capture(key, binding, &addresses, true)?;
+    /// # Safety
+    /// As for [`BoundLaunch::enqueue`], and the launches must have the identities of those that it was made from.
+    pub unsafe fn launch(
+        &mut self,
+        stream: &Stream,
+        launches: &[Arc<BoundLaunch>],
+        addresses: &Addresses,
+    ) -> Result<()> {
+        for piece in &mut self.0 {
+            match piece {
+                // SAFETY: the caller's promise.
+                Piece::Alone(position) => unsafe { launches[*position].enqueue(stream, addresses, false)? },
+                Piece::Graph(graph, nodes) => {
+                    nodes
+                        .iter_mut()
+                        .try_for_each(|node| node.update(graph, &launches[node.position], addresses))?;
+                    // SAFETY: the caller's promise, now that the graph holds these launches at these addresses.
+                    unsafe { graph.launch(stream)? }
+                }
             }
         }
         Ok(())
     }
 
-    /// Starts the steps: as one graph if this run has come before, and else one launch at a time.
+    fn has_graph(&self) -> bool {
+        self.0.iter().any(|piece| matches!(piece, Piece::Graph(..)))
+    }
+}
+
+impl KernelNode {
+    fn update(
+        &mut self,
+        graph: &mut GraphExec,
+        launch: &Arc<BoundLaunch>,
+        addresses: &Addresses,
+    ) -> Result<()> {
+        let (old, new) = self.launch.kernel().zip(launch.kernel()).expect("both launches are of one kernel");
+        if !(old.is_like(new) && launch.arguments(addresses).eq(self.arguments.iter().copied())) {
+            let arguments = Vec::from_iter(launch.arguments(addresses));
+            graph.update(self.node, &new.call(&arguments)?)?;
+            (self.launch, self.arguments) = (launch.clone(), arguments);
+        }
+        Ok(())
+    }
+}
+
+/// What came of earlier runs with the same launches.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Seen {
+    Launched,
+    /// The cause may last, and must not fail every later run too.
+    FailedToBuild,
+}
+
+/// The graphs of one loaded plan.
+pub(crate) struct Graphs {
+    /// `None` if no graphs are kept.
+    built: Option<LruCache<Vec<Identity>, Replay>>,
+    seen: LruCache<Vec<Identity>, Seen>,
+}
+
+/// The context must be current for all but `new`.
+impl Graphs {
+    pub fn new(most: usize) -> Self {
+        Self { built: NonZero::new(most).map(LruCache::sparse), seen: LruCache::sparse(REMEMBERED) }
+    }
+
+    /// Records the library calls, and builds the graph.
     ///
     /// # Safety
-    /// The addresses must be the latest from [`reserve`](Self::reserve), and the key's must last until the work
-    /// ends.
-    pub unsafe fn start(&mut self, key: Key, binding: &Arc<Binding>, addresses: &Addresses) -> Result<()> {
-        let seen = self.seen.get(&key).copied();
-        if seen == Some(Seen::Launched) && self.graphs.get(&key).is_none() {
-            let captured = self.capture(key.clone(), binding, addresses, false);
-            captured.inspect_err(|_| _ = self.seen.put(key.clone(), Seen::FailedInCapture))?;
+    /// As for [`BoundLaunch::record`].
+    pub unsafe fn prepare(
+        &mut self,
+        shared: &Shared,
+        stream: &Stream,
+        binding: &Binding,
+        addresses: &Addresses,
+    ) -> Result<()> {
+        let Some(built) = &mut self.built else { return Ok(()) };
+        // SAFETY: the caller's promise.
+        binding.launches.iter().try_for_each(|launch| unsafe { launch.record(stream, addresses, false) })?;
+        let key = identities(&binding.launches, addresses);
+        built.try_get_or_insert(key, || build(shared, binding, addresses)).map(drop)
+    }
+
+    /// Starts the launches: as a graph if they have come before, and else one at a time.
+    ///
+    /// # Safety
+    /// As for [`Binding::enqueue`].
+    pub unsafe fn launch(
+        &mut self,
+        shared: &Shared,
+        stream: &Stream,
+        binding: &Binding,
+        addresses: &Addresses,
+    ) -> Result<()> {
+        if let Some(built) = &mut self.built {
+            let key = identities(&binding.launches, addresses);
+            if built.contains(&key) || self.seen.get(&key) == Some(&Seen::Launched) {
+                let replay = built.try_get_or_insert_mut_ref(&key, || build(shared, binding, addresses));
+                let replay = replay.inspect_err(|_| _ = self.seen.put(key, Seen::FailedToBuild))?;
+                shared.graphs_replayed.fetch_add(replay.has_graph().into(), Relaxed);
+                // SAFETY: the caller's promise, and the identities are the key.
+                return unsafe { replay.launch(stream, &binding.launches, addresses) };
+            }
+            self.seen.get_or_insert(key, || Seen::Launched);
         }
-        let Some(captured) = self.graphs.get(&key) else {
-            // SAFETY: the caller's promise.
-            unsafe { binding.enqueue(&self.stream, addresses, || Ok(()))? };
-            // A run that failed does not count: a library's first call must not be captured.
-            self.seen.put(key, seen.unwrap_or(Seen::Launched));
-            return Ok(());
-        };
-        self.replays += 1;
-        // SAFETY: the arena has not moved since the capture, and the caller's addresses are in the key.
-        unsafe { self.stream.replay(&captured.graph) }
+        // SAFETY: the caller's promise.
+        unsafe { binding.enqueue(stream, addresses, || Ok(())) }
     }
+}
 
-    /// The sizes that an executable has been prepared for, and still has a graph at.
-    pub fn prepared(&self, executable: usize) -> Vec<Sizes> {
-        let own = self
-            .graphs
-            .iter()
-            .rev()
-            .filter(|(key, captured)| key.executable == executable && captured.prepared);
-        own.map(|(key, _)| key.sizes.clone()).collect()
-    }
-
-    pub fn forget(&mut self, executable: usize) {
-        self.graphs.retain(|key, _| key.executable != executable);
-        self.seen.retain(|key, _| key.executable != executable);
-    }
+fn build(shared: &Shared, binding: &Binding, addresses: &Addresses) -> Result<Replay> {
+    let replay = Replay::new(&shared.context, &binding.launches, addresses)?;
+    shared.graphs_built.fetch_add(replay.has_graph().into(), Relaxed);
+    Ok(replay)
 }

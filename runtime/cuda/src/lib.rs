@@ -4,8 +4,8 @@
 //!
 //! It only executes what [`einfuse_cuda_kernels`] has chosen. An [`Engine`] owns a device, the weights and one arena.
 //! [`Engine::load`] compiles a plan's kernels with NVRTC and uploads its weights. The [`Executable`] then runs at
-//! any sizes, and replays a CUDA graph for those that repeat. Every library is opened at run time, so the
-//! crate builds and starts with no toolkit; [`survey`] says what was found.
+//! any sizes, as a CUDA graph once its launches repeat, and need not wait for the end. Every library is opened at run
+//! time, so the crate builds and starts with no toolkit; [`survey`] says what was found.
 
 mod backend;
 mod binding;
@@ -19,10 +19,15 @@ mod error;
 mod executable;
 mod faults;
 mod graphs;
+mod launch;
 mod libraries;
 mod listing;
 mod memory;
 mod nvrtc;
+mod pending;
+mod queue;
+mod run;
+mod staging;
 mod step;
 mod store;
 mod survey;

@@ -50,6 +50,11 @@ impl Image {
     pub fn is_serialised(&self) -> bool {
         self.log.contains("wgmma.mma_async instructions are serialized")
     }
+
+    /// Whether the kernel waits by itself for the one ahead of it, as those for `sm_90` and later do.
+    pub fn awaits_predecessor(&self) -> bool {
+        String::from_utf8_lossy(&self.ptx).contains("griddepcontrol.wait")
+    }
 }
 
 impl Nvrtc {

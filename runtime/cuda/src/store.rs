@@ -9,6 +9,7 @@ use indexmap::IndexMap;
 
 use crate::compile::Compiler;
 use crate::driver::{Allocation, Context, Function, Stream};
+use crate::engine::Options;
 use crate::error::Result;
 
 /// Gives a weight's contents.
@@ -16,12 +17,13 @@ pub(crate) type Evaluate = Box<dyn Fn(&Weight) -> Result<Tensor> + Send>;
 
 pub(crate) struct Store {
     context: Arc<Context>,
-    pub stream: Stream,
+    stream: Stream,
     pub compiler: Compiler,
     evaluate: Evaluate,
     /// The loaded kernels, keyed by their source text.
     functions: HashMap<String, Arc<Function>>,
     most_idle_kernels: usize,
+    overlaps: bool,
     /// A weight stays on the device while a plan uses it.
     weights: HashMap<Weight, Weak<Allocation>>,
     pub weights_uploaded: usize,
@@ -33,7 +35,7 @@ impl Store {
         context: &Arc<Context>,
         compiler: Compiler,
         evaluate: Evaluate,
-        most_idle_kernels: usize,
+        options: &Options,
     ) -> Result<Self> {
         let (stream, (functions, weights, weights_uploaded)) = (Stream::new(context)?, Default::default());
         Ok(Self {
@@ -42,7 +44,8 @@ impl Store {
             compiler,
             evaluate,
             functions,
-            most_idle_kernels,
+            most_idle_kernels: options.most_idle_kernels,
+            overlaps: options.overlap,
             weights,
             weights_uploaded,
         })
@@ -54,7 +57,8 @@ impl Store {
         let distinct: IndexMap<_, _> = new.map(|source| (&source.text, source.clone())).collect();
         let sources: Vec<_> = distinct.into_values().collect();
         for (source, image) in sources.iter().zip(self.compiler.compile_all(&sources)?) {
-            let function = Function::load(&self.context, &image, source.name, source.shared_bytes)?;
+            let mut function = Function::load(&self.context, &image, source.name, source.shared_bytes)?;
+            function.can_overlap &= self.overlaps;
             self.functions.insert(source.text.clone(), Arc::new(function));
         }
         Ok(())

@@ -72,7 +72,7 @@ pub const CASES: &[Case] = &[
 ];
 
 /// A weight with no pattern that a mistake in indexing could hide in.
-fn weight(graph: &Graph, name: &str, dtype: DType, shape: &[usize], scale: f32) -> Result<Value> {
+pub fn weight(graph: &Graph, name: &str, dtype: DType, shape: &[usize], scale: f32) -> Result<Value> {
     let mut rng = fastrand::Rng::with_seed(shape.iter().sum::<usize>() as u64);
     let values = (0..shape.iter().product()).map(|_: usize| (2.0 * rng.f32() - 1.0) * scale);
     Ok(graph.parameter(name, &Tensor::new(shape, values.collect())?.cast(dtype)?))

@@ -1,6 +1,7 @@
 //! `doctor --self-test`: every kind of kernel, at every precision, against the float64 reference.
 
 mod cases;
+mod overlap;
 
 use indexmap::{IndexMap, IndexSet};
 
@@ -35,6 +36,13 @@ pub fn run(machine: &Machine) -> Result<(String, Vec<Outcome>)> {
                 fault: checked.unwrap_or_else(|error| Some(error.to_string())),
             });
         }
+    }
+    if session.device() != Device::Cpu {
+        outcomes.push(Outcome {
+            case: "overlapping launches",
+            precision: overlap::DTYPE.to_string(),
+            fault: overlap::check(&options).unwrap_or_else(|error| Some(error.to_string())),
+        });
     }
     Ok((device, outcomes))
 }
@@ -72,7 +80,7 @@ fn check(case: &Case, model: &Model, options: SessionOptions) -> Result<Option<S
             if is_declined || tried.contains(&choices) {
                 continue;
             }
-            // The first size runs as a captured graph, and the others a launch at a time.
+            // The first size runs as a graph, and other kernels a launch at a time.
             if seed == 0 {
                 session.prepare(&shapes)?;
             }

@@ -23,7 +23,7 @@ use crate::driver::{Address, Context, Stream};
 use crate::error::{Error, LibraryResult, Result};
 use crate::lock;
 
-/// An engine's cuDNN. Planning and running have a handle each, so that one thread can plan while another captures.
+/// An engine's cuDNN. Planning and running have a handle each, so that one thread can plan while another runs.
 pub(crate) struct Cudnn {
     api: &'static Api,
     planner: Mutex<Planner>,

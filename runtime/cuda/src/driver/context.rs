@@ -1,13 +1,13 @@
-//! A device's primary context, and memory in it.
+//! A device's primary context.
 
 use std::marker::PhantomData;
 use std::ptr::null_mut;
 use std::sync::{Arc, PoisonError, RwLock};
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys::{self, CUstreamCaptureMode};
 
-use super::{Address, Driver, call};
-use crate::error::{Error, Result};
+use super::{Attribute, Driver, attribute, call};
+use crate::error::Result;
 
 /// Each capture in the process holds this for reading.
 pub(super) static CAPTURES: RwLock<()> = RwLock::new(());
@@ -17,6 +17,8 @@ pub(crate) struct Context {
     pub driver: &'static Driver,
     device: sys::CUdevice,
     handle: sys::CUcontext,
+    /// Whether the device allocates in stream order, as some virtual GPUs do not.
+    pub(super) has_pool: bool,
 }
 
 // SAFETY: the driver lets any number of threads use a context at once.
@@ -25,21 +27,37 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 /// Keeps a context current on this thread, then restores the caller's.
-pub(crate) struct Current<'a>(PhantomData<(&'a Context, *const ())>);
+pub(crate) struct Current<'a> {
+    /// The thread's own, to be put back.
+    capture_mode: CUstreamCaptureMode,
+    _context: PhantomData<(&'a Context, *const ())>,
+}
 
 impl Context {
     pub fn retain(driver: &'static Driver, ordinal: usize) -> Result<Arc<Self>> {
         let (device, mut handle) = (driver.handle(ordinal)?, null_mut());
+        let has_pool = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0;
         // SAFETY: the device came from the driver.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut handle, device))? };
-        Ok(Arc::new(Self { driver, device, handle }))
+        Ok(Arc::new(Self { driver, device, handle, has_pool }))
     }
 
     /// Every call on a resource needs its context to be current.
     pub fn enter(&self) -> Result<Current<'_>> {
         // SAFETY: the context is retained.
         unsafe { call!(cuCtxPushCurrent_v2(self.handle))? };
-        Ok(Current(PhantomData))
+        // In any other mode, asking about an event or allocating would void a capture by PyTorch, on any thread.
+        let mut capture_mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the pointer is to a live mode. The call fails only for a mode that does not exist.
+        let _ = unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut capture_mode)) };
+        Ok(Current { capture_mode, _context: PhantomData })
+    }
+
+    /// Waits for every stream, other libraries' too.
+    pub fn synchronize(&self) -> Result<()> {
+        let _alone = CAPTURES.write().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: it takes no arguments.
+        unsafe { call!(cuCtxSynchronize()) }
     }
 
     /// Frees a resource. A failure means that the context is lost, and the resource with it.
@@ -56,6 +74,8 @@ impl Context {
 
 impl Drop for Current<'_> {
     fn drop(&mut self) {
+        // SAFETY: the mode came from the driver.
+        let _ = unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut self.capture_mode)) };
         // SAFETY: this thread pushed the context.
         let _ = unsafe { call!(cuCtxPopCurrent_v2(&mut null_mut())) };
     }
@@ -65,41 +85,5 @@ impl Drop for Context {
     fn drop(&mut self) {
         // SAFETY: it was retained once, and no resource is left.
         let _ = unsafe { call!(cuDevicePrimaryCtxRelease_v2(self.device)) };
-    }
-}
-
-/// Device memory, aligned to 256 bytes.
-pub(crate) struct Allocation {
-    context: Arc<Context>,
-    pub address: Address,
-    pub bytes: usize,
-    is_owned: bool,
-}
-
-impl Allocation {
-    pub fn new(context: &Arc<Context>, bytes: usize) -> Result<Self> {
-        let mut address = 0;
-        // SAFETY: the pointer is to a live integer. The driver refuses a size of 0.
-        match unsafe { call!(cuMemAlloc_v2(&mut address, bytes.max(1))) } {
-            Err(error) if error.is(CUresult::CUDA_ERROR_OUT_OF_MEMORY) => Err(Error::OutOfMemory { bytes }),
-            result => result.map(|()| Self { context: context.clone(), address, bytes, is_owned: true }),
-        }
-    }
-
-    /// Memory that something else frees, and may have aligned less strictly.
-    ///
-    /// # Safety
-    /// The range must be this context's, and outlive the result.
-    pub unsafe fn borrowed(context: &Arc<Context>, address: Address, bytes: usize) -> Self {
-        Self { context: context.clone(), address, bytes, is_owned: false }
-    }
-}
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        if self.is_owned {
-            // SAFETY: the address is this allocation's, and the driver waits for work that uses it.
-            self.context.release(|| unsafe { call!(cuMemFree_v2(self.address)) });
-        }
     }
 }

@@ -1,19 +1,24 @@
 //! The CUDA driver, through cudarc's bindings: opened without panics, with a handle type for each resource.
 
 mod context;
+mod graph;
+mod memory;
 mod module;
 mod stream;
 mod tensor_map;
 
+use std::any::Any;
 use std::ffi::{CStr, c_char, c_int};
 use std::path::Path;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
-pub(crate) use context::{Allocation, Context};
-pub(crate) use module::{Function, Parameter};
-pub(crate) use stream::{CudaGraph, Event, Stream};
+pub(crate) use context::Context;
+pub(crate) use graph::{Graph, GraphExec, Node, release_abandoned};
+pub(crate) use memory::{Allocation, Pinned};
+pub(crate) use module::{Function, KernelCall, Parameter};
+pub(crate) use stream::{Event, Stream};
 pub(crate) use tensor_map::encode_map;
 
 use crate::error::{Error, Result};
@@ -21,6 +26,9 @@ use crate::libraries::{Library, path_variable};
 
 /// An address in device memory.
 pub(crate) type Address = sys::CUdeviceptr;
+
+/// Something that is kept only so that it stays alive.
+pub(crate) type Held = Arc<dyn Any + Send + Sync>;
 
 /// Calls the driver, and names the function if it fails.
 macro_rules! call {
@@ -35,13 +43,34 @@ const FUNCTIONS: &str = "cuInit cuDriverGetVersion cuGetErrorString cuDeviceGetC
     cuDeviceGetName cuDeviceTotalMem_v2 cuDeviceGetAttribute cuDevicePrimaryCtxRetain \
     cuDevicePrimaryCtxRelease_v2 cuCtxPushCurrent_v2 cuCtxPopCurrent_v2 cuStreamCreate cuStreamSynchronize \
     cuStreamDestroy_v2 cuMemAlloc_v2 cuMemFree_v2 cuMemsetD8Async cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 \
-    cuModuleLoadData cuModuleGetFunction cuModuleUnload cuFuncSetAttribute cuLaunchKernel \
+    cuModuleLoadData cuModuleGetFunction cuModuleUnload cuFuncSetAttribute cuLaunchKernelEx \
     cuStreamBeginCapture_v2 cuStreamEndCapture cuGraphInstantiateWithFlags cuGraphLaunch cuGraphExecDestroy \
-    cuGraphDestroy cuEventCreate cuEventRecord cuEventDestroy_v2 cuStreamWaitEvent cuTensorMapEncodeTiled";
+    cuGraphDestroy cuEventCreate cuEventRecord cuEventDestroy_v2 cuStreamWaitEvent cuTensorMapEncodeTiled \
+    cuEventQuery cuEventSynchronize cuCtxSynchronize cuThreadExchangeStreamCaptureMode cuMemHostAlloc \
+    cuMemHostGetDevicePointer_v2 cuMemFreeHost cuMemcpyDtoDAsync_v2 cuMemcpy2DAsync_v2 cuGraphCreate \
+    cuGraphAddKernelNode_v2 cuGraphAddChildGraphNode cuGraphExecKernelNodeSetParams_v2 cuUserObjectCreate \
+    cuUserObjectRelease cuGraphRetainUserObject cuMemAllocAsync cuMemFreeAsync";
 
 const OLDEST_VERSION: (u32, u32) = (12, 0);
+/// The first driver whose graphs let a kernel start before the one ahead of it has ended.
+const OVERLAPPING_VERSION: (u32, u32) = (12, 3);
 
 type ElapsedTime = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> CUresult;
+type CaptureInfo = unsafe extern "C" fn(
+    sys::CUstream,
+    *mut sys::CUstreamCaptureStatus,
+    *mut u64,
+    *mut sys::CUgraph,
+    *mut *const sys::CUgraphNode,
+    *mut usize,
+) -> CUresult;
+type AddEdges = unsafe extern "C" fn(
+    sys::CUgraph,
+    *const sys::CUgraphNode,
+    *const sys::CUgraphNode,
+    *const sys::CUgraphEdgeData,
+    usize,
+) -> CUresult;
 type MarkUnwritten = unsafe extern "C" fn(Address, usize, sys::CUstream) -> CUresult;
 
 /// Proof that the driver is open and initialised.
@@ -51,6 +80,10 @@ pub(crate) struct Driver {
     pub version: (u32, u32),
     /// cudarc binds only the form that drivers before 12.8 lack.
     elapsed_time: ElapsedTime,
+    /// cudarc binds only the form that drivers before 12.3 lack.
+    capture_info: CaptureInfo,
+    /// `None` for a driver that is too old for programmatic edges.
+    add_edges: Option<AddEdges>,
     /// Exported by a driver that checks for reads of stale memory.
     mark_unwritten: Option<MarkUnwritten>,
 }
@@ -110,10 +143,23 @@ impl Driver {
             return Err(format!("it runs only CUDA {}.{}", version.0, version.1));
         }
         // SAFETY: the types are those of `cuda.h`, and of the checking driver's hook.
-        let (elapsed_time, mark_unwritten) = unsafe {
-            (library.function("cuEventElapsedTime")?, library.function("einfuseSimulatorMarkUnwritten").ok())
-        };
-        Ok(Self { library, version, elapsed_time, mark_unwritten })
+        unsafe {
+            Ok(Self {
+                version,
+                elapsed_time: library.function("cuEventElapsedTime")?,
+                capture_info: library.function("cuStreamGetCaptureInfo_v2")?,
+                add_edges: (version >= OVERLAPPING_VERSION)
+                    .then(|| library.function("cuGraphAddDependencies_v2"))
+                    .transpose()?,
+                mark_unwritten: library.function("einfuseSimulatorMarkUnwritten").ok(),
+                library,
+            })
+        }
+    }
+
+    /// Whether kernels can overlap, in streams and graphs alike.
+    pub fn has_dependent_launch(&self) -> bool {
+        self.add_edges.is_some()
     }
 
     pub fn device_count(&self) -> Result<usize> {
@@ -135,11 +181,7 @@ impl Driver {
 
     pub fn device(&self, ordinal: usize) -> Result<Device> {
         let handle = self.handle(ordinal)?;
-        let attribute = |attribute| {
-            let mut value = 0;
-            // SAFETY: the pointer is to a live integer.
-            unsafe { call!(cuDeviceGetAttribute(&mut value, attribute, handle)) }.map(|()| value as u32)
-        };
+        let attribute = |name| attribute(handle, name);
         let (mut name, mut memory_bytes) = ([0u8; 256], 0);
         // SAFETY: the name's length is given, and the other pointer is to a live integer.
         unsafe {
@@ -157,6 +199,12 @@ impl Driver {
                 as usize,
         })
     }
+}
+
+fn attribute(device: sys::CUdevice, name: Attribute) -> Result<u32> {
+    let mut value = 0;
+    // SAFETY: the pointer is to a live integer.
+    unsafe { call!(cuDeviceGetAttribute(&mut value, name, device)) }.map(|()| value as u32)
 }
 
 fn check(call: &'static str, status: CUresult) -> Result<()> {
@@ -193,6 +241,8 @@ mod tests {
     fn every_function_called_is_probed() {
         let sources = [
             include_str!("context.rs"),
+            include_str!("graph.rs"),
+            include_str!("memory.rs"),
             include_str!("module.rs"),
             include_str!("stream.rs"),
             include_str!("tensor_map.rs"),

@@ -1,10 +1,10 @@
 //! Compiled kernels on the device.
 
-use std::ffi::{CString, c_int};
+use std::ffi::{CString, c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUfunction_attribute, CUresult};
+use cudarc::driver::sys::{self, CUfunction_attribute, CUlaunchAttributeID, CUresult};
 
 use super::{Context, Stream, call};
 use crate::error::Result;
@@ -25,6 +25,16 @@ pub(crate) struct Function {
     shared_bytes: u32,
     /// As [`Image::is_serialised`] says.
     pub is_serialised: bool,
+    /// Whether it may start before the kernel ahead of it has ended, since it waits for that by itself.
+    pub can_overlap: bool,
+}
+
+/// A kernel with its grid and arguments.
+pub(crate) struct KernelCall<'a> {
+    pub function: &'a Function,
+    pub blocks: u32,
+    pub threads: [u32; 2],
+    pub parameters: Vec<Parameter>,
 }
 
 // SAFETY: both handles belong to the context, not to a thread, and nothing changes them after `load`.
@@ -51,6 +61,7 @@ impl Function {
             handle: null_mut(),
             shared_bytes: shared_bytes as u32,
             is_serialised: image.is_serialised(),
+            can_overlap: context.driver.has_dependent_launch() && image.awaits_predecessor(),
         };
         let name = CString::new(name).unwrap_or_default();
         let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
@@ -61,44 +72,67 @@ impl Function {
         }
         Ok(function)
     }
+}
 
+impl KernelCall<'_> {
+    /// If it `overlaps`, it is a programmatic dependent launch.
+    ///
     /// # Safety
     /// The arguments must be the kernel's, and the memory they name must last until it ends.
-    pub unsafe fn launch(
-        &self,
-        stream: &Stream,
-        blocks: u32,
-        threads: [u32; 2],
-        arguments: &[Parameter],
-    ) -> Result<()> {
-        let pointer = |argument: &Parameter| match argument {
+    pub unsafe fn launch(&self, stream: &Stream, overlaps: bool) -> Result<()> {
+        let mut attribute = sys::CUlaunchAttribute {
+            id: CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
+        let config = sys::CUlaunchConfig {
+            gridDimX: self.blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: self.threads[0],
+            blockDimY: self.threads[1],
+            blockDimZ: 1,
+            sharedMemBytes: self.function.shared_bytes,
+            hStream: stream.handle,
+            attrs: &mut attribute,
+            numAttrs: overlaps.into(),
+        };
+        let mut pointers = self.pointers();
+        // SAFETY: the driver copies the arguments before it returns, and the caller vouches for them.
+        unsafe { call!(cuLaunchKernelEx(&config, self.function.handle, pointers.as_mut_ptr(), null_mut())) }
+    }
+
+    /// Gives `take` the call as a node of a graph.
+    pub(super) fn as_node<T>(&self, take: impl FnOnce(&sys::CUDA_KERNEL_NODE_PARAMS) -> T) -> T {
+        let mut pointers = self.pointers();
+        take(&sys::CUDA_KERNEL_NODE_PARAMS {
+            func: self.function.handle,
+            gridDimX: self.blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: self.threads[0],
+            blockDimY: self.threads[1],
+            blockDimZ: 1,
+            sharedMemBytes: self.function.shared_bytes,
+            kernelParams: pointers.as_mut_ptr(),
+            extra: null_mut(),
+            kern: null_mut(),
+            ctx: null_mut(),
+        })
+    }
+
+    fn pointers(&self) -> Vec<*mut c_void> {
+        let pointer = |parameter: &Parameter| match parameter {
             Parameter::Word(word) => (&raw const *word).cast_mut().cast(),
             Parameter::Map(map) => (&raw const **map).cast_mut().cast(),
         };
-        let mut pointers: Vec<_> = arguments.iter().map(pointer).collect();
-        let ([x, y], shared, pointers) = (threads, self.shared_bytes, pointers.as_mut_ptr());
-        // SAFETY: the driver copies the arguments before it returns, and the caller vouches for them.
-        unsafe {
-            call!(cuLaunchKernel(
-                self.handle,
-                blocks,
-                1,
-                1,
-                x,
-                y,
-                1,
-                shared,
-                stream.handle,
-                pointers,
-                null_mut()
-            ))
-        }
+        self.parameters.iter().map(pointer).collect()
     }
 }
 
 impl Drop for Function {
     fn drop(&mut self) {
-        // SAFETY: runs end before they return, and a graph keeps its functions alive.
+        // SAFETY: pending work, and any graph that may be launched, keeps its functions alive.
         self.context.release(|| unsafe { call!(cuModuleUnload(self.module)) });
     }
 }

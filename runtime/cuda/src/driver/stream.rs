@@ -1,43 +1,52 @@
-//! A stream, with the graphs and events that are recorded on it.
+//! A stream, the copies that go on it, and the events that mark its progress.
 
-use std::ptr::null_mut;
-use std::sync::{Arc, PoisonError};
+use std::ptr::{null, null_mut};
+use std::sync::Arc;
 use std::time::Duration;
 
-use cudarc::driver::sys::{self, CUstream_flags, CUstreamCaptureMode};
+use cudarc::driver::sys::{self, CUevent_flags, CUmemorytype, CUresult, CUstream_flags};
+use einfuse_runtime::Rows;
 
-use super::context::CAPTURES;
 use super::{Address, Allocation, Context, call, check};
 use crate::error::Result;
 
 pub(crate) struct Stream {
-    context: Arc<Context>,
+    pub(super) context: Arc<Context>,
     pub handle: sys::CUstream,
-}
-
-/// Captured work. It keeps neither its memory nor its kernels alive.
-pub(crate) struct CudaGraph {
-    context: Arc<Context>,
-    handle: sys::CUgraphExec,
+    is_owned: bool,
 }
 
 /// A point in a stream's work.
 pub(crate) struct Event {
     context: Arc<Context>,
     handle: sys::CUevent,
+    /// The address of that stream's handle.
+    stream: usize,
 }
 
-// SAFETY: a stream belongs to its context, and may be used from any one thread at a time.
+// SAFETY: a stream belongs to its context, and the driver lets any number of threads use it at once.
 unsafe impl Send for Stream {}
+// SAFETY: as above.
+unsafe impl Sync for Stream {}
 // SAFETY: as for a stream.
-unsafe impl Send for CudaGraph {}
+unsafe impl Send for Event {}
+// SAFETY: as for a stream.
+unsafe impl Sync for Event {}
 
 impl Stream {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
         let mut handle = null_mut();
         // SAFETY: the pointer is to a live handle.
         unsafe { call!(cuStreamCreate(&mut handle, CUstream_flags::CU_STREAM_NON_BLOCKING as u32))? };
-        Ok(Self { context: context.clone(), handle })
+        Ok(Self { context: context.clone(), handle, is_owned: true })
+    }
+
+    /// Another library's stream.
+    ///
+    /// # Safety
+    /// It must be a `CUstream` of this context, and outlive the result.
+    pub unsafe fn borrowed(context: &Arc<Context>, handle: usize) -> Self {
+        Self { context: context.clone(), handle: handle as _, is_owned: false }
     }
 
     pub fn synchronize(&self) -> Result<()> {
@@ -46,7 +55,7 @@ impl Stream {
     }
 
     /// # Safety
-    /// `to` must have room, and both sides must last until the stream is synchronised.
+    /// `to` must have room, and both sides must last until the copy ends.
     pub unsafe fn upload(&self, to: Address, from: &[u8]) -> Result<()> {
         if from.is_empty() {
             return Ok(());
@@ -63,6 +72,38 @@ impl Stream {
         }
         // SAFETY: the caller's promise.
         unsafe { call!(cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), self.handle)) }
+    }
+
+    /// # Safety
+    /// Both sides must have all the rows, and last until the copy ends.
+    pub unsafe fn copy(&self, to: Address, from: Address, rows: Rows) -> Result<()> {
+        let (to, from) = (to + rows.to.0 as u64, from + rows.from.0 as u64);
+        let copy = sys::CUDA_MEMCPY2D {
+            srcXInBytes: 0,
+            srcY: 0,
+            srcMemoryType: CUmemorytype::CU_MEMORYTYPE_DEVICE,
+            srcHost: null(),
+            srcDevice: from,
+            srcArray: null_mut(),
+            srcPitch: rows.from.1,
+            dstXInBytes: 0,
+            dstY: 0,
+            dstMemoryType: CUmemorytype::CU_MEMORYTYPE_DEVICE,
+            dstHost: null_mut(),
+            dstDevice: to,
+            dstArray: null_mut(),
+            dstPitch: rows.to.1,
+            WidthInBytes: rows.bytes,
+            Height: rows.count,
+        };
+        // SAFETY: the caller's promise.
+        unsafe {
+            match (rows.count, rows.bytes) {
+                (0, _) | (_, 0) => Ok(()),
+                (1, bytes) => call!(cuMemcpyDtoDAsync_v2(to, from, bytes, self.handle)),
+                _ => call!(cuMemcpy2DAsync_v2(&copy, self.handle)),
+            }
+        }
     }
 
     /// Fills the start of an allocation, and waits.
@@ -92,8 +133,11 @@ impl Stream {
     }
 
     /// # Safety
-    /// The range must be the caller's to overwrite, until the stream is synchronised.
+    /// The range must be the caller's to overwrite, until the work ends.
     pub unsafe fn fill_with_zeros(&self, address: Address, bytes: usize) -> Result<()> {
+        if bytes == 0 {
+            return Ok(());
+        }
         // SAFETY: the caller's promise.
         unsafe { call!(cuMemsetD8Async(address, 0, bytes, self.handle)) }
     }
@@ -107,66 +151,72 @@ impl Stream {
         }
     }
 
-    /// Records the work that `enqueue` puts on this stream, instead of running it.
-    pub fn capture(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<CudaGraph> {
-        let (mut graph, mut handle) = (null_mut(), null_mut());
-        let _capturing = CAPTURES.read().unwrap_or_else(PoisonError::into_inner);
-        // Other threads stay free to allocate.
-        let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
-        // SAFETY: the stream is live, and the pointers are to live handles.
-        unsafe {
-            call!(cuStreamBeginCapture_v2(self.handle, mode))?;
-            let enqueued = enqueue();
-            // The capture must end even after a failure, or the stream is of no further use.
-            let ended = call!(cuStreamEndCapture(self.handle, &mut graph));
-            let built =
-                enqueued.and(ended).and_then(|()| call!(cuGraphInstantiateWithFlags(&mut handle, graph, 0)));
-            if !graph.is_null() {
-                let _ = call!(cuGraphDestroy(graph));
-            }
-            built.map(|()| CudaGraph { context: self.context.clone(), handle })
-        }
-    }
-
+    /// Lets a copy under a checking driver pass over this padding, which nothing has written.
+    ///
     /// # Safety
-    /// The memory and kernels that the graph captured must be live.
-    pub unsafe fn replay(&self, graph: &CudaGraph) -> Result<()> {
+    /// As for [`fill_with_zeros`](Self::fill_with_zeros).
+    pub unsafe fn excuse(&self, address: Address, bytes: usize) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { call!(cuGraphLaunch(graph.handle, self.handle)) }
+        self.context.driver.mark_unwritten.map_or(Ok(()), |_| unsafe { self.fill_with_zeros(address, bytes) })
     }
 
-    /// Makes later work on this stream wait for the work that is now on another.
-    pub fn wait_for(&self, other: sys::CUstream) -> Result<()> {
-        let event = self.record_on(other)?;
+    /// Makes later work on this stream follow an event. The host does not wait.
+    pub fn follow(&self, event: &Event) -> Result<()> {
+        if event.stream == self.handle.addr() {
+            return Ok(());
+        }
         // SAFETY: both handles are live, and a wait outlasts its event.
         unsafe { call!(cuStreamWaitEvent(self.handle, event.handle, 0)) }
     }
 
+    /// Marks the end of the work so far.
     pub fn record(&self) -> Result<Event> {
-        self.record_on(self.handle)
+        self.record_with(CUevent_flags::CU_EVENT_DISABLE_TIMING)
     }
 
-    fn record_on(&self, stream: sys::CUstream) -> Result<Event> {
+    /// As [`record`](Self::record), with the time, which costs the device a few microseconds.
+    pub fn record_time(&self) -> Result<Event> {
+        self.record_with(CUevent_flags::CU_EVENT_DEFAULT)
+    }
+
+    fn record_with(&self, flags: CUevent_flags) -> Result<Event> {
         let mut handle = null_mut();
         // SAFETY: the pointer is to a live handle.
-        unsafe { call!(cuEventCreate(&mut handle, 0))? };
-        let event = Event { context: self.context.clone(), handle };
+        unsafe { call!(cuEventCreate(&mut handle, flags as u32))? };
+        let event = Event { context: self.context.clone(), handle, stream: self.handle.addr() };
         // SAFETY: both handles are live.
-        unsafe { call!(cuEventRecord(handle, stream))? };
+        unsafe { call!(cuEventRecord(handle, self.handle))? };
         Ok(event)
     }
 
     /// The device's time for the work that `enqueue` puts on this stream. It waits for that, even after a failure.
     pub fn time(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<Duration> {
-        let start = self.record()?;
-        let end = enqueue().and_then(|()| self.record());
+        let start = self.record_time()?;
+        let end = enqueue().and_then(|()| self.record_time());
         self.synchronize()?;
         start.until(&end?)
     }
 }
 
 impl Event {
-    /// The device's time from this event to a later one. Both must have been reached.
+    pub fn is_reached(&self) -> Result<bool> {
+        // SAFETY: the handle is live.
+        match unsafe { sys::cuEventQuery(self.handle) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            status => check("cuEventQuery", status).map(|()| true),
+        }
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the handle is live.
+        unsafe { call!(cuEventSynchronize(self.handle)) }
+    }
+
+    pub fn shares_stream_with(&self, other: &Self) -> bool {
+        self.stream == other.stream
+    }
+
+    /// The device's time from this event to a later one. Both must have been recorded with their time, and reached.
     pub fn until(&self, later: &Self) -> Result<Duration> {
         let mut milliseconds = 0.0;
         // SAFETY: both handles are live.
@@ -179,15 +229,12 @@ impl Event {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        // SAFETY: the handle is this value's alone.
-        self.context.release(|| unsafe { call!(cuStreamDestroy_v2(self.handle)) });
-    }
-}
-
-impl Drop for CudaGraph {
-    fn drop(&mut self) {
-        // SAFETY: the handle is this value's alone.
-        self.context.release(|| unsafe { call!(cuGraphExecDestroy(self.handle)) });
+        if self.is_owned {
+            // Only a wait makes the device's pool give back the memory that was freed on this stream.
+            self.context.release(|| self.synchronize());
+            // SAFETY: the handle is this value's alone.
+            self.context.release(|| unsafe { call!(cuStreamDestroy_v2(self.handle)) });
+        }
     }
 }
 

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use einfuse_cuda_kernels::Tuning;
 use einfuse_cuda_kernels::tuning::Choice;
+use einfuse_cuda_kernels::{COUNTER_BYTES, Tuning};
 use einfuse_plan::{BufferId, Place, Plan, Sizes, Step, Tensor};
 
 use super::test_case::TestCase;
@@ -14,10 +14,11 @@ use crate::error::{Error, Result};
 use crate::step::Addresses;
 
 pub(super) struct Bench {
-    addresses: Addresses,
+    pub addresses: Addresses,
     /// By buffer; `None` for a weight.
     buffers: Vec<Option<Allocation>>,
     workspace: Allocation,
+    counters: Allocation,
     /// Each buffer that the steps write, with what it holds beforehand.
     written: Vec<(BufferId, Tensor)>,
 }
@@ -53,16 +54,27 @@ impl Bench {
         let most = candidates.map(Binding::workspace_bytes).fold(preparation.workspace_bytes(), usize::max);
         let workspace = Allocation::new(context, most)?;
         let starts = buffers.iter().map(|memory| memory.as_ref().map_or(0, |memory| memory.address));
-        let addresses = Addresses { buffers: starts.collect(), workspace: workspace.address };
-        let bench = Self { addresses, buffers, workspace, written };
+        let (base, counters) = (workspace.address, Allocation::new(context, COUNTER_BYTES)?);
+        let addresses = Addresses {
+            base,
+            buffers: starts.collect(),
+            workspace: base,
+            counters: counters.address,
+            fault_shift: 0,
+        };
+        let bench = Self { addresses, buffers, workspace, counters, written };
         let stream = &engine.queue().stream;
+        stream.zero(&bench.counters)?;
         bench.enqueue(stream, &preparation).and(stream.synchronize())?;
         Ok(bench)
     }
 
     pub fn enqueue(&self, stream: &Stream, binding: &Binding) -> Result<()> {
-        // SAFETY: each buffer has its length at the sizes of every candidate, and freeing one waits for its work.
-        binding.steps.iter().try_for_each(|step| unsafe { step.enqueue(stream, &self.addresses) })
+        // SAFETY: each buffer has its length at the sizes of every candidate, and every caller waits for the work.
+        binding
+            .launches
+            .iter()
+            .try_for_each(|launch| unsafe { launch.enqueue(stream, &self.addresses, false) })
     }
 
     /// Runs a candidate once, from the same start as every other, so that none inherits a right answer.
@@ -71,8 +83,9 @@ impl Bench {
             || self.written.iter().filter_map(|(id, before)| Some((self.buffers[*id].as_ref()?, before)));
         written().try_for_each(|(memory, before)| stream.write(memory, before.bytes()))?;
         stream.zero(&self.workspace)?;
+        stream.zero(&self.counters)?;
         stream.discard(self.workspace.address, self.workspace.bytes)?;
-        self.enqueue(stream, binding)?;
+        self.enqueue(stream, binding).and(stream.synchronize())?;
         let read = |(memory, before): (_, &Tensor)| {
             let mut bytes = vec![0; before.bytes().len()];
             stream.read(&mut bytes, memory)?;

@@ -12,10 +12,12 @@ use super::agreement;
 use super::bench::Bench;
 use super::test_case::TestCase;
 use crate::binding::Binding;
-use crate::driver::{CudaGraph, Stream};
+use crate::driver::Stream;
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::executable::Executable;
+use crate::graphs::Replay;
+use crate::launch::BoundLaunch;
 use crate::lock;
 
 /// A short step is repeated in one graph for about this long, so that launching it does not count.
@@ -63,7 +65,7 @@ pub(super) fn run(
         };
         let runner = {
             let stream = &engine.queue().stream;
-            check(stream).and_then(|()| Runner::new(&bench, stream, candidate))
+            check(stream).and_then(|()| Runner::new(engine, &bench, stream, candidate))
         };
         match runner {
             Ok(runner) => runners.push(runner),
@@ -76,7 +78,7 @@ pub(super) fn run(
     }
 
     // Runs on the engine wait, and so do not disturb the times.
-    race(&engine.queue().stream, &mut runners)?;
+    race(&bench, &engine.queue().stream, &mut runners)?;
     let (step, dropped) = (case.step(), dropped.concat());
     let overall = winner(&runners.iter().collect::<Vec<_>>(), &dropped)?;
     let general: Vec<_> =
@@ -168,22 +170,27 @@ fn candidates(
     Ok(candidates)
 }
 
-/// A candidate that is right, captured as it would be in a run.
+/// A candidate that is right, in a graph as it would be in a prepared run.
 struct Runner<'a> {
     candidate: &'a Candidate,
-    graph: CudaGraph,
+    /// Its launches, `repeats` times over.
+    launches: Vec<Arc<BoundLaunch>>,
+    graph: Replay,
     repeats: u32,
     times: Vec<Duration>,
 }
 
 impl<'a> Runner<'a> {
     /// The candidate must have run before.
-    fn new(bench: &Bench, stream: &Stream, candidate: &'a Candidate) -> Result<Self> {
-        let enqueue = || bench.enqueue(stream, &candidate.binding);
-        let once = stream.time(enqueue)?;
+    fn new(engine: &Engine, bench: &Bench, stream: &Stream, candidate: &'a Candidate) -> Result<Self> {
+        let (own, addresses) = (&candidate.binding.launches, &bench.addresses);
+        let once = stream.time(|| bench.enqueue(stream, &candidate.binding))?;
         let repeats = ((SAMPLE.as_nanos() / once.as_nanos().max(1)) as u32).clamp(1, MOST_REPEATS);
-        let graph = stream.capture(|| (0..repeats).try_for_each(|_| enqueue()))?;
-        Ok(Self { candidate, graph, repeats, times: Vec::new() })
+        // SAFETY: the bench has the candidate's memory, and recording a call that has run before runs nothing.
+        own.iter().try_for_each(|launch| unsafe { launch.record(stream, addresses, true) })?;
+        let launches: Vec<_> = (0..repeats).flat_map(|_| own.iter().cloned()).collect();
+        let graph = Replay::new(&engine.0.context, &launches, addresses)?;
+        Ok(Self { candidate, launches, graph, repeats, times: Vec::new() })
     }
 
     /// The median time of one repeat. Of an even number of times, it takes the lesser middle one.
@@ -192,13 +199,13 @@ impl<'a> Runner<'a> {
     }
 }
 
-/// The bench that the runners were captured on must still be there.
-fn race(stream: &Stream, runners: &mut [Runner]) -> Result<()> {
+fn race(bench: &Bench, stream: &Stream, runners: &mut [Runner]) -> Result<()> {
     let mut spent = Duration::ZERO;
     for _ in 0..ROUNDS {
         for runner in runners.iter_mut() {
             // SAFETY: the candidate holds the graph's kernels and weights, and the bench its other memory.
-            let time = stream.time(|| unsafe { stream.replay(&runner.graph) })?;
+            let time =
+                stream.time(|| unsafe { runner.graph.launch(stream, &runner.launches, &bench.addresses) })?;
             runner.times.insert(runner.times.partition_point(|&other| other < time), time);
             spent += time;
         }

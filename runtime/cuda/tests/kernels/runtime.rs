@@ -1,11 +1,11 @@
-//! The engine: what is compiled, uploaded and captured, and what happens when something fails.
+//! The engine: what is compiled, uploaded and made a graph, and what happens when something fails.
 
 use std::sync::Arc;
 
 use einfuse_cuda::{Error, Executable, Input, Options, Output, survey};
 use einfuse_cuda_kernels::Error::TooLarge;
 use einfuse_plan::*;
-use einfuse_runtime::DeviceMemory;
+use einfuse_runtime::{DeviceMemory, Rows};
 use einfuse_simulator::control::{count, set};
 
 use crate::harness::{assert_close, engine, inputs, on_cpu, options, run};
@@ -58,46 +58,92 @@ fn new_sizes_and_new_plans_compile_and_upload_nothing() {
         check_rows(&s, &second, m + 1);
     }
     let after = engine.counters();
-    assert_eq!((after.kernels_compiled, after.weight_bytes, after.graphs_captured), (4, 3 * 1024, 0));
+    assert_eq!((after.kernels_compiled, after.weight_bytes), (4, 3 * 1024));
     drop((first, second));
     assert_eq!(engine.counters().weight_bytes, 0);
 }
 
 #[test]
 #[ignore = "needs NVRTC"]
-fn only_sizes_that_repeat_or_were_prepared_are_captured() {
-    let (s, engine) = (layers(), crate::harness::open(Options { most_graphs: 2, ..options(2) }).unwrap());
+fn one_graph_serves_all_sizes_that_launch_the_same_kernels() {
+    let (s, engine) = (layers(), engine(2));
     let executable = engine.load(s.plan()).unwrap();
     let after = |sizes: &[i64]| {
         sizes.iter().for_each(|&m| check_rows(&s, &executable, m));
         let counters = engine.counters();
-        [counters.graphs_captured, counters.graphs_replayed, counters.graphs_kept]
+        [counters.graphs_captured, counters.graphs_replayed]
     };
-    assert_eq!(after(&[20]), [0, 0, 0]);
-    assert_eq!(after(&[20, 20]), [1, 2, 1]);
-    executable.prepare(&rows(7)).unwrap();
-    assert_eq!(after(&[7]), [2, 3, 2]);
-    assert_eq!(after(&[1, 2, 3, 4, 20, 7]), [2, 5, 2]);
-    assert_eq!(after(&[4]), [3, 6, 2]);
-    // The arena moves. The prepared graph is captured again at once, and the other when it next runs.
-    assert_eq!(after(&[200]), [4, 6, 1]);
-    assert_eq!(after(&[7, 4]), [5, 8, 2]);
-    drop(executable);
-    assert_eq!(engine.counters().graphs_kept, 0);
+    assert_eq!(after(&[300]), [0, 0]);
+    // The arena moves on the way.
+    assert_eq!(after(&[301, 290, 700, 300]), [1, 4]);
+    let updates = count("node_updates");
+    assert_eq!((after(&[300]), count("node_updates")), ([1, 5], updates));
+    // So few rows take another kernel.
+    executable.prepare(&rows(2)).unwrap();
+    assert_eq!(after(&[2, 1, 300]), [2, 8]);
+    assert_eq!(count("captures_begun"), 0);
 }
 
 #[test]
 #[ignore = "needs NVRTC"]
-fn a_capture_follows_only_a_run_that_succeeded_and_fails_only_once() {
+fn a_graph_that_cannot_be_built_fails_only_one_run() {
     let (s, engine) = (layers(), engine(2));
     let executable = engine.load(s.plan()).unwrap();
-    for _ in ["the first launch", "the capture"] {
-        set("FAIL", "cuLaunchKernel:1");
-        run(&executable, &rows(3), &inputs(&s, &rows(3))).unwrap_err();
-        set("FAIL", "");
-        check_rows(&s, &executable, 3);
+    check_rows(&s, &executable, 3);
+    set("FAIL", "cuGraphInstantiate:1");
+    run(&executable, &rows(3), &inputs(&s, &rows(3))).unwrap_err();
+    set("FAIL", "");
+    check_rows(&s, &executable, 3);
+    assert_eq!(engine.counters().graphs_captured, 0);
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn an_output_in_place_starts_as_its_input_wherever_it_lies() {
+    let mut s = Sketch::new("m=?5 n=16");
+    let (x, total, mut program) = (s.input(DType::F32, "mn"), s.output(DType::F32, "mn"), Program::default());
+    let terms = [s.load(&mut program, &x), s.load(&mut program, &total)];
+    let sum = apply(&mut program, Func::Add, &terms);
+    program.stores.push(Store::new(sum, total.buffer, total.index.clone()));
+    s.run_loop("mn", "", program);
+    let mut plan = Arc::unwrap_or_clone(s.plan());
+    plan.outputs[0].in_place = Some(InPlace { input: "total".into(), filled: None });
+    let engine = engine(2);
+    let executable = engine.load(Arc::new(plan)).unwrap();
+    let all = |value: f32| value.to_le_bytes().repeat(48);
+
+    let mut total = all(10.0);
+    executable.prepare(&rows(3)).unwrap();
+    executable.run(&rows(3), &[&all(1.0)], &mut [&mut total]).unwrap();
+    assert_eq!(total, all(11.0));
+    let mut there = engine.allocate(total.len()).unwrap();
+    there.write(&total).unwrap();
+    for step in [2.0, 3.0] {
+        executable.start(&rows(3), &[Input::Host(&all(step))], &mut [Output::Device(&mut *there)]).unwrap();
     }
-    assert_eq!((count("captures_begun"), engine.counters().graphs_captured), (1, 0));
+    there.read(&mut total).unwrap();
+    assert_eq!(total, all(16.0));
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn copies_of_any_length_keep_their_order_without_a_wait() {
+    let engine = engine(2);
+    // Several blocks of the ring, and a part of one.
+    let bytes: Vec<_> = (0..5_000_001_u32).map(|n| (n % 251) as u8).collect();
+    let (mut whole, mut part) = (engine.allocate(bytes.len()).unwrap(), engine.allocate(8).unwrap());
+    set("LAG", "1000");
+    let waits = count("host_waits");
+    whole.write(&bytes).unwrap();
+    let rows = Rows { count: 2, bytes: 3, from: (1, 251 * 19_000 + 10), to: (0, 5) };
+    part.copy_from(&*whole, rows).unwrap();
+    whole.write(&[9; 4]).unwrap();
+    assert_eq!(count("host_waits"), waits);
+    assert!(part.copy_from(&*whole, Rows { count: 3, ..rows }).is_err());
+    let (mut copied, mut all) = ([0xff; 8], vec![0; bytes.len()]);
+    part.read(&mut copied).and(whole.read(&mut all)).unwrap();
+    assert_eq!(copied, [1, 2, 3, 0, 0, 11, 12, 13]);
+    assert!(all[..4] == [9; 4] && all[4..] == bytes[4..]);
 }
 
 #[test]
@@ -130,7 +176,7 @@ fn tensors_stay_on_the_device_under_a_graph() {
         executable.run_with(&sizes, &[Input::Device(&*state)], &mut [Output::Device(&mut *next)]).unwrap();
         std::mem::swap(&mut state, &mut next);
     }
-    assert_eq!((engine.counters().graphs_captured, engine.counters().graphs_replayed), (2, 4));
+    assert_eq!((engine.counters().graphs_captured, engine.counters().graphs_replayed), (1, 5));
 
     let mut bytes = vec![0; 320];
     executable.run_with(&sizes, &[Input::Device(&*state)], &mut [Output::Host(&mut bytes)]).unwrap();
@@ -161,7 +207,7 @@ fn threads_share_an_executable() {
             scope.spawn(move || (0..4).for_each(|_| check_rows(s, executable, m)));
         }
     });
-    assert_eq!(engine.counters().graphs_replayed, 9);
+    assert!(engine.counters().graphs_replayed >= 9);
 }
 
 #[test]
@@ -202,7 +248,7 @@ fn a_read_of_a_dead_buffer_is_caught() {
     plan.steps.remove(2);
     let executable = engine(2).load(Arc::new(plan)).unwrap();
     let result = run(&executable, &rows(5), &inputs(&layers(), &rows(5)));
-    assert!(matches!(result, Err(Error::Driver { call: "cuLaunchKernel", .. })), "{result:?}");
+    assert!(matches!(result, Err(Error::Driver { call: "cuLaunchKernelEx", .. })), "{result:?}");
 }
 
 #[test]

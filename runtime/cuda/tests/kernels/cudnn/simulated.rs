@@ -187,7 +187,7 @@ fn a_relu_is_left_to_cudnn_only_if_it_keeps_a_nan() {
 
 #[test]
 #[ignore = "needs NVRTC"]
-fn the_call_is_recorded_into_a_graph_with_or_without_an_earlier_run() {
+fn only_preparing_records_the_call_into_a_graph() {
     let compiled = Layer { finish: Finish::Clip, filter_is_input: true, ..Layer::default() }.compile();
     for prepares in [false, true] {
         let engine = engine("all");
@@ -198,10 +198,11 @@ fn the_call_is_recorded_into_a_graph_with_or_without_an_earlier_run() {
         } else {
             run()
         }
-        let counts = || ["graph_launches", "cudnn", "launches", "allocations"].map(control::count);
+        let counts =
+            || ["graph_launches", "cudnn", "launches", "allocations", "captures_begun"].map(control::count);
         let before = counts();
         run();
-        assert_eq!([0, 1, 2, 3].map(|n| counts()[n] - before[n]), [1, 1, 3, 0]);
+        assert_eq!([0, 1, 2, 3, 4].map(|n| counts()[n] - before[n]), [prepares.into(), 1, 3, 0, 0]);
     }
 }
 
