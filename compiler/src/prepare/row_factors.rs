@@ -25,7 +25,7 @@ struct Scaled {
 }
 
 pub fn defer<'g>(graph: &'g Graph, options: &Options) -> Cow<'g, Graph> {
-    if options.target == Target::Cpu || std::env::var_os("EINFUSE_MERGE").is_none() {
+    if options.target == Target::Cpu {
         return Cow::Borrowed(graph);
     }
     let uses = Uses::new(graph);

@@ -17,9 +17,9 @@ pub fn check(plan: &Plan, sizes: &Sizes) -> Checked {
     // By buffer: how many of its elements have been written.
     let mut written: Vec<i64> =
         (0..plan.buffers.len()).map(|id| if is_given(id) { len(id) } else { 0 }).collect();
-    for port in plan.outputs.iter().filter(|port| port.in_place.is_some()) {
-        written[port.buffer] = len(port.buffer);
-    }
+    let in_place = plan.outputs.iter().filter(|port| port.in_place.is_some());
+    let in_place: Vec<BufferId> = in_place.map(|port| port.buffer).collect();
+    in_place.iter().for_each(|&id| written[id] = len(id));
     let mut run = |step: &Step| {
         let (reads, writes) = (step.reads(), step.writes());
         require!(
@@ -31,9 +31,9 @@ pub fn check(plan: &Plan, sizes: &Sizes) -> Checked {
             require!(written[id] == len(id), "it reads `{}` before all of it is written", name(id));
         }
         require!(!writes.iter().any(|&id| is_given(id)), "it writes to an input or a weight");
-        // A buffer that is complete may be updated in place.
+        // A part of a complete buffer may be updated in place, and so may all of an input's memory.
         let mut stores = StepChecker::run(plan, step, sizes)?;
-        stores.retain(|&(id, _)| written[id] < len(id));
+        stores.retain(|&(id, count)| written[id] < len(id) || (count == len(id) && !in_place.contains(&id)));
         for (id, count) in stores {
             written[id] = written[id].saturating_add(count);
             require!(written[id] <= len(id), "it writes elements of `{}` again", name(id));

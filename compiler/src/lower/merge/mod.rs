@@ -140,9 +140,6 @@ impl<'g> Merger<'g> {
             return None;
         }
         let on_gpu = self.options.target != Target::Cpu;
-        if on_gpu && std::env::var_os("EINFUSE_MERGE").is_none() {
-            return None;
-        }
         let is_product = |step: &Step| {
             matches!(&step.kernel, Kernel::Matmul(product)
                 if on_gpu && product.form == Form::Plain && product.math.accumulator() == DType::F32)
