@@ -121,21 +121,21 @@ impl Decoder<'_> {
         self.lanewise(Type::U64, &[Type::F32][..self.operands.len().clamp(1, 2) - 1], |_| 0)
     }
 
-    /// A vector is not read or written as one, so it cannot be a flag, and is checked as plain data.
     fn is_strong(&self) -> bool {
-        let has = |words: &[&str]| self.modifiers.iter().any(|word| words.contains(word));
-        has(&["volatile", "relaxed", "acquire", "release"]) && !has(&["v2", "v4", "v8"])
+        self.modifiers.iter().any(|word| matches!(*word, "volatile" | "relaxed" | "acquire" | "release"))
     }
 
     pub(super) fn load(&mut self) -> Result<Op> {
+        let count = self.take_vector_length();
+        // A vector is not read as one, so it cannot be a flag, and is checked as plain data.
         let access = match self.take("nc") {
             true => Access::ReadOnly,
-            false if self.is_strong() => Access::StrongRead,
+            false if self.is_strong() && count == 1 => Access::StrongRead,
             false => Access::Read,
         };
         let fence = self.take_fence("weak");
         self.take_hints();
-        let (space, count, ty) = (self.take_space(), self.take_vector_length(), self.take_type()?);
+        let (space, ty) = (self.take_space(), self.take_type()?);
         let vector = self.vector(0, ty, count, true)?;
         let address = self.address(1, space, vector.bytes())?;
         self.take_cache_policy()?;

@@ -16,6 +16,7 @@ use crate::fault::{Result, fail};
 const PAGE_SHIFT: u32 = 10;
 /// A page starts with a cell for every 16 bytes, and is cut finer when a narrower access reaches it.
 const COARSEST_SHIFT: u32 = 4;
+const LONGEST_FLAG: usize = 8;
 
 #[derive(Clone, Copy)]
 pub enum Access<'a> {
@@ -154,7 +155,7 @@ impl Block<'_> {
         let own = Visitors { block: handover.block, earlier_block: 0, epoch, threads };
         match access {
             Access::StrongRead => handover.observe(address, warp, clocks),
-            Access::StrongWrite => handover.release(address, warp, clocks),
+            Access::StrongWrite if size <= LONGEST_FLAG => handover.release(address, warp, clocks),
             _ => {}
         }
         let is_read = access.is_read();

@@ -39,15 +39,20 @@ fn a_read_only_load_must_not_follow_even_its_own_threads_write() {
 #[test]
 fn races_between_blocks() {
     let own_byte = "mad.wide.u32 %d0, %r0, 1, input; ld.u8 %r1, [%d0]; st.u8 [%d0], %r0;";
-    for sound in
-        [own_byte, "st.u32 [input], 7;", "st.volatile.u32 [input], %r0;", "red.add.u32 [input], %r0;"]
-    {
+    for sound in [
+        own_byte,
+        "st.u32 [input], 7;",
+        "st.volatile.u32 [input], %r0;",
+        "st.volatile.v4.u32 [input], {%r0, %r0, %r0, %r0};",
+        "red.add.u32 [input], %r0;",
+    ] {
         assert_eq!(in_blocks(3, sound), 0, "{sound}");
     }
     let last_writes = "setp.eq.u32 %p0, %r0, 2; @%p0 st.u16 [input+14], 1;";
     for (racy, message) in [
         ("st.u32 [input], %r0;", "write not ordered after a write by thread 0 of block 0"),
         ("ld.u32 %r1, [input]; red.add.u32 [input], 1;", "read not ordered after a write"),
+        ("ld.relaxed.gpu.v2.u32 {%r1, %r2}, [input]; st.relaxed.gpu.u32 [input], 1;", "read not ordered"),
         ("st.u32 [input], 0; red.add.u32 [input], 1;", "write not ordered after a write"),
         (&format!("ld.v2.u64 {{%d0, %d1}}, [input]; {last_writes}"), "after a read by several blocks"),
         (&format!("cp.async.cg.shared.global [tile], [input], 16; {last_writes}"), "by several blocks"),
