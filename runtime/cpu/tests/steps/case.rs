@@ -213,7 +213,11 @@ impl Case {
         self.plan.steps.iter().for_each(|step| memory.run(step));
 
         let plan = Arc::new(self.plan.clone());
-        for (i, isa) in Isa::available().into_iter().enumerate() {
+        let mut sets = Isa::available();
+        if plan.buffers.iter().any(|buffer| buffer.dtype == DType::I8 || buffer.encoded().is_some()) {
+            sets.extend(Isa::available().into_iter().filter(|isa| isa.has_vnni()).map(Isa::without_vnni));
+        }
+        for (i, isa) in sets.into_iter().enumerate() {
             let threads = 1 + (i + self.seed as usize / 2) % 3;
             let outputs = self.run(&Engine::with_isa(threads, isa).load(Arc::clone(&plan)).unwrap()).unwrap();
             for (port, output) in self.plan.outputs.iter().zip(outputs) {

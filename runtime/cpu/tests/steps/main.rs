@@ -10,3 +10,4 @@ mod gradients;
 mod loops;
 mod merged;
 mod products;
+mod quantised;

@@ -29,7 +29,7 @@ pub fn product(
     case.store(active, dtype, &all);
     if case.below(2) == 0 {
         let other = case.pick(&[sum, active]);
-        case.store(other, math.storage(), &all);
+        case.store(other, if math == Math::I8 { dtype } else { math.storage() }, &all);
     }
     let epilogue = case.take_program();
     case.step(Kernel::Matmul(Box::new(Matmul {
