@@ -5,7 +5,8 @@
 //   Math, Q, K, V, Finish                         see product.cuh, tile.cuh and epilogue.cuh; V's depth is the keys
 //   QUERIES, KEYS, DEPTH, WIDTH, WARPS            a block's tile
 //   WHOLE_DEPTH                                   whether DEPTH covers a head, so that Q stays in shared memory
-//   SPLITS, SKIPS, CLEARED                        see split.cuh, mask.cuh and probability.cuh
+//   SPLITS                                        whether the warps share the keys, and not the queries: see split.cuh
+//   SKIPS, CLEARED                                see mask.cuh and probability.cuh
 //   queries(), keys(), depth(), width()           the extents
 //   score(batch, query, key, product), scale()    the score is the product of these two
 //   dropout(batch, query, key)                    what a probability is multiplied by, which may be just 1
@@ -22,7 +23,9 @@
 template <class S> struct Flash {
     using Element = typename S::Math::Element;
     using T = typename S::Math::Sum;
-    static constexpr int THREADS = 32 * S::WARPS, WARP_ROWS = S::QUERIES / S::WARPS;
+    // A team has tiles of its own. Where the keys are split, each warp is one, and never waits for another.
+    static constexpr int THREADS = 32 * S::WARPS, TEAMS = S::SPLITS ? S::WARPS : 1, TEAM = THREADS / TEAMS;
+    static constexpr int WARP_ROWS = S::QUERIES / (TEAM / 32);
     static constexpr bool WEIGHTS_IN_REGISTERS = is_half<Element>;
 
     using QTile = Tile<Element, S::QUERIES, S::DEPTH, S::Q::DEPTH_MAJOR>;
@@ -34,13 +37,20 @@ template <class S> struct Flash {
     using Results = Staging<T, S::QUERIES, S::WIDTH, 1, typename S::Finish>;
     static constexpr int OWN_ROWS = Scores::OWN_ROWS;
     static constexpr int Q_AT = 0, K_AT = QTile::BYTES, V_AT = K_AT + KTile::BYTES, P_AT = V_AT + VTile::BYTES;
-    static_assert(S::SHARED_BYTES >= greatest(P_AT + (WEIGHTS_IN_REGISTERS ? 0 : PTile::BYTES), Results::BYTES));
+    // A warp's partial results take the place of its tiles, and are still being read while the results are staged.
+    using Parts = Partials<T, S::QUERIES, S::WIDTH>;
+    static constexpr int TEAMS_AT = S::SPLITS ? Results::BYTES : 0;
+    static constexpr int TEAM_BYTES =
+        greatest(P_AT + (WEIGHTS_IN_REGISTERS ? 0 : PTile::BYTES), S::SPLITS ? Parts::BYTES : Results::BYTES);
+    static_assert(S::SHARED_BYTES >= TEAMS_AT + TEAMS * TEAM_BYTES);
     static_assert(S::Math::TENSOR_CORES || S::Q::DEPTH_MAJOR, "a lane must hold the same rows of both products");
 
     const S& step;
-    int batch, first_query, first_column, split = 0, splits = 1;
-    // The warp's first row in the block's tile.
-    int first_row;
+    int batch, first_query, first_column;
+    // The block is number `split` of those that share its queries, of which the first `splits` have keys to visit.
+    int split = 0, splits = 1;
+    // The warp's team, where that team's tiles start, and the warp's first row in them.
+    int team, tiles_at, first_row;
     Row<T> rows[OWN_ROWS];
     Values values;
 
@@ -50,19 +60,25 @@ template <class S> struct Flash {
         // Under a causal mask the last queries have the most to do, so they start first.
         const int tiles = tiles_in(step.queries(), S::QUERIES);
         first_query = (tiles - 1 - take_digit(batch, tiles)) * S::QUERIES;
-        first_row = threadIdx.x / 32 % S::WARPS * WARP_ROWS;
+        team = threadIdx.x / TEAM % TEAMS;
+        tiles_at = TEAMS_AT + team * TEAM_BYTES;
+        first_row = threadIdx.x % TEAM / 32 * WARP_ROWS;
     }
 
     DEVICE int query(int i) const { return first_query + first_row + Scores::row(i); }
 
     DEVICE void fetch_queries(int depth) {
-        fill<THREADS>(QTile{Q_AT}, step, typename S::Q{}, batch, first_query, depth);
+        fill<TEAM>(QTile{tiles_at + Q_AT}, step, typename S::Q{}, batch, first_query, depth);
     }
-    DEVICE void fetch_keys(int key, int depth) { fill<THREADS>(KTile{K_AT}, step, typename S::K{}, batch, key, depth); }
-    DEVICE void fetch_values(int key) { fill<THREADS>(VTile{V_AT}, step, typename S::V{}, batch, first_column, key); }
+    DEVICE void fetch_keys(int key, int depth) {
+        fill<TEAM>(KTile{tiles_at + K_AT}, step, typename S::K{}, batch, key, depth);
+    }
+    DEVICE void fetch_values(int key) {
+        fill<TEAM>(VTile{tiles_at + V_AT}, step, typename S::V{}, batch, first_column, key);
+    }
 
     DEVICE void add_scores(Scores& scores) const {
-        multiply_tiles<typename S::Math, S::DEPTH>(scores, QTile{Q_AT}, first_row, KTile{K_AT});
+        multiply_tiles<typename S::Math, S::DEPTH>(scores, QTile{tiles_at + Q_AT}, first_row, KTile{tiles_at + K_AT});
     }
 
     template <bool MASKED> DEVICE void modify(Scores& scores, int first_key) {
@@ -89,42 +105,48 @@ template <class S> struct Flash {
         }
     }
 
-    // K and V have one tile each. Either is fetched while the product with the other runs.
+    // The team's keys. They are a share of those that the masks leave, so a cache's empty slots take no team's time.
+    DEVICE Span own_keys(Span visited) {
+        const int first_tile = quotient(visited.begin, S::KEYS);
+        if constexpr (!S::SPLITS) return {first_tile * S::KEYS, visited.end};
+        const int tiles = greatest(tiles_in(visited.end, S::KEYS) - first_tile, 1);
+        const int share = tiles_in(tiles, splits * TEAMS);
+        splits = tiles_in(tiles, share * TEAMS);
+        const int begin = (first_tile + (split * TEAMS + team) * share) * S::KEYS;
+        return {begin, least(begin + share * S::KEYS, visited.end)};
+    }
+
+    // K and V have one tile each. Either is fetched while the product with the other runs. A lone warp's barriers are
+    // nearly free, so it starts each copy as soon as the tile is vacant, without waiting for the other copy.
     DEVICE void attend() {
         const Reach reach = reach_of(step, batch, first_query);
-        const int first_tile = quotient(reach.visited.begin, S::KEYS);
-        const int share = tiles_in(greatest(tiles_in(reach.visited.end, S::KEYS) - first_tile, 0), splits);
-        const int begin = (first_tile + split * share) * S::KEYS;
-        const int end = least(begin + share * S::KEYS, reach.visited.end);
-        // A warp with no query only helps with the copies.
-        const bool busy = !S::SPLITS || first_query + first_row < step.queries();
-
+        const auto [begin, end] = own_keys(reach.visited);
         if (S::WHOLE_DEPTH && begin < end) {
-            fetch_queries(0);
             fetch_keys(begin, 0);
+            fetch_queries(0);
             commit_copies();
         }
         ROLLED for (int key = begin; key < end; key += S::KEYS) {
             Scores scores;
-            await_copies<0>();
+            S::SPLITS ? synchronise<TEAM>() : await_copies<0, TEAM>();
             fetch_values(key);
             commit_copies();
             if constexpr (S::WHOLE_DEPTH) {
-                if (busy) add_scores(scores);
-                await_copies<0>();
+                if constexpr (S::SPLITS) await_copies<1, TEAM>();
+                add_scores(scores);
+                S::SPLITS ? synchronise<TEAM>() : await_copies<0, TEAM>();
                 if (key + S::KEYS < end) fetch_keys(key + S::KEYS, 0);
-                commit_copies();
             } else {
                 ROLLED for (int depth = 0; depth < step.depth(); depth += S::DEPTH) {
                     fetch_queries(depth);
                     fetch_keys(key, depth);
                     commit_copies();
-                    await_copies<0>();
-                    if (busy) add_scores(scores);
-                    __syncthreads();
+                    await_copies<0, TEAM>();
+                    add_scores(scores);
+                    synchronise<TEAM>();
                 }
             }
-            if (!busy) continue;
+            commit_copies();
 
             if (reach.unmasked.holds(Span{key, key + S::KEYS})) modify<false>(scores, key);
             else modify<true>(scores, key);
@@ -133,38 +155,66 @@ template <class S> struct Flash {
                 EACH(Values::OWN_COLUMNS) values.value[i][e] *= shrink;
             }
             drop(scores, key);
-            add_weighted<typename S::Math>(values, scores, PTile{P_AT}, first_row, VTile{V_AT});
+            if constexpr (S::SPLITS) await_copies<1, TEAM>();
+            add_weighted<typename S::Math>(values, scores, PTile{tiles_at + P_AT}, first_row, VTile{tiles_at + V_AT});
         }
         EACH(OWN_ROWS) rows[e].complete();
     }
 
-    DEVICE bool keeps_statistics() const { return first_column == 0 && lane_in_quad() == 0; }
-
-    DEVICE void leave_partial() {
-        UNROLL for (int i = 0; i < OWN_ROWS; ++i) {
-            if (query(i) >= step.queries()) continue;
-            T* partial = partial_of(step, batch, query(i), split);
-            if (keeps_statistics()) {
-                partial[0] = rows[i].max;
-                partial[1] = rows[i].sum;
-            }
-            EACH(Values::OWN_COLUMNS) {
-                const int column = first_column + Values::column(e);
-                if (column < step.width()) partial[2 + column] = values.value[i][e];
-            }
-        }
+    DEVICE void keep_statistics(int query, const Row<T>& row) const {
+        if (first_column == 0) step.keep_statistics(batch, query, row.max * step.scale(), row.log_sum());
     }
 
-    DEVICE void finish() {
+    // Normalises the results, and leaves them for the epilogue.
+    DEVICE void stage() {
         UNROLL for (int i = 0; i < OWN_ROWS; ++i) {
-            if (keeps_statistics() && query(i) < step.queries()) {
-                step.keep_statistics(batch, query(i), rows[i].max * step.scale(), rows[i].log_sum());
-            }
+            if (lane_in_quad() == 0 && query(i) < step.queries()) keep_statistics(query(i), rows[i]);
             EACH(Values::OWN_COLUMNS)
                 values.value[i][e] = rows[i].template normalise<S::CLEARED>(values.value[i][e]);
         }
         await_copies<0>();
         Results::put(values, 0, first_row, 0);
+    }
+
+    // The same after merging the splits. It is true in the one block that is left with the results.
+    DEVICE bool merge_and_stage() {
+        constexpr int RUN = Partial<T>::RUN, RUNS = S::WIDTH / RUN;
+        const auto of_team = [](int team) { return Parts{shared_pointer<T>(TEAMS_AT + team * TEAM_BYTES)}; };
+        const auto of_split = [&](int other) {
+            return Parts{static_cast<T*>(step.workspace) + i64(blockIdx.x - split + other) * (Parts::BYTES / sizeof(T))};
+        };
+        const auto each_run = [&](auto work) {
+            const int runs = least(step.queries() - first_query, S::QUERIES) * RUNS;
+            ROLLED for (int run = threadIdx.x; run < runs; run += THREADS) work(run / RUNS, run % RUNS * RUN);
+        };
+        const auto stage_run = [&](int row, int column, const Partial<T>& whole) {
+            if (column == 0) keep_statistics(first_query + row, whole.row);
+            EACH(RUN) *Results::sum_at(0, row, column + e) = whole.row.template normalise<S::CLEARED>(whole.values[e]);
+        };
+
+        await_copies<0, TEAM>();
+        UNROLL for (int i = 0; i < OWN_ROWS; ++i) {
+            if (lane_in_quad() == 0) *of_team(team).row(Scores::row(i)) = rows[i];
+            EACH(Values::OWN_COLUMNS) *of_team(team).values(Values::row(i), Values::column(e)) = values.value[i][e];
+        }
+        __syncthreads();
+        each_run([&](int row, int column) {
+            const auto read = [&](int team) { return of_team(team).read_shared(row, column); };
+            const auto merged = merge_partials<TEAMS>(TEAMS, step.scale(), read);
+            splits == 1 ? stage_run(row, column, merged) : of_split(split).write_global(row, column, merged);
+        });
+        if (splits == 1) return true;
+        if (!WholeBlock::is_last(step.counters + (blockIdx.x - split), splits)) return false;
+        each_run([&](int row, int column) {
+            const auto read = [&](int split) { return of_split(split).read_global(row, column); };
+            stage_run(row, column, merge_partials<FAN_IN>(splits, step.scale(), read));
+        });
+        return true;
+    }
+
+    DEVICE void finish() {
+        if constexpr (!S::SPLITS) stage();
+        else if (split >= splits || !merge_and_stage()) return;
         __syncthreads();
         Results::template drain<THREADS>(step, batch, first_query, first_column, step.queries(), step.width());
     }
@@ -173,8 +223,5 @@ template <class S> struct Flash {
 template <class S> DEVICE void attend(const S& step) {
     Flash<S> flash(step);
     flash.attend();
-    if constexpr (S::SPLITS) {
-        if (flash.splits > 1) return flash.leave_partial();
-    }
     flash.finish();
 }

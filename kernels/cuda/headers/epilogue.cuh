@@ -36,11 +36,15 @@ template <class T, int ROWS, int COLUMNS, int PARTS, class Shape> struct Staging
         return shared_pointer<T>(((part * LINES + line) * PITCH + position) * int(sizeof(T)));
     }
 
+    static DEVICE T* sum_at(int part, int row, int column) {
+        return ALONG_ROWS ? at(part, column, row) : at(part, row, column);
+    }
+
     template <class Sums> static DEVICE void put(const Sums& sums, int part, int first_row, int first_column) {
         UNROLL for (int i = 0; i < Sums::OWN_ROWS; ++i) {
             EACH(Sums::OWN_COLUMNS) {
                 const int row = first_row + Sums::row(i), column = first_column + Sums::column(e);
-                *(ALONG_ROWS ? at(part, column, row) : at(part, row, column)) = sums.value[i][e];
+                *sum_at(part, row, column) = sums.value[i][e];
             }
         }
     }

@@ -2,16 +2,16 @@
 // it serves plain, batched and per-head products and implicit convolutions alike.
 //
 // The step gives:
-//   Math, A, B, Finish                            see product.cuh, tile.cuh and epilogue.cuh
+//   Math, A, B, Finish                            see product.cuh, tile.cuh, encoded.cuh and epilogue.cuh
 //   ROWS, COLUMNS, DEPTH, STAGES                  a block's tile, and how many are in flight
-//   ROW_WARPS, COLUMN_WARPS, DEPTH_WARPS          how the warps divide it
+//   ROW_WARPS, COLUMN_WARPS                       how the warps divide it
 //   SPLITS                                        whether `splits` blocks may share a tile's depth: see arrival.cuh
 //   rows(), columns(), depth()                    the product's extents
 //
 // A paired product also gives `Paired`, a second B with a tile and warps of its own.
 #pragma once
+#include "encoded.cuh"
 #include "epilogue.cuh"
-#include "product.cuh"
 
 struct Place {
     int batch, row, column;
@@ -34,11 +34,10 @@ template <class S> DEVICE void tiled_product(const S& step) {
     using ATile = Tile<T, S::ROWS, S::DEPTH, S::A::DEPTH_MAJOR>;
     using BTile = typename S::B::template Tiled<T, S::COLUMNS, S::DEPTH>;
     constexpr int WARP_ROWS = S::ROWS / S::ROW_WARPS, WARP_COLUMNS = S::COLUMNS / S::COLUMN_WARPS;
-    constexpr int WARP_DEPTH = S::DEPTH / S::DEPTH_WARPS;
-    constexpr int SIDES = S::Finish::SIDES, THREADS = 32 * S::ROW_WARPS * S::COLUMN_WARPS * S::DEPTH_WARPS * SIDES;
+    constexpr int SIDES = S::Finish::SIDES, THREADS = 32 * S::ROW_WARPS * S::COLUMN_WARPS * SIDES;
     using Sums = WarpProduct<typename S::Math, ATile, BTile, WARP_ROWS, WARP_COLUMNS>;
-    using Results = Staging<typename S::Math::Sum, S::ROWS, S::COLUMNS, S::DEPTH_WARPS, typename S::Finish>;
-    constexpr int STEPS = WARP_DEPTH / Sums::STEP, STAGE_BYTES = ATile::BYTES + SIDES * BTile::BYTES;
+    using Results = Staging<typename S::Math::Sum, S::ROWS, S::COLUMNS, 1, typename S::Finish>;
+    constexpr int STEPS = S::DEPTH / Sums::STEP, STAGE_BYTES = ATile::BYTES + SIDES * BTile::BYTES;
     static_assert(S::SHARED_BYTES >= greatest(S::STAGES * STAGE_BYTES, Results::BYTES));
 
     // The block takes `slices` of the depth, from the `first`.
@@ -54,7 +53,7 @@ template <class S> DEVICE void tiled_product(const S& step) {
     int warp = threadIdx.x / 32 % (THREADS / 32);
     const int row = take_digit(warp, S::ROW_WARPS) * WARP_ROWS;
     const int column = take_digit(warp, S::COLUMN_WARPS) * WARP_COLUMNS;
-    const int part = take_digit(warp, S::DEPTH_WARPS), side = warp;
+    const int side = warp;
 
     const auto b_tile = [](int stage, int side) { return BTile{stage + ATile::BYTES + side * BTile::BYTES}; };
     const auto fetch = [&](int slice, int stage) {
@@ -71,7 +70,7 @@ template <class S> DEVICE void tiled_product(const S& step) {
         commit_copies();
     };
     const auto read = [&](int stage, int depth) {
-        return Sums::load(ATile{stage}, row, b_tile(stage, side), column, part * WARP_DEPTH + depth);
+        return Sums::load(ATile{stage}, row, b_tile(stage, side), column, depth);
     };
 
     ROLLED for (int slice = 0; slice < S::STAGES - 1; ++slice) fetch(slice, slice * STAGE_BYTES);
@@ -102,7 +101,7 @@ template <class S> DEVICE void tiled_product(const S& step) {
         const auto sum = [&](int n) -> Sum& { return sums.value[n / Sums::OWN_COLUMNS][n % Sums::OWN_COLUMNS]; };
         if (!add_splits<WholeBlock, Sum, Sums::OWN_ROWS * Sums::OWN_COLUMNS>(step, tile, split, sum)) return;
     }
-    Results::put(sums, side * S::DEPTH_WARPS + part, row, column);
+    Results::put(sums, side, row, column);
     __syncthreads();
     Results::template drain<THREADS>(step, place.batch, place.row, place.column, step.rows(), step.columns());
 }

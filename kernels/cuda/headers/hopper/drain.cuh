@@ -149,11 +149,10 @@ DEVICE void drain(const Step& step, const Sums& sums, int batch, int first_row, 
             EACH(AT_ONCE) {
                 values[e] = step.evaluate(Shape{}, batch, row, is_inside(first + e) ? column(first + e) : column(first),
                                           runs.sums_of(i, first + e, 0), runs.sums_of(i, first + e, Own::SIDES - 1));
+                if (is_inside(first + e)) totals.add(values[e], i, e);
             }
             EACH(AT_ONCE) {
-                if (!is_inside(first + e)) continue;
-                step.write(Shape{}, batch, row, column(first + e), values[e]);
-                totals.add(values[e], i, e);
+                if (is_inside(first + e)) step.write(Shape{}, batch, row, column(first + e), values[e]);
             }
         }
         EACH(AT_ONCE) totals.finish_columns(e, warp_row, column(first + e));

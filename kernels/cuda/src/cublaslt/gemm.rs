@@ -90,6 +90,8 @@ impl Gemm {
         };
         (product.form == Form::Plain && is_ordinary(product) && math.accumulator() == DType::F32)
             .then_some(())?;
+        // It would need an encoded weight unpacked.
+        product.encoded(&product.b, step, &plan.buffers).is_none().then_some(())?;
         let matrix = |operand: &Operand, rows, columns| Matrix::new(plan, step, operand, rows, columns);
 
         // A row-major result is the column-major transpose, which is the product of the operands the other way round.

@@ -9,6 +9,9 @@ use super::program::{Printer, best_run};
 use super::totals::Totals;
 use super::writer::{Scope, Writer, emit};
 
+/// What a thread of Hopper's largest tile has left beside its sums and its addresses.
+const SPARE_REGISTERS: usize = 48;
+
 /// An epilogue with its roles, and the runs that it takes.
 pub(super) struct Finish<'a> {
     program: &'a Program,
@@ -43,17 +46,16 @@ impl<'a> Finish<'a> {
         let from_sums = program.varies_along(&[]);
         let looks_up_sums =
             program.insts.iter().zip(from_sums).any(|(inst, is)| is && matches!(inst.op, Op::Load { .. }));
-        // Each value that waits to be written takes a register. The first takes the place of its sum.
+        // A run holds registers for its loads, then for the values that wait to be written, of which the first takes
+        // the place of its sums, and throughout for its columns' totals.
         let varies = program.varies_along(roles[2]);
-        let column_totals = program.totals.iter().filter(|total| !total.is_per_row(roles[2])).count();
-        let values: BTreeSet<_> =
-            program.writes().map(|store| store.value).filter(|&reg| varies[reg]).collect();
-        let at_once = match values.len() + column_totals {
-            _ if looks_up_sums => 1,
-            ..=1 => 8,
-            2 => 4,
-            _ => 2,
-        };
+        let loads = program.loads().filter(|load| roles[2].iter().any(|&axis| load.varies_along(axis)));
+        let loaded: usize = loads.map(|load| (run.length * scope.dtype(load.buffer).size()).div_ceil(4)).sum();
+        let stored = BTreeSet::from_iter(program.stores.iter().map(|store| store.value).filter(|&reg| varies[reg]));
+        let totals = program.totals.iter().filter(|total| !total.is_per_row(roles[2])).count();
+        let registers = loaded.max(run.length * stored.len().saturating_sub(1)) + run.length * totals;
+        let fits = |at_once: &usize| at_once * registers <= SPARE_REGISTERS && !looks_up_sums;
+        let at_once = [8, 4, 2].into_iter().find(fits).unwrap_or(1);
         Self { program, roles, along_rows: false, run, at_once }
     }
 

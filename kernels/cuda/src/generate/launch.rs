@@ -52,13 +52,6 @@ impl Launches {
             total_bytes: 0,
         }
     }
-
-    /// Has `splits` blocks do the work of each of `main`'s, and a second launch merge their results.
-    pub fn split(mut main: Grid, splits: i64, merge: Grid, partial_bytes: usize) -> Self {
-        main.blocks = main.blocks.saturating_mul(splits);
-        let merge = Grid { helper_bytes: Some(partial_bytes as u64), ..merge };
-        Self { splits, partial_bytes, ..Self::of([main, merge]) }
-    }
 }
 
 /// A [`Launch`](crate::Launch) of one of the step's kernels, but for its arguments.

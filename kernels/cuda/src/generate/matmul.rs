@@ -3,10 +3,12 @@
 use einfuse_plan::{Dim, Form, Hardware, Math, Matmul, Op, Operand, Sizes};
 
 use super::depth::{BYTES_IN_A_CYCLE, Workload, describe_splits};
+use super::encoded::encodings;
 use super::epilogue::Finish;
 use super::launch::{EXTREMES, Grid, Kernels, Launches, Limit, power_of_two, tiles};
 use super::operand::{Tiled, describe_math, order_role, uses_tensor_cores, write_math};
 use super::repack::repack;
+use super::sides::Sides;
 use super::totals::Totals;
 use super::writer::{Entry, Scope, Writer, emit};
 use crate::source::KernelSource;
@@ -18,45 +20,32 @@ struct Tile {
     columns: usize,
     depth: usize,
     stages: usize,
-    /// Along the rows, the columns and the depth. Each side of a paired product has this many.
-    warps: [usize; 3],
+    /// Along the rows and the columns. Each side of a paired product has this many.
+    warps: [usize; 2],
 }
 
 const THREADS: usize = 128;
-/// Up to this many rows, the time goes in reading `b`.
-pub(super) const FEW_ROWS: i64 = 16;
 /// The share of the depth from which a large tile pays for adding up its sums.
 const LARGE_SHARE: i64 = 1024;
 
-/// The tiles for few rows, for too few to fill the GPU with large tiles, and for many. None needs more than
+/// The tiles for too few rows to fill the GPU with large tiles, and for many. None needs more than
 /// 72 KiB, so two blocks share a multiprocessor, and one's epilogue overlaps the other's main loop.
-fn tiles_for(math: Math, columns: &Dim, depth: &Dim, sides: usize, hardware: &Hardware) -> [Tile; 3] {
-    let (size, tensor_cores) = (math.storage().size(), uses_tensor_cores(math));
+fn tiles_for(math: Math, columns: &Dim, depth: &Dim, b: &Sides) -> [Tile; 2] {
+    let (size, tensor_cores, sides) = (math.storage().size(), uses_tensor_cores(math), b.count());
     let fitted = |dim: &Dim, least, most| power_of_two(dim.as_const().unwrap_or(i64::MAX), least, most);
     // The depth of one instruction, or of one 16-byte load.
     let step = if tensor_cores { 32 } else { 16 } / size;
     let tile = |rows, most_columns: usize, depth_bytes: usize, stages| {
         let columns = fitted(columns, 16, most_columns / sides);
-        let warps = if columns >= 64 || rows < 64 || sides == 2 { [2, 2 / sides, 1] } else { [4, 1, 1] };
-        Tile { rows, columns, depth: fitted(depth, step, depth_bytes / size), stages, warps }
-    };
-    // Narrow, so that many blocks stream `b`, and deep, with the warps sharing the depth.
-    let few_columns = if tiles(columns.generous(), 32) < hardware.processors {
-        16
-    } else {
-        fitted(columns, 16, 32 / sides)
-    };
-    let few = Tile {
-        rows: if tensor_cores { 16 } else { 8 },
-        columns: few_columns,
-        depth: fitted(depth, 4 * step, 8192 / (sides * few_columns) / size),
-        stages: 4,
-        warps: [1, 1, 4 / sides],
+        let warps = if columns >= 64 || rows < 64 || sides == 2 { [2, 2 / sides] } else { [4, 1] };
+        // A column of packed codes needs 16 bytes too.
+        let depth = fitted(depth, step, depth_bytes / size).max(128 / b.bits());
+        Tile { rows, columns, depth, stages, warps }
     };
     match math {
-        Math::F16 | Math::Bf16 | Math::Tf32 => [few, tile(64, 64, 128, 4), tile(128, 128, 64, 4)],
-        Math::F32 => [few, tile(64, 32, 64, 4), tile(128, 64, 64, 3)],
-        Math::F64 | Math::I64 | Math::I8 => [few, tile(32, 32, 64, 3), tile(64, 32, 64, 3)],
+        Math::F16 | Math::Bf16 | Math::Tf32 | Math::I8 => [tile(64, 64, 128, 4), tile(128, 128, 64, 4)],
+        Math::F32 => [tile(64, 32, 64, 4), tile(128, 64, 64, 3)],
+        Math::F64 | Math::I64 => [tile(32, 32, 64, 3), tile(64, 32, 64, 3)],
     }
 }
 
@@ -68,18 +57,14 @@ fn blocks([batch, rows, columns, _]: Extents, tile: &Tile) -> i64 {
 }
 
 /// A position in what [`tiles_for`] gives. It never falls as an extent grows.
-fn choose(extents: Extents, [_, medium, large]: &[Tile; 3], hardware: &Hardware) -> usize {
+fn choose(extents: Extents, [medium, large]: &[Tile; 2], hardware: &Hardware) -> usize {
     let [_, rows, _, depth] = extents;
     let large_blocks = blocks(extents, large).saturating_mul((depth / LARGE_SHARE).max(1));
-    match rows {
-        ..=FEW_ROWS => 0,
-        _ if rows <= medium.rows as i64 || large_blocks < hardware.processors => 1,
-        _ => 2,
-    }
+    usize::from(rows > medium.rows as i64 && large_blocks >= hardware.processors)
 }
 
 fn workload(extents: Extents, tile: &Tile, math: Math, sides: usize, hardware: &Hardware) -> Workload {
-    let (Tile { rows, columns, depth, warps, .. }, size) = (*tile, math.storage().size());
+    let (Tile { rows, columns, depth, .. }, size) = (*tile, math.storage().size());
     // The multiply-adds that a multiprocessor does in a cycle, roughly. Two blocks share it.
     let rate = if uses_tensor_cores(math) { 2048 } else { 256 } / size;
     let copying = ((rows + sides * columns) * depth * size) as f64 / BYTES_IN_A_CYCLE;
@@ -87,7 +72,7 @@ fn workload(extents: Extents, tile: &Tile, math: Math, sides: usize, hardware: &
         tiles: blocks(extents, tile),
         slices: tiles(extents[3], depth),
         slice_cycles: 2.0 * copying.max((rows * sides * columns * depth / rate) as f64),
-        sum_bytes: rows * sides * columns * warps[2] * math.accumulator().size(),
+        sum_bytes: rows * sides * columns * math.accumulator().size(),
         processors: hardware.processors,
         resident: 2,
     }
@@ -101,48 +86,37 @@ pub(super) fn name(form: &Form) -> &'static str {
     }
 }
 
-pub(super) fn kernels(scope: Scope, kernel: &Matmul, hardware: &Hardware) -> Kernels<Geometry> {
-    with_tiles_up_to(2, scope, kernel, hardware)
-}
-
-/// Only the tile for few rows, where another kernel takes the rest.
-pub(super) fn for_few_rows(scope: Scope, kernel: &Matmul, hardware: &Hardware) -> Kernels<Geometry> {
-    with_tiles_up_to(0, scope, kernel, hardware)
-}
-
-fn with_tiles_up_to(
-    largest: usize,
-    mut scope: Scope,
-    kernel: &Matmul,
-    hardware: &Hardware,
-) -> Kernels<Geometry> {
+pub(super) fn kernels(mut scope: Scope, kernel: &Matmul, hardware: &Hardware) -> Kernels<Geometry> {
     let kernel = &arranged(&mut scope, kernel);
-    let name = name(&kernel.form);
+    let b = Sides::new(&mut scope, kernel, kernel.math);
     let extents =
         [&kernel.batch, &kernel.rows, &kernel.columns, &kernel.depth].map(|role| scope.extent(role));
     let finish = Finish::new(&scope, &kernel.epilogue, [&kernel.batch, &kernel.rows, &kernel.columns]);
     let (math, sides) = (kernel.math, finish.sides());
-    let all = tiles_for(math, &extents[2], &extents[3], sides, hardware);
+    let all = tiles_for(math, &extents[2], &extents[3], &b);
     // Only the tiles that some size would choose are compiled.
     let [least, most] = EXTREMES.map(|size| extents.each_ref().map(|extent| extent.eval_with(|_| size)));
     let [small, large] = [least, most].map(|extents| choose(extents, &all, hardware));
-    let (first, last) = (small.min(large).min(largest), small.max(large).min(largest));
+    let (first, last) = (small.min(large), small.max(large));
     let deepest = [least[0], least[1], least[2], most[3]];
     let may_split = all.map(|tile| workload(deepest, &tile, math, sides, hardware).may_split());
     let mut sources: Vec<_> =
-        (first..=last).map(|n| source(&scope, kernel, &finish, &all[n], may_split[n], name)).collect();
+        (first..=last).map(|n| source(&scope, kernel, &b, &finish, &all[n], may_split[n])).collect();
     let totals = Totals::new(&scope, &kernel.epilogue, [&kernel.rows, &kernel.columns]);
     sources.extend(totals.merge_source(&scope, all[first].rows));
 
-    let limits = ["batches", "rows", "columns", "terms in a sum"].into_iter().zip(extents.clone());
-    let limits = limits.map(|(what, count)| Limit { what, count }).collect();
-    let [a, b] = operands(&scope, kernel).map(|operand| operand.describe());
-    let how =
-        format!("{}; {a} of A, {b} of B{}", describe_math(math), if sides == 2 { ", paired" } else { "" });
+    let limits = limits(&extents);
+    let how = format!("{}; {} of A, {}", describe_math(math), tiled_a(&scope, kernel).describe(), b.describe());
     let spans = all.map(|tile| finish.spans(tile.rows, tile.columns));
     let geometry =
         Geometry { extents, math, sides, all, may_split, spans, compiled: [first, last], totals, how };
     Kernels { sources, limits, geometry }
+}
+
+/// From the batch, rows, columns and depth.
+pub(super) fn limits(extents: &[Dim; 4]) -> Vec<Limit> {
+    let names = ["batches", "rows", "columns", "terms in a sum"];
+    names.into_iter().zip(extents.clone()).map(|(what, count)| Limit { what, count }).collect()
 }
 
 pub(super) struct Geometry {
@@ -151,9 +125,9 @@ pub(super) struct Geometry {
     math: Math,
     sides: usize,
     /// Each tile, whether its kernel can share the depth among blocks, and what a part of a total covers in it.
-    all: [Tile; 3],
-    may_split: [bool; 3],
-    spans: [[usize; 2]; 3],
+    all: [Tile; 2],
+    may_split: [bool; 2],
+    spans: [[usize; 2]; 2],
     /// The first and last of the tiles that have a kernel. The one that merges totals follows them.
     compiled: [usize; 2],
     totals: Totals,
@@ -169,7 +143,7 @@ impl Geometry {
         let tile @ Tile { rows, columns, depth, .. } = self.all[chosen];
         let work = workload(extents, &tile, self.math, self.sides, hardware);
         let splits = if self.may_split[chosen] { work.splits() } else { 1 };
-        let why = ["few rows", "too little work for larger ones", "enough work to fill the GPU"][chosen];
+        let why = ["too little work for larger ones", "enough work to fill the GPU"][chosen];
         let reason =
             format!("{rows}x{columns}x{depth} tiles, for {why}; {}{}", self.how, describe_splits(splits));
         let main = Grid::new(chosen - first, work.tiles * splits, [THREADS, 1], reason).tiled(rows, columns);
@@ -183,11 +157,16 @@ pub(super) fn arranged(scope: &mut Scope, kernel: &Matmul) -> Matmul {
     let mut kernel = kernel.clone();
     let (a, b) = (&kernel.a.index, &kernel.b.index);
     let stores = || kernel.epilogue.stores.iter().map(|store| &store.index);
-    kernel.depth = order_role(&kernel.depth, [a, b]);
+    let depth = order_role(&kernel.depth, [a, b]);
     kernel.rows = order_role(&kernel.rows, [a].into_iter().chain(stores()));
     kernel.columns = order_role(&kernel.columns, stores().chain([b]));
 
     kernel.paired.take_if(|_| kernel.epilogue.insts.iter().all(|inst| inst.op != Op::PairedProduct));
+    // Packed weights are read as they lie.
+    if encodings(scope, &kernel).is_some() {
+        return kernel;
+    }
+    kernel.depth = depth;
     kernel.b = at_full_speed(scope, &kernel, &kernel.b);
     kernel.paired = kernel.paired.as_ref().map(|paired| at_full_speed(scope, &kernel, paired));
     kernel
@@ -208,28 +187,21 @@ fn at_full_speed(scope: &mut Scope, kernel: &Matmul, b: &Operand) -> Operand {
     };
     let gains = by_depth.max(by_columns) > tiled.run || scope.dtype(b.buffer).size() > dtype.size();
     let order = [&kernel.batch[..], outer, inner].concat();
-    let packed = if gains && !tiled.at_full_speed { repack(scope, b, &order, dtype) } else { None };
+    // `ldmatrix` cannot transpose bytes.
+    let turns = dtype.size() == 1 && !tiled.depth_major && by_depth >= by_columns;
+    let packed = if turns || (gains && !tiled.at_full_speed) { repack(scope, b, &order, dtype) } else { None };
     packed.unwrap_or_else(|| b.clone())
 }
 
-fn operands<'a>(scope: &Scope, kernel: &'a Matmul) -> [Tiled<'a>; 2] {
-    [(&kernel.a, &kernel.rows), (&kernel.b, &kernel.columns)].map(|(operand, outer)| {
-        Tiled::new(scope, operand, [&kernel.batch, outer, &kernel.depth], kernel.math)
-    })
+fn tiled_a<'a>(scope: &Scope, kernel: &'a Matmul) -> Tiled<'a> {
+    Tiled::new(scope, &kernel.a, [&kernel.batch, &kernel.rows, &kernel.depth], kernel.math)
 }
 
-fn source(
-    scope: &Scope,
-    kernel: &Matmul,
-    finish: &Finish,
-    tile: &Tile,
-    splits: bool,
-    name: &'static str,
-) -> KernelSource {
-    let Tile { rows, columns, depth, stages, warps: [row_warps, column_warps, depth_warps] } = *tile;
+fn source(scope: &Scope, kernel: &Matmul, b: &Sides, finish: &Finish, tile: &Tile, splits: bool) -> KernelSource {
+    let Tile { rows, columns, depth, stages, warps: [row_warps, column_warps] } = *tile;
     let (sum, size) = (kernel.math.accumulator(), kernel.math.storage().size());
-    let shared_bytes = (stages * (rows + finish.sides() * columns) * depth * size)
-        .max(depth_warps * finish.staging_bytes(rows, columns, sum));
+    let stage_bytes = rows * depth * size + b.tile_bytes(columns, depth);
+    let shared_bytes = (stages * stage_bytes).max(finish.staging_bytes(rows, columns, sum));
 
     let mut out = Writer::new(scope);
     write_math(&mut out, kernel.math);
@@ -238,7 +210,7 @@ fn source(
         "static constexpr int ROWS = {rows}, COLUMNS = {columns}, DEPTH = {depth}, STAGES = {stages};"
     );
     emit!(out, "static constexpr int ROW_WARPS = {row_warps}, COLUMN_WARPS = {column_warps};");
-    emit!(out, "static constexpr int DEPTH_WARPS = {depth_warps}, SHARED_BYTES = {shared_bytes};");
+    emit!(out, "static constexpr int SHARED_BYTES = {shared_bytes};");
     emit!(out, "static constexpr bool SPLITS = {splits};");
     if splits {
         out.take_splits();
@@ -247,14 +219,9 @@ fn source(
     out.extent_function("rows", &kernel.rows);
     out.extent_function("columns", &kernel.columns);
     out.extent_function("depth", &kernel.depth);
-    let [a, b] = operands(scope, kernel);
-    a.write(&mut out, "A");
-    b.write(&mut out, "B");
-    if let Some(paired) = &kernel.paired {
-        let roles = [&kernel.batch[..], &kernel.columns, &kernel.depth];
-        Tiled::laid(scope, paired, roles, kernel.math, b.depth_major).write(&mut out, "Paired");
-    }
+    tiled_a(scope, kernel).write(&mut out, "A");
+    b.write(&mut out, depth);
     finish.write(&mut out, sum);
-    let (headers, call) = (&["gemm.cuh"], "tiled_product(step)");
+    let (name, headers, call) = (name(&kernel.form), &["gemm.cuh"], "tiled_product(step)");
     out.finish(Entry { name, headers, call, launch_bounds: (THREADS, 2), shared_bytes })
 }

@@ -6,7 +6,9 @@
 mod attention;
 mod depth;
 mod direct;
+mod encoded;
 mod epilogue;
+mod few_rows;
 mod hopper;
 mod index;
 mod launch;
@@ -20,6 +22,7 @@ mod row;
 mod scalar;
 mod scan;
 mod scatter;
+mod sides;
 mod slack;
 mod totals;
 mod transpose;
@@ -30,7 +33,7 @@ use std::sync::Arc;
 use einfuse_plan::{Hardware, Plan, Sizes, Step, aligned};
 
 pub use hopper::{HOPPER, Tiling, tilings};
-use launch::{Grid, Kernels, Limit};
+use launch::{EXTREMES, Grid, Kernels, Launches, Limit};
 
 use crate::error::Error;
 use crate::schedule::{Alternative, Call, Launch, Value, Workspace};
@@ -47,19 +50,56 @@ pub(crate) struct OwnKernels {
 enum Geometry {
     Portable(Box<portable::Geometry>),
     Hopper(Box<hopper::Geometry>),
+    /// Unless the rows are few at every size, with the geometry for more of them, and the position of its first source.
+    FewRows(Box<few_rows::Geometry>, Option<(Box<Geometry>, usize)>),
+}
+
+impl Geometry {
+    fn portable(plan: &Plan, step: &Step, hardware: &Hardware) -> Kernels<Self> {
+        portable::kernels(plan, step, hardware).map(Box::new).map(Self::Portable)
+    }
+
+    /// Gives a product its own kernel where it has few rows, and leaves all else to the `others`.
+    fn with_few_rows(plan: &Plan, step: &Step, hardware: &Hardware, others: impl FnOnce() -> Kernels<Self>) -> Kernels<Self> {
+        let Some(Kernels { mut sources, limits, geometry }) = few_rows::kernels(plan, step, hardware) else {
+            return others();
+        };
+        let is_enough = EXTREMES.iter().all(|&size| geometry.suits(|dim| dim.eval_with(|_| size)));
+        let others = (!is_enough).then(others).map(|others| {
+            let first = sources.len();
+            sources.extend(others.sources);
+            (Box::new(others.geometry), first)
+        });
+        Kernels { sources, limits, geometry: Self::FewRows(Box::new(geometry), others) }
+    }
+
+    fn launches(&self, sizes: &Sizes, hardware: &Hardware) -> Launches {
+        match self {
+            Self::Portable(geometry) => geometry.launches(sizes, hardware),
+            Self::Hopper(geometry) => geometry.launches(sizes, hardware),
+            Self::FewRows(few, Some((others, first))) if !few.suits(|dim| dim.eval(sizes)) => {
+                let mut launches = others.launches(sizes, hardware);
+                launches.grids.iter_mut().for_each(|grid| grid.source += first);
+                launches
+            }
+            Self::FewRows(few, _) => few.launches(sizes, hardware),
+        }
+    }
 }
 
 impl OwnKernels {
     /// Hopper's kernels where they suit the step, and else the portable ones.
     pub fn untuned(plan: &Plan, step: &Step, hardware: &Hardware) -> Self {
-        match hopper::untuned(plan, step, hardware) {
-            Some(kernels) => Self::new(kernels.map(Box::new).map(Geometry::Hopper), hardware),
-            None => Self::portable(plan, step, hardware),
-        }
+        let others = || match hopper::untuned(plan, step, hardware) {
+            Some(kernels) => kernels.map(Box::new).map(Geometry::Hopper),
+            None => Geometry::portable(plan, step, hardware),
+        };
+        Self::new(Geometry::with_few_rows(plan, step, hardware, others), hardware)
     }
 
     pub fn portable(plan: &Plan, step: &Step, hardware: &Hardware) -> Self {
-        Self::new(portable::kernels(plan, step, hardware).map(Box::new).map(Geometry::Portable), hardware)
+        let others = || Geometry::portable(plan, step, hardware);
+        Self::new(Geometry::with_few_rows(plan, step, hardware, others), hardware)
     }
 
     /// `None` unless the tiling is one of the step's [`tilings`].
@@ -81,10 +121,7 @@ impl OwnKernels {
         for Limit { what, count } in &self.limits {
             within(what, count.eval(sizes), Limit::MOST)?;
         }
-        let chosen = match &self.geometry {
-            Geometry::Portable(geometry) => geometry.launches(sizes, &self.hardware),
-            Geometry::Hopper(geometry) => geometry.launches(sizes, &self.hardware),
-        };
+        let chosen = self.geometry.launches(sizes, &self.hardware);
         let workspace = taken.with(chosen.temporaries);
         let totals_start = aligned(chosen.partial_bytes);
         let value = |parameter: &Parameter, argument| match parameter {

@@ -1,12 +1,12 @@
 //! The operands of the tiled kernels, as `tile.cuh` reads them.
 
-use einfuse_plan::{Axis, Math, Operand};
+use einfuse_plan::{Axis, DType, Math, Operand};
 
 use super::index::{Run, access_width, common_factor, ordered_by, role};
 use super::writer::{Scope, Writer, emit};
 
 pub(super) fn uses_tensor_cores(math: Math) -> bool {
-    matches!(math, Math::F16 | Math::Bf16 | Math::Tf32)
+    matches!(math, Math::F16 | Math::Bf16 | Math::Tf32 | Math::I8)
 }
 
 pub(super) fn describe_math(math: Math) -> String {
@@ -14,7 +14,9 @@ pub(super) fn describe_math(math: Math) -> String {
 }
 
 pub(super) fn write_math(out: &mut Writer, math: Math) {
-    emit!(out, "using Math = ::Math<{}, {}>;", math.storage(), uses_tensor_cores(math));
+    // Tiles have the type of the first operand.
+    let element = if math == Math::I8 { DType::U8 } else { math.storage() };
+    emit!(out, "using Math = ::Math<{element}, {}>;", uses_tensor_cores(math));
 }
 
 /// An operand with its roles, and the way that it is copied into tiles.
@@ -54,7 +56,7 @@ impl<'a> Tiled<'a> {
         let run = roles[if depth_major { 2 } else { 1 }].last().map_or(1, |&axis| {
             access_width(&operand.index, &operand.bounds, axis, common_factor(chunk, [&scope.extents[axis]]))
         });
-        let at_full_speed = run == chunk && scope.dtype(operand.buffer) == math.storage();
+        let at_full_speed = run == chunk && (math == Math::I8 || scope.dtype(operand.buffer) == math.storage());
         Self { operand, roles, depth_major, run, at_full_speed }
     }
 

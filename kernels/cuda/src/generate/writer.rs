@@ -1,6 +1,6 @@
 //! Writes one kernel's source, and gathers its parameters as they are mentioned.
 
-use einfuse_plan::{Axis, Buffer, BufferId, DType, Dim, Plan};
+use einfuse_plan::{Axis, Buffer, BufferId, DType, Dim, Encoded, Kernel, Matmul, Operand, Plan, Step};
 
 use super::scalar::stored_type;
 use crate::source::{KernelSource, Memory, Parameter, TensorMap};
@@ -24,6 +24,13 @@ impl<'a> Scope<'a> {
 
     pub fn dtype(&self, id: BufferId) -> DType {
         self.buffer(id).dtype
+    }
+
+    /// The weight behind a product's `b` or `paired`, if it is encoded and read in whole blocks.
+    pub fn encoded(&self, kernel: &Matmul, b: &Operand) -> Option<&'a Encoded> {
+        self.plan.buffers.get(b.buffer)?.encoded()?;
+        let (extents, own) = (self.extents.to_vec(), Kernel::Matmul(Box::new(kernel.clone())));
+        kernel.encoded(b, &Step { extents, kernel: own, sources: Vec::new() }, &self.plan.buffers)
     }
 
     /// How a kernel is given a buffer.

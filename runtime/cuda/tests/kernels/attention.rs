@@ -147,13 +147,13 @@ pub fn extreme_rows(i: usize, j: usize) -> f64 {
 #[ignore = "needs NVRTC"]
 fn extreme_scores_keep_their_meaning_with_and_without_splits() {
     for (math, cleared) in [Math::F16, Math::F16, Math::F32].into_iter().zip(ClearedRows::ALL) {
-        for multiprocessors in [1, 108] {
-            let s = attention("b=3 i=8 j=?400 d=16 e=16", math, |s, kernel| {
+        for (queries, multiprocessors, ways) in [(20, 1, None), (8, 1, Some(4)), (8, 108, Some(16))] {
+            let s = attention(&format!("b=3 i={queries} j=?400 d=16 e=16"), math, |s, kernel| {
                 bias(s, kernel, extreme_rows);
                 kernel.cleared = cleared;
             });
             let ran = check(&s, multiprocessors, tolerance(math), &format!("{math:?}"));
-            assert_eq!(ran.contains("split 3 ways"), multiprocessors > 1, "{ran}");
+            assert!(ways.map_or(!ran.contains("split"), |ways| ran.contains(&format!("split {ways} ways"))), "{ran}");
         }
     }
 }
@@ -164,10 +164,10 @@ fn decoding_splits_the_keys_and_reads_them_once_for_a_group() {
     for (math, last) in [(Math::Bf16, 998), (Math::F32, 150), (Math::F64, 600)] {
         let s =
             attention("b=2 g=4 i=2 j=?1000 d=64 e=64", math, |s, kernel| band(s, kernel, None, Some(last)));
-        let (launches, read) = (count("launches"), count("global_bytes_read"));
+        let [launches, blocks, read] = ["launches", "blocks", "global_bytes_read"].map(count);
         let ran = check(&s, 108, tolerance(math), &format!("{math:?}"));
-        assert!(ran.contains("split 7 ways"), "{ran}");
-        assert_eq!(count("launches") - launches, 2);
+        assert!(ran.contains("keys split") && count("blocks") - blocks >= 16, "{ran}");
+        assert_eq!(count("launches") - launches, 1);
         let keys_and_values = 2 * 2 * 1000 * 64 * math.storage().size() as u64;
         assert!(count("global_bytes_read") - read < 2 * keys_and_values);
     }

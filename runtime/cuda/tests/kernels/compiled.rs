@@ -163,7 +163,7 @@ fn a_convolutional_network_takes_any_batch() {
 fn random_graphs_match_the_reference() {
     let engine = engine(4);
     for seed in crate::random::seeds() {
-        for generate in [random_graph, respell::attention, respell::head_matmul, respell::conv] {
+        for generate in [random_graph, respell::attention, respell::head_matmul, respell::conv, respell::projections, respell::column_sums] {
             let request = request(2 + seed as i64 % 11);
             let compiled =
                 compile_with(&request, &Options::new(engine.target()), |b| generate(b, seed)).unwrap();

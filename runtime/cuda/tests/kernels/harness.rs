@@ -166,8 +166,12 @@ pub fn assert_close(actual: &[Tensor], expected: &[Tensor], tolerance: f64, case
 
 /// Checks a sketch against the CPU, and its launches against its schedule. Gives what ran its last step.
 pub fn check(sketch: &Sketch, multiprocessors: u32, tolerance: f64, case: &str) -> String {
+    check_on("sm_80", sketch, multiprocessors, tolerance, case)
+}
+
+pub fn check_on(arch: &str, sketch: &Sketch, multiprocessors: u32, tolerance: f64, case: &str) -> String {
     let fail = |error| -> ! { panic!("{case}: {error}") };
-    let (engine, before) = (engine(multiprocessors), control::count("launches"));
+    let (engine, before) = (engine_as(arch, multiprocessors), control::count("launches"));
     let executable = engine.load(sketch.plan()).unwrap_or_else(|error| fail(error));
     let ran = executable.implementations(&sketch.sizes).unwrap().pop().unwrap().to_string();
     let actual =

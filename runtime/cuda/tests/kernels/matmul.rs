@@ -41,6 +41,8 @@ fn every_tile_is_right_in_every_type() {
             let s = plain(&format!("m=?{rows} n=136 k=328"), math, ["mk", "kn", "mn"]);
             let before = count("mma");
             let ran = check(&s, multiprocessors, 2.0 * tolerance(math), &format!("{math:?}"));
+            // Sums of 64 bits have no kernel for few rows.
+            let why = if rows == 5 && math.storage().size() == 8 { "too little" } else { why };
             assert!(ran.contains(why) && ran.contains("16-byte copies of A, 16-byte copies of B"), "{ran}");
             assert_eq!(count("mma") > before, matches!(math, Math::F16 | Math::Bf16 | Math::Tf32));
         }

@@ -6,7 +6,6 @@ use einfuse_cuda_kernels::{
 };
 use einfuse_plan::{Bound, DType, Hardware, Kernel, Math, Matmul, Target};
 
-use crate::attention::attention;
 use crate::cublaslt::{biased, product};
 use crate::fused::{Case, Second};
 use crate::loops::norm_and_softmax;
@@ -44,15 +43,6 @@ fn a_library_call_is_followed_by_its_fallback() {
     let without = Libraries { cudnn: Availability::Unavailable("it is absent".into()), ..usual };
     let own = schedule(&convolution, &without, &untuned);
     assert!(mains(&own) == ["implicit_gemm"] && own.summary()[0][0].reason.ends_with("; it is absent"));
-}
-
-#[test]
-fn split_keys_are_two_launches_with_a_floor_each() {
-    let decoding = attention("i=1 j=4096 d=64 e=64", Math::F16, |_, _| {});
-    let launches = schedule(&decoding, &Libraries::default(), &Tuning::default()).summary().concat();
-    let [main, merge] = &launches[..] else { panic!("{launches:?}") };
-    assert_eq!([main.name, merge.name], ["flash_attention", "merge_split_keys"]);
-    assert!(main.blocks > Some(1) && merge.floor_us > 0.0 && main.floor_us > merge.floor_us, "{launches:?}");
 }
 
 #[test]

@@ -4,20 +4,28 @@ pub(super) mod gradient;
 pub(super) mod source;
 mod tile;
 
-use einfuse_plan::{Attention, Dim, Hardware, Math, Sizes};
+use einfuse_plan::{Attention, DType, Dim, Hardware, Math, Sizes};
 
 use super::launch::{EXTREMES, Grid, Kernels, Launches, Limit, tiles};
+use super::epilogue::Finish;
 use super::operand::{describe_math, order_role};
 use super::writer::Scope;
-use tile::{MERGE_THREADS, Tile, WARPS};
+use tile::Tile;
 
-/// A block's fixed costs outweigh a share of fewer keys than this.
-const KEYS_IN_A_SPLIT: i64 = 128;
+/// Up to this many queries, the time goes in reading the keys and values.
+const FEW_QUERIES: i64 = 16;
+/// With more queries, splitting fewer keys than this gains less than merging costs.
+const MANY_KEYS: i64 = 256;
 const MOST_SPLITS: i64 = 64;
 
+/// Gives a dimension's value.
+type Size<'a> = &'a dyn Fn(&Dim) -> i64;
+
 /// A tile, with the extents of the roles as its kernel sees them.
+#[derive(Clone)]
 struct Variant {
     tile: Tile,
+    math: Math,
     /// The batch, queries, keys and width.
     extents: [Dim; 4],
 }
@@ -25,49 +33,77 @@ struct Variant {
 impl Variant {
     fn new(scope: &Scope, kernel: &Attention, tile: Tile) -> Self {
         let roles = [&kernel.batch, &kernel.queries, &kernel.keys, &kernel.width];
-        Self { tile, extents: roles.map(|role| scope.extent(role)) }
+        Self { tile, math: kernel.math, extents: roles.map(|role| scope.extent(role)) }
     }
 
-    fn at(&self, size: &impl Fn(&Dim) -> i64) -> [i64; 4] {
+    fn at(&self, size: Size) -> [i64; 4] {
         self.extents.each_ref().map(size)
     }
 
-    fn blocks(&self, size: &impl Fn(&Dim) -> i64) -> i64 {
+    fn blocks(&self, size: Size) -> i64 {
         let [batch, queries, _, width] = self.at(size);
         batch.saturating_mul(tiles(queries, self.tile.queries)).saturating_mul(tiles(width, self.tile.width))
     }
 
-    fn fills(&self, size: &impl Fn(&Dim) -> i64, hardware: &Hardware) -> bool {
+    fn fills(&self, size: Size, hardware: &Hardware) -> bool {
         self.at(size)[1] > self.tile.queries as i64 / 2 && self.blocks(size) >= hardware.processors
     }
 
-    /// Enough to put two blocks on each multiprocessor, if there are the keys for it.
-    fn splits(&self, size: &impl Fn(&Dim) -> i64, hardware: &Hardware) -> i64 {
-        let wanted = 2 * hardware.processors / self.blocks(size).max(1);
-        wanted.min(self.at(size)[2] / KEYS_IN_A_SPLIT).clamp(1, MOST_SPLITS)
+    /// Enough to put two blocks on each multiprocessor, as long as each warp has a tile of keys.
+    fn splits(&self, size: Size, hardware: &Hardware) -> i64 {
+        let wanted = if self.tile.splits { 2 * hardware.processors / self.blocks(size).max(1) } else { 1 };
+        wanted.min(tiles(self.at(size)[2], self.tile.keys * self.tile.warps)).clamp(1, MOST_SPLITS)
     }
 }
 
 pub(super) fn kernels(scope: &Scope, kernel: &Attention, hardware: &Hardware) -> Kernels<Geometry> {
-    let (kernel, math) = (arranged(kernel), kernel.math);
+    let kernel = arranged(kernel);
     let grouped = with_groups_as_queries(&kernel);
-    let depth = scope.extent(&kernel.depth);
-    let tile = Tile::small(math, &depth, &scope.extent(&kernel.width), hardware);
+    let decoding = Attention { math: math_of_cache(scope, &kernel), ..grouped.clone() };
+    let [depth, width] = [&kernel.depth, &kernel.width].map(|role| scope.extent(role));
+    let [tile, split] = [kernel.math, decoding.math].map(|math| Tile::small(math, &depth, &width, hardware));
+    let finish = Finish::new(scope, &grouped.epilogue, [&grouped.batch, &grouped.queries, &grouped.width]);
+    let split = Variant::new(scope, &decoding, split.split(decoding.math, &finish, hardware));
     let small = Variant::new(scope, &grouped, tile);
-    let [least, most] = EXTREMES.map(|size| move |dim: &Dim| dim.eval_with(|_| size));
     let large = tile.large(&kernel).map(|tile| Variant::new(scope, &kernel, tile));
-    let large = large.filter(|large| large.fills(&most, hardware));
-    let always_large = large.as_ref().is_some_and(|large| large.fills(&least, hardware));
-    let may_split = small.at(&most)[2] >= 2 * KEYS_IN_A_SPLIT && small.blocks(&least) <= hardware.processors;
 
-    let mut sources = Vec::new();
-    sources.extend(large.as_ref().map(|large| source::flash(scope, &kernel, &large.tile, false)));
-    if !always_large {
-        sources.push(source::flash(scope, &grouped, &tile, may_split));
-        sources.extend(may_split.then(|| source::merge(scope, &grouped)));
+    // Only the tiles that some size would choose are compiled.
+    let rule = SplitRule { unsplit: small.clone(), positions: scope.extent(&kernel.queries) };
+    let [least, most] = EXTREMES.map(|size| move |dim: &Dim| dim.eval_with(|_| size));
+    let (may_split, always_splits) = (rule.holds(&least, &most, hardware), rule.holds(&most, &least, hardware));
+    let large = large.filter(|large| !always_splits && large.fills(&most, hardware));
+    let always_large = large.as_ref().is_some_and(|large| large.fills(&least, hardware));
+    let variants = [
+        may_split.then_some((split, &decoding)),
+        large.map(|large| (large, &kernel)),
+        (!always_splits && !always_large).then_some((small, &grouped)),
+    ];
+    let with_source = |(variant, kernel): (Variant, _)| (source::flash(scope, kernel, &variant.tile), variant);
+    let (sources, variants) = variants.into_iter().flatten().map(with_source).unzip();
+    Kernels { sources, limits: limits(scope, &grouped), geometry: Geometry { rule, variants } }
+}
+
+/// For few queries, a cache in `f32` is multiplied in tf32 rather than in 16 bits. That is no less precise, and lets it
+/// be copied asynchronously, as it lies.
+fn math_of_cache(scope: &Scope, kernel: &Attention) -> Math {
+    let is_wide = [&kernel.k, &kernel.v].iter().all(|operand| scope.dtype(operand.buffer) == DType::F32);
+    if is_wide && kernel.math.storage().is_half() { Math::Tf32 } else { kernel.math }
+}
+
+/// Says when the keys are split.
+struct SplitRule {
+    unsplit: Variant,
+    /// The queries, not counting the heads that share their keys.
+    positions: Dim,
+}
+
+impl SplitRule {
+    /// For a few positions it ignores the keys, so that a decoder launches the same kernel at every length.
+    fn holds(&self, size: Size, size_of_keys: Size, hardware: &Hardware) -> bool {
+        let is_sparse = self.unsplit.blocks(size) <= hardware.processors / 2;
+        let would_gain = size(&self.positions) <= FEW_QUERIES || self.unsplit.at(size_of_keys)[2] >= MANY_KEYS;
+        self.unsplit.at(size)[1] <= FEW_QUERIES || (is_sparse && would_gain)
     }
-    let geometry = Geometry { math, large, small, always_large, may_split };
-    Kernels { sources, limits: limits(scope, &grouped), geometry }
 }
 
 /// What the forward and backward kernels count in 32 bits.
@@ -82,50 +118,35 @@ fn limits(scope: &Scope, Attention { batch, queries, keys, depth, width, .. }: &
     roles.into_iter().map(|(what, role)| Limit { what, count: scope.extent(role) }).collect()
 }
 
-/// The sources are those of the large tile, the small one and the merge, as far as each is needed.
 pub(super) struct Geometry {
-    math: Math,
-    large: Option<Variant>,
-    small: Variant,
-    /// Whether the large tile fills the GPU at every size.
-    always_large: bool,
-    may_split: bool,
+    rule: SplitRule,
+    /// One for each source: the split tile, the large one and the small one, as far as each is needed. The last serves
+    /// where no other suits.
+    variants: Vec<Variant>,
 }
 
 impl Geometry {
     pub fn launches(&self, sizes: &Sizes, hardware: &Hardware) -> Launches {
-        let (size, small) = (|dim: &Dim| dim.eval(sizes), &self.small);
-        let (source, variant, splits) = match &self.large {
-            Some(large) if self.always_large || large.fills(&size, hardware) => (0, large, 1),
-            large => (
-                usize::from(large.is_some()),
-                small,
-                if self.may_split { small.splits(&size, hardware) } else { 1 },
-            ),
+        let size: Size = &|dim| dim.eval(sizes);
+        let suits = |variant: &Variant| match variant.tile.splits {
+            true => self.rule.holds(size, size, hardware),
+            false => variant.fills(size, hardware),
         };
-        let Tile { queries, keys, whole_depth, .. } = variant.tile;
-        let reason = format!("{queries} queries by {keys} keys in a tile; {}", describe_math(self.math));
-        let mut main = Grid::new(source, variant.blocks(&size), [32 * WARPS, 1], reason).tiled(queries, keys);
-        if !whole_depth {
-            main.reason += "; the head is read in pieces, being too deep or of no fixed size";
+        let source = self.variants.iter().position(suits).unwrap_or(self.variants.len() - 1);
+        let variant @ Variant { tile, math, .. } = &self.variants[source];
+        let (Tile { queries, keys, .. }, splits) = (*tile, variant.splits(size, hardware));
+        let mut reason = format!("{queries} queries by {keys} keys in a tile; {}", describe_math(*math));
+        if !tile.whole_depth {
+            reason += "; the head is read in pieces, being too deep or of no fixed size";
         }
-        if splits == 1 {
-            return Launches::of([main]);
+        if tile.splits {
+            let ways = splits * tile.warps as i64;
+            reason += &format!("; keys split {ways} ways, among warps and blocks, since the queries are few");
         }
-        main.reason += &format!("; keys split {splits} ways, since the queries would not fill the GPU");
-        let [batch, queries, _, width] = variant.at(&size);
-        let (blocks, reason) = (
-            tiles(batch * queries * width, MERGE_THREADS),
-            format!("merges the {splits} parts of each query"),
-        );
-        let partial_bytes =
-            (batch * queries * splits * (width + 2)) as usize * self.math.accumulator().size();
-        Launches::split(
-            main,
-            splits,
-            Grid::new(source + 1, blocks, [MERGE_THREADS, 1], reason),
-            partial_bytes,
-        )
+        let blocks = variant.blocks(size).saturating_mul(splits);
+        let partial_bytes = if splits > 1 { blocks as usize * tile.partial_bytes(*math) } else { 0 };
+        let grid = Grid::new(source, blocks, [32 * tile.warps, 1], reason).tiled(queries, keys);
+        Launches { splits, partial_bytes, ..Launches::of([grid]) }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use einfuse_plan::{Affine, Attention, AttentionGrad, Op, Operand, Program, Reg, Scalar};
 
-use super::tile::{MERGE_THREADS, Tile, WARPS};
+use super::tile::Tile;
 use crate::generate::epilogue::Finish;
 use crate::generate::index::{Role, Run, role};
 use crate::generate::operand::{Tiled, uses_tensor_cores, write_math};
@@ -11,15 +11,19 @@ use crate::generate::scalar::constant;
 use crate::generate::writer::{Entry, Scope, Writer, emit};
 use crate::source::KernelSource;
 
-pub(super) fn flash(scope: &Scope, kernel: &Attention, tile: &Tile, splits: bool) -> KernelSource {
+pub(super) fn flash(scope: &Scope, kernel: &Attention, tile: &Tile) -> KernelSource {
     let Attention { batch, queries, keys, depth, width, math, .. } = kernel;
     let finish = Finish::new(scope, &kernel.epilogue, [batch, queries, width]);
     let shared_bytes = tile.shared_bytes(*math, &finish);
-    let skips = skips(kernel);
+    let (skips, Tile { warps, splits, .. }) = (skips(kernel), *tile);
 
     let mut out = Writer::new(scope);
-    write_common(&mut out, kernel, &finish);
-    emit!(out, "static constexpr int QUERIES = {}, KEYS = {}, WARPS = {WARPS};", tile.queries, tile.keys);
+    write_softmax(&mut out, kernel);
+    out.extent_function("queries", queries);
+    out.extent_function("width", width);
+    write_statistics(&mut out, kernel);
+    finish.write(&mut out, math.accumulator());
+    emit!(out, "static constexpr int QUERIES = {}, KEYS = {}, WARPS = {warps};", tile.queries, tile.keys);
     emit!(
         out,
         "static constexpr int DEPTH = {}, WIDTH = {}, SHARED_BYTES = {shared_bytes};",
@@ -33,6 +37,7 @@ pub(super) fn flash(scope: &Scope, kernel: &Attention, tile: &Tile, splits: bool
     );
     if splits {
         out.take_splits();
+        out.take_counters();
     }
     out.extent_function("keys", keys);
     out.extent_function("depth", depth);
@@ -46,25 +51,8 @@ pub(super) fn flash(scope: &Scope, kernel: &Attention, tile: &Tile, splits: bool
     write_spans(&mut out, kernel);
     write_score(&mut out, kernel);
     write_dropout(&mut out, kernel);
-    let (name, headers, launch_bounds) = ("flash_attention", &["attention.cuh"], (32 * WARPS, 2));
+    let (name, headers, launch_bounds) = ("flash_attention", &["attention.cuh"], (32 * warps, 2));
     out.finish(Entry { name, headers, call: "attend(step)", launch_bounds, shared_bytes })
-}
-
-pub(super) fn merge(scope: &Scope, kernel: &Attention) -> KernelSource {
-    let mut finish = Finish::new(scope, &kernel.epilogue, [&kernel.batch, &kernel.queries, &kernel.width]);
-    finish.run = Run::SINGLE;
-    let mut out = Writer::new(scope);
-    write_common(&mut out, kernel, &finish);
-    out.take_splits();
-    out.extent_function("batches", &kernel.batch);
-    let (name, headers) = ("merge_split_keys", &["epilogue.cuh", "product.cuh", "split.cuh"]);
-    out.finish(Entry {
-        name,
-        headers,
-        call: "merge_splits(step)",
-        launch_bounds: (MERGE_THREADS, 1),
-        shared_bytes: 0,
-    })
 }
 
 /// Whether a mask lets blocks skip tiles.
@@ -105,15 +93,6 @@ pub fn write_softmax(out: &mut Writer, kernel: &Attention) {
 
 pub fn row_roles(kernel: &Attention) -> [Role<'_>; 2] {
     [role("batch", &kernel.batch), role("query", &kernel.queries)]
-}
-
-/// What both launches need.
-fn write_common(out: &mut Writer, kernel: &Attention, finish: &Finish) {
-    write_softmax(out, kernel);
-    out.extent_function("queries", &kernel.queries);
-    out.extent_function("width", &kernel.width);
-    write_statistics(out, kernel);
-    finish.write(out, kernel.math.accumulator());
 }
 
 pub fn write_statistics(out: &mut Writer, kernel: &Attention) {

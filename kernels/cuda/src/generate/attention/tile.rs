@@ -4,9 +4,9 @@ use einfuse_plan::{Attention, Dim, Hardware, Math};
 
 use crate::generate::epilogue::Finish;
 use crate::generate::launch::tiles;
+use crate::generate::operand::uses_tensor_cores;
 
-pub(super) const WARPS: usize = 4;
-pub(super) const MERGE_THREADS: usize = 128;
+const WARPS: usize = 4;
 
 /// A block's share of the work.
 #[derive(Clone, Copy, Debug)]
@@ -16,6 +16,9 @@ pub(super) struct Tile {
     pub depth: usize,
     pub width: usize,
     pub whole_depth: bool,
+    pub warps: usize,
+    /// Whether each warp takes all the queries, and `keys` of its own.
+    pub splits: bool,
 }
 
 impl Tile {
@@ -29,7 +32,8 @@ impl Tile {
             width.as_const().map_or(64, |width| padded(tiles(width, tiles(width, widest).max(1) as usize)));
         let whole = depth.as_const().map(padded).filter(|&depth| depth <= 256);
         let keys = if size == 2 && width <= 128 { 64 } else { 32 };
-        let pieces = Self { queries: 16 * WARPS, keys, depth: 128 / size, width, whole_depth: false };
+        let (queries, depth) = (16 * WARPS, 128 / size);
+        let pieces = Self { queries, keys, depth, width, whole_depth: false, warps: WARPS, splits: false };
         let resident = whole.map(|depth| Self { depth, whole_depth: true, ..pieces });
         resident.filter(|tile| tile.operand_bytes(math) <= hardware.shared_bytes).unwrap_or(pieces)
     }
@@ -52,6 +56,21 @@ impl Tile {
         })
     }
 
+    /// The tile for few queries, which has the fewest rows that a warp can multiply. Each warp keeps about 8 KiB of
+    /// keys and values in flight.
+    pub fn split(self, math: Math, finish: &Finish, hardware: &Hardware) -> Self {
+        let queries = if uses_tensor_cores(math) { 16 } else { 8 };
+        let keys = if (self.depth + self.width) * math.storage().size() <= 256 { 32 } else { 16 };
+        let with = |warps| Self { queries, keys, warps, splits: true, ..self };
+        let fits = |tile: &Self| tile.shared_bytes(math, finish) <= hardware.shared_bytes;
+        [WARPS, WARPS / 2].map(with).into_iter().find(fits).unwrap_or(with(1))
+    }
+
+    /// What `Partials` takes in split.cuh. The two must agree.
+    pub fn partial_bytes(&self, math: Math) -> usize {
+        self.queries * (self.width * math.accumulator().size() + 16)
+    }
+
     /// Q, K and V, and the weights unless they stay in registers.
     fn operand_bytes(&self, math: Math) -> usize {
         let size = math.storage().size();
@@ -60,6 +79,10 @@ impl Tile {
     }
 
     pub fn shared_bytes(&self, math: Math, finish: &Finish) -> usize {
-        self.operand_bytes(math).max(finish.staging_bytes(self.queries, self.width, math.accumulator()))
+        let results = finish.staging_bytes(self.queries, self.width, math.accumulator());
+        match self.splits {
+            true => results + self.warps * self.operand_bytes(math).max(self.partial_bytes(math)),
+            false => results.max(self.operand_bytes(math)),
+        }
     }
 }

@@ -55,8 +55,10 @@ pub(super) trait Design: Send + Sync {
     /// What the choice of a tiling depends on.
     fn extents(&self) -> &[Dim];
 
-    /// Whether it should beat the portable kernel.
-    fn suits(&self, size: Size) -> bool;
+    /// Whether it should beat the portable kernel. Only attention has sizes at which it does not.
+    fn suits(&self, _size: Size) -> bool {
+        true
+    }
 
     /// The tilings that are used untuned, and then the others that are worth timing.
     fn tilings(&self) -> [Vec<Tiling>; 2];

@@ -8,10 +8,11 @@ use super::packing::{Along, Packing};
 use super::source::{BARRIER_BYTES, First, write_operands, write_value, write_wgmma};
 use crate::generate::depth::{BYTES_IN_A_CYCLE, Workload, describe_splits};
 use crate::generate::direct;
+use crate::generate::encoded::encodings;
 use crate::generate::epilogue::Finish;
 use crate::generate::index::{Run, ordered_by};
 use crate::generate::launch::{EXTREMES, Grid, Launches, tiles};
-use crate::generate::matmul::{FEW_ROWS, arranged};
+use crate::generate::matmul::arranged;
 use crate::generate::operand::write_math;
 use crate::generate::totals::Totals;
 use crate::generate::writer::{Entry, Scope, Writer, emit};
@@ -52,8 +53,8 @@ pub(super) struct Product {
     operands: [Mapped; 2],
     pairing: Pairing,
     totals: Totals,
-    /// The batch, the rows, the columns of both sides, the depth, and the rows before any exchange of the operands.
-    extents: [Dim; 5],
+    /// The batch, the rows, the columns of both sides, and the depth.
+    extents: [Dim; 4],
     hardware: Hardware,
 }
 
@@ -68,7 +69,9 @@ impl Product {
         if direct::suits(scope, kernel) || sides.iter().any(|&side| side < NARROWEST) {
             return None;
         }
-        let (mut kernel, given_rows) = (arranged(scope, kernel), scope.extent(&kernel.rows));
+        let mut kernel = arranged(scope, kernel);
+        // `wgmma` reads B from shared memory, where an encoded weight is still packed.
+        encodings(scope, &kernel).is_none().then_some(())?;
         // Either operand may lie either way, but the epilogue's runs go along the columns.
         let finish = Finish::new(scope, &kernel.epilogue, [&kernel.batch, &kernel.rows, &kernel.columns]);
         let sides = finish.sides() as i64;
@@ -101,7 +104,7 @@ impl Product {
         }
         let totals = Totals::new(scope, &kernel.epilogue, [rows, columns]);
         let [batch, rows, columns, depth] = [batch, rows, columns, depth].map(|role| scope.extent(role));
-        let extents = [batch, rows, columns * sides, depth, given_rows];
+        let extents = [batch, rows, columns * sides, depth];
         Some(Self { kernel, operands: [a, b], pairing, totals, extents, hardware: *hardware })
     }
 
@@ -121,7 +124,7 @@ impl Product {
 
     /// A multiprocessor does 2,048 multiply-adds in a cycle.
     fn workload(&self, tiling: &Tiling, size: Size) -> Workload {
-        let ([batch, rows, columns, depth, _], sums) =
+        let ([batch, rows, columns, depth], sums) =
             (self.extents.each_ref().map(size), tiling.rows * tiling.columns);
         let streamed = tiling.rows + if self.resident() > 0 { 0 } else { tiling.columns };
         Workload {
@@ -182,11 +185,6 @@ impl Product {
 impl Design for Product {
     fn extents(&self) -> &[Dim] {
         &self.extents
-    }
-
-    /// A product with few rows spends its time streaming B, which takes more blocks than these tiles make.
-    fn suits(&self, size: Size) -> bool {
-        size(&self.extents[4]) > FEW_ROWS
     }
 
     fn tilings(&self) -> [Vec<Tiling>; 2] {

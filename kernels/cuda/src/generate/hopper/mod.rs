@@ -123,14 +123,8 @@ pub(super) fn untuned(plan: &Plan, step: &Step, hardware: &Hardware) -> Option<K
     if is_static {
         tilings = vec![tilings[cheapest(design, &tilings, &least)]];
     }
-    let portable = match &step.kernel {
-        Kernel::Matmul(kernel) => {
-            super::matmul::for_few_rows(Scope::new(plan, &step.extents), kernel, hardware)
-                .map(portable::Geometry::Matmul)
-        }
-        _ => portable::kernels(plan, step, hardware),
-    };
-    Some(prepared.kernels(tilings, portable, !is_static))
+    let falls_back = !is_static && step.kernel.attention().is_some();
+    Some(prepared.kernels(tilings, portable::kernels(plan, step, hardware), falls_back))
 }
 
 /// Every tiling with which Hopper's kernels can run a step. Each is right at every size.
