@@ -133,29 +133,29 @@ def report_requests(bench: Bench, folder: Path, count: int) -> None:
     print(f"Binding a new shape takes {statistics.median(binds):.2f} ms, with a p99 of {p99(binds):.2f} ms.\n")
 
 
-def report_generation(bench: Bench, folder: Path) -> None:
+def generation_row(bench: Bench, folder: Path) -> list[str]:
     prompt = bench.make("first-sequence", folder / INPUTS) / INPUTS
     with bench.einfuse(folder) as ours, bench.onnxruntime(folder) as theirs:
-        times: dict[Any, list[float]] = {ours: [], theirs: []}
-        texts = set()
-        for _ in range(REPEATS):
-            for worker, own in times.items():
+        replies: dict[Any, list[Any]] = {ours: [], theirs: []}
+        # The first round warms up.
+        for _ in range(1 + REPEATS):
+            for worker, own in replies.items():
                 with worker.turn():
-                    worker.ask("run", prompt)
-                    reply = worker.ask("generate", prompt)
-                own.append(reply["ms"])
-                texts.add(tuple(reply["tokens"]))
-    if len(texts) > 1:
+                    own.append(worker.ask("generate", prompt))
+    # Two runtimes may round a quantised model's activations differently, and then part ways at a close call.
+    texts = [own[-1]["tokens"] for own in replies.values()]
+    agreed = next((n for n, (a, b) in enumerate(zip(*texts, strict=True)) if a != b), len(texts[0]))
+    if not agreed:
         sys.exit(f"The runtimes chose different tokens: {texts}")
-    medians = compared(statistics.median(times[ours]), statistics.median(times[theirs]), 0)
-    table(["generation", *TIMES], [[f"{len(texts.pop())} tokens, the same in both", *medians]])
+    mine, other = (statistics.median(reply["ms"] for reply in own[1:]) for own in replies.values())
+    return [f"{folder.resolve().name}: {len(texts[0])} tokens, the first {agreed} alike", *compared(mine, other, 0)]
 
 
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("folders", nargs="*", type=Path, metavar="FOLDER")
     parser.add_argument("--encoder", type=Path, help="a model with BERT's inputs, to serve requests of random shapes")
-    parser.add_argument("--decoder", type=Path, help="a language model that takes a token and a cache, to generate")
+    parser.add_argument("--decoder", type=Path, action="append", help="a model that takes a token and a cache")
     parser.add_argument("--requests", type=int, default=500)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     options = parser.parse_args()
@@ -173,7 +173,7 @@ def main() -> None:
         if "requests" in options.only and options.encoder:
             report_requests(bench, options.encoder, options.requests)
         if "generation" in options.only and options.decoder:
-            report_generation(bench, options.decoder)
+            table(["generation", *TIMES], [generation_row(bench, folder) for folder in options.decoder])
 
 
 if __name__ == "__main__":

@@ -101,8 +101,8 @@ def generate(run: Callable[[Tensors], Tensors], inputs: Tensors) -> list[int]:
         outputs = run(inputs)
         chosen.append(int(outputs.pop("logits").argmax()))
         inputs = {name.replace("present", "past_key_values"): x for name, x in outputs.items()} | {
+            **{name: x + 1 for name, x in inputs.items() if name == "position_ids"},
             "input_ids": np.array([chosen[-1:]]),
-            "position_ids": inputs["position_ids"] + 1,
             "attention_mask": np.append(inputs["attention_mask"], [[1]], axis=1),
         }
     return chosen

@@ -17,22 +17,22 @@ fn timed<T>(work: impl FnOnce() -> einfuse::Result<T>) -> einfuse::Result<(f64, 
 }
 
 /// Greedy decoding of one sequence, from its last token and the cache of those before it.
-fn generate(session: &Session, mut inputs: Tensors) -> einfuse::Result<Vec<i64>> {
+fn generate(session: &Session, given: &Tensors) -> einfuse::Result<Vec<i64>> {
+    let is_past = |name: &str| name.starts_with("past_key_values.");
+    let mut cache =
+        session.state([("past_key_values.*", "present.*")], given.iter().filter(|x| is_past(x.0)))?;
+    let mut inputs: Tensors = given.clone().into_iter().filter(|(name, _)| !is_past(name)).collect();
     let mut tokens = Vec::new();
     while tokens.len() < GENERATED_TOKENS {
-        let outputs = session.run(&inputs)?;
+        let outputs = session.run_with_state(&inputs, &mut cache)?;
         let logits = outputs["logits"].values::<f32>()?;
         let token = (0..logits.len()).max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap_or(0) as i64;
-        let position = inputs["position_ids"].values::<i64>()?[0] + 1;
         let mask = [&inputs["attention_mask"].values::<i64>()?[..], &[1]].concat();
-        for (name, values) in
-            [("input_ids", vec![token]), ("position_ids", vec![position]), ("attention_mask", mask)]
-        {
-            inputs.insert(name, Tensor::new([1, values.len()], values)?);
+        inputs.insert("input_ids", Tensor::new([1, 1], vec![token])?);
+        inputs.insert("attention_mask", Tensor::new([1, mask.len()], mask)?);
+        if let Some(position) = inputs.remove("position_ids") {
+            inputs.insert("position_ids", Tensor::new([1, 1], vec![position.values::<i64>()?[0] + 1])?);
         }
-        inputs.extend(outputs.iter().filter_map(|(name, tensor)| {
-            Some((format!("past_key_values.{}", name.strip_prefix("present.")?), tensor.clone()))
-        }));
         tokens.push(token);
     }
     Ok(tokens)
@@ -44,7 +44,7 @@ fn answer(session: &Session, command: &str, inputs: &Tensors) -> Result<Value, B
         "run" => json!({"ms": timed(|| session.run(inputs))?.0}),
         "bind" => json!({"ms": timed(|| session.prepare(&shapes))?.0}),
         "generate" => {
-            let (ms, tokens) = timed(|| generate(session, inputs.clone()))?;
+            let (ms, tokens) = timed(|| generate(session, inputs))?;
             json!({"ms": ms, "tokens": tokens})
         }
         "profile" => {

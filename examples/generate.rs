@@ -12,44 +12,20 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use einfuse::{Model, Session, Tensor, Tensors};
+use einfuse::{Model, Session, State, Tensor, Tensors};
 
-/// The part of the model's input that carries the earlier tokens.
-struct Cache {
-    tensors: Tensors,
-    length: usize,
-}
-
-impl Cache {
-    fn empty(model: &Model) -> einfuse::Result<Self> {
-        let past = model.inputs().iter().filter(|input| input.name.starts_with("past_key_values."));
-        let tensors = past.map(|input| {
-            let [heads, width] = [1, 3].map(|axis| input.shape[axis].size().unwrap_or(1));
-            Ok((&input.name, Tensor::zeros(input.dtype, [1, heads, 0, width])?))
-        });
-        Ok(Self { tensors: tensors.collect::<einfuse::Result<_>>()?, length: 0 })
-    }
-
-    /// Feeds the model some tokens, and returns the likeliest next one.
-    fn advance(&mut self, session: &Session, tokens: &[i64]) -> einfuse::Result<i64> {
-        let (new, total) = (tokens.len(), self.length + tokens.len());
-        self.tensors.extend([
-            ("input_ids", Tensor::new([1, new], tokens.to_vec())?),
-            ("position_ids", Tensor::new([1, new], (self.length as i64..total as i64).collect())?),
-            ("attention_mask", Tensor::new([1, total], vec![1_i64; total])?),
-        ]);
-        let outputs = session.run_on_device(&self.tensors)?;
-        let present =
-            outputs.iter().filter_map(|(name, tensor)| Some((name.strip_prefix("present.")?, tensor)));
-        self.tensors =
-            present.map(|(layer, tensor)| (format!("past_key_values.{layer}"), tensor.clone())).collect();
-        self.length = total;
-
-        // Reading the logits is the only copy from the device.
-        let logits = outputs["logits"].values::<f32>()?;
-        let last = &logits[logits.len() / new * (new - 1)..];
-        Ok((0..last.len()).max_by(|&a, &b| last[a].total_cmp(&last[b])).unwrap_or(0) as i64)
-    }
+/// Feeds the model some tokens, and returns the likeliest next one.
+fn advance(session: &Session, cache: &mut State, tokens: &[i64]) -> einfuse::Result<i64> {
+    let (old, new) = (cache.length()?, tokens.len());
+    let inputs = [
+        ("input_ids", Tensor::new([1, new], tokens.to_vec())?),
+        ("position_ids", Tensor::new([1, new], (old as i64..).take(new).collect())?),
+        ("attention_mask", Tensor::new([1, old + new], vec![1_i64; old + new])?),
+    ];
+    let outputs = session.run_with_state(inputs, cache)?;
+    let logits = outputs["logits"].values::<f32>()?;
+    let last = &logits[logits.len() / new * (new - 1)..];
+    Ok((0..last.len()).max_by(|&a, &b| last[a].total_cmp(&last[b])).unwrap_or(0) as i64)
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -64,10 +40,11 @@ fn main() -> Result<(), Box<dyn Error>> {
     };
 
     prompt.iter().try_for_each(|&token| show(token))?;
-    let (mut cache, mut generated, mut times) = (Cache::empty(session.model())?, Vec::new(), Vec::new());
+    let mut cache = session.state([("past_key_values.*", "present.*")], &Tensors::new())?;
+    let (mut generated, mut times) = (Vec::new(), Vec::new());
     while generated.len() < expected.len() {
         let started = Instant::now();
-        let token = cache.advance(&session, generated.last().map_or(&prompt, std::slice::from_ref))?;
+        let token = advance(&session, &mut cache, generated.last().map_or(&prompt, std::slice::from_ref))?;
         times.push(started.elapsed());
         generated.push(token);
         show(token)?;

@@ -35,6 +35,31 @@ pub fn shape_at(shape: &[Dim], sizes: &Sizes) -> Vec<usize> {
     shape.iter().map(|extent| extent.eval(sizes).try_into().unwrap_or(0)).collect()
 }
 
+/// Those of the model's own inputs that are given, by position and of the right type, and then the further ones.
+pub fn sorted(
+    model: &Model,
+    inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Borrow<Tensor>)>,
+) -> Result<(Vec<Option<Tensor>>, Tensors)> {
+    let (mut own, mut further) = (vec![None; model.inputs().len()], Tensors::new());
+    for (name, tensor) in inputs {
+        let (name, tensor) = (name.as_ref(), tensor.borrow().clone());
+        let earlier = if model.takes_further(name) {
+            further.insert(name, tensor)
+        } else {
+            own[model.checked_position(name, &tensor)?].replace(tensor)
+        };
+        if earlier.is_some() {
+            return Err(Error::InvalidTensor(format!("input `{name}` is given twice")));
+        }
+    }
+    Ok((own, further))
+}
+
+pub fn missing(model: &Model, position: usize) -> Error {
+    let expected = model.inputs().iter().map(|input| input.name.clone()).collect();
+    Error::MissingInput { name: model.inputs()[position].name.clone(), expected }
+}
+
 /// The tensors that were given for a run.
 pub struct Given {
     /// One for each of the model's own inputs, in order and of the right type.
@@ -47,25 +72,8 @@ impl Given {
         model: &Model,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Borrow<Tensor>)>,
     ) -> Result<Self> {
-        let (mut own, mut further) = (vec![None; model.inputs().len()], Tensors::new());
-        for (name, tensor) in inputs {
-            let (name, tensor) = (name.as_ref(), tensor.borrow().clone());
-            let earlier = if model.takes_further(name) {
-                further.insert(name, tensor)
-            } else {
-                own[model.checked_position(name, &tensor)?].replace(tensor)
-            };
-            if earlier.is_some() {
-                return Err(Error::InvalidTensor(format!("input `{name}` is given twice")));
-            }
-        }
-        let names = || model.inputs().iter().map(|input| input.name.clone());
-        let missing = |position: usize| Error::MissingInput {
-            name: model.inputs()[position].name.clone(),
-            expected: names().collect(),
-        };
-        let own =
-            own.into_iter().enumerate().map(|(position, tensor)| tensor.ok_or_else(|| missing(position)));
+        let (own, further) = sorted(model, inputs)?;
+        let own = own.into_iter().enumerate().map(|(position, x)| x.ok_or_else(|| missing(model, position)));
         Ok(Self { own: own.collect::<Result<_>>()?, further })
     }
 

@@ -7,6 +7,7 @@
 //! | Build a model, or add to one | [`Graph`], [`Model::extend`], [`Model::select_outputs`] |
 //! | See what was fused and why, with no device | [`Model::compile`], [`Plan`] |
 //! | Run it | [`Session`], [`Tensor`], [`Tensors`] |
+//! | Generate with it | [`Session::state`], [`State`] |
 //! | Train it | [`Model::with_gradients`], [`Session::forward`], [`FlashAttention`] |
 //!
 //! ```
@@ -65,7 +66,7 @@ pub use crate::options::{CompileOptions, Cudnn, Device, Precision, SessionOption
 pub use crate::plan::{Launch, Plan, SplitPlan, Step};
 #[doc(hidden)]
 pub use crate::session::foreign;
-pub use crate::session::{KernelChoice, Session, Tape};
+pub use crate::session::{KernelChoice, Session, State, Tape};
 pub use crate::shapes::Shapes;
 pub use crate::tensor::{Element, Tensor};
 pub use crate::tensors::Tensors;

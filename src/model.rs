@@ -51,6 +51,8 @@ struct Shared {
     gradients: Vec<String>,
     /// Whether one of those may turn out to have none.
     allows_unused: bool,
+    /// Inputs, each with the output that takes its memory, and whether they are a state.
+    in_place: (Vec<(Symbol, Symbol)>, bool),
     /// How many of dropout's random streams its graphs have taken.
     streams: u64,
 }
@@ -155,6 +157,19 @@ impl Model {
         Self(Arc::new(Shared { allows_unused: true, ..Shared::clone(&self.0) }))
     }
 
+    /// The same model, whose plans write each of these outputs over the input before it.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_in_place(&self, pairs: &[(String, String)], is_state: bool) -> Self {
+        let pairs = pairs.iter().map(|(input, output)| (Symbol::new(input), Symbol::new(output)));
+        Self(Arc::new(Shared { in_place: (pairs.collect(), is_state), ..Shared::clone(&self.0) }))
+    }
+
+    /// For two forms of one model: whether they have the same outputs in place, and so can share plans.
+    pub(crate) fn writes_like(&self, other: &Self) -> bool {
+        self.0.in_place == other.0.in_place
+    }
+
     /// The names that were given to [`with_gradients`](Self::with_gradients).
     pub fn gradients(&self) -> &[String] {
         &self.0.gradients
@@ -168,15 +183,15 @@ impl Model {
 
     /// Makes a plan to inspect. It needs no device, and computes nothing from the weights.
     pub fn compile(&self, shapes: &Shapes, options: &CompileOptions) -> Result<Plan> {
-        let (sizes, inputs) = shapes.bind(self, &[])?;
-        Ok(Plan::new(Arc::new(self.compile_for(&sizes, &inputs, options, Passes::Together)?), sizes))
+        let (mut sizes, inputs) = shapes.bind(self, &[])?;
+        Ok(Plan::new(Arc::new(self.compile_for(&mut sizes, &inputs, options, Passes::Together)?), sizes))
     }
 
     /// As [`compile`](Self::compile), but for the two plans that [`Session::forward`](crate::Session::forward)
     /// and [`Session::backward`](crate::Session::backward) run.
     pub fn compile_split(&self, shapes: &Shapes, options: &CompileOptions) -> Result<SplitPlan> {
-        let (sizes, inputs) = shapes.bind(self, &[])?;
-        SplitPlan::new(self.compile_for(&sizes, &inputs, options, Passes::Apart)?, sizes)
+        let (mut sizes, inputs) = shapes.bind(self, &[])?;
+        SplitPlan::new(self.compile_for(&mut sizes, &inputs, options, Passes::Apart)?, sizes)
     }
 
     pub(crate) fn open(path: &Path, outputs: Option<&[String]>, access: Access) -> Result<Self> {
@@ -221,6 +236,7 @@ impl Model {
             positions,
             gradients: Vec::new(),
             allows_unused: false,
+            in_place: Default::default(),
             streams,
         }))
     }
@@ -237,9 +253,10 @@ impl Model {
         self.0.source.signature()
     }
 
+    /// The sizes gain those of the plan's own dimensions.
     pub(crate) fn compile_for(
         &self,
-        sizes: &Sizes,
+        sizes: &mut Sizes,
         inputs: &[(usize, &Tensor)],
         options: &CompileOptions,
         passes: Passes,
@@ -247,8 +264,8 @@ impl Model {
         let at_hand = inputs.iter().filter(|(_, x)| x.len() <= LONGEST_FIXED_INPUT);
         let values = at_hand
             .map(|&(position, x)| Ok((self.signature().inputs[position].name, x.on_host()?.into_owned())));
-        let request =
-            Request { sizes: sizes.clone(), values: values.collect::<Result<_>>()?, ..Request::default() };
+        let (values, (in_place, is_state)) = (values.collect::<Result<_>>()?, self.0.in_place.clone());
+        let request = Request { sizes: sizes.clone(), values, in_place, is_state, ..Request::default() };
         let (source, mut options) = (self.source(), options.resolved()?);
         options.allow_unused = self.0.allows_unused;
         let wrt: Vec<Symbol> = self.gradients().iter().map(|name| Symbol::new(name)).collect();
@@ -263,6 +280,7 @@ impl Model {
         let (inner, backward) = compiled.map_err(Error::from_ir)?;
         let lengths = (0..inner.graph.node_count()).map(|id| &inner.graph[id].len);
         let lengths = lengths.filter(|len| len.as_const().is_none()).cloned().collect();
+        sizes.clone_from(&inner.sizes);
         Ok(Compiled { model: self.clone(), inner, backward, lengths })
     }
 

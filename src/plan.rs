@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use einfuse_cpu::Processor;
 use einfuse_cuda_kernels::Libraries;
-use einfuse_ir::limits;
-use einfuse_plan::{Dim, LaunchSummary, Math, Sizes};
+use einfuse_ir::{Argument, limits};
+use einfuse_plan::{Dim, LaunchSummary, Math, Sizes, Symbol};
 use einfuse_runtime::{Language, Listing, check_room};
 use indexmap::IndexSet;
 
@@ -104,7 +104,8 @@ impl Plan {
 
     /// The size of each named dimension, in order of name.
     pub fn dims(&self) -> Vec<(String, usize)> {
-        self.sizes.iter().map(|(name, size)| (name.to_string(), size as usize)).collect()
+        // An input's negative value is a dimension only in name.
+        self.sizes.iter().filter_map(|(name, size)| Some((name.to_string(), size.try_into().ok()?))).collect()
     }
 
     /// The model's inputs, then any that gradients or dropout add.
@@ -176,7 +177,7 @@ impl Plan {
     /// their tables, masks are all ones, and an input that decides a shape has the values that were planned for.
     /// Trained weights keep the model's values.
     pub fn random_inputs(&self, seed: u64) -> Result<Tensors> {
-        random::inputs(&self.compiled.inner.graph, &self.sizes, seed)
+        random::inputs(&self.compiled.inner, &self.sizes, seed)
     }
 
     /// Runs the unfused model in a plain float64 interpreter: slow, but the meaning that every plan is held to.
@@ -187,8 +188,10 @@ impl Plan {
     ) -> Result<Tensors> {
         let Compiled { model, inner, .. } = &*self.compiled;
         let given = Given::new(model, inputs)?;
-        shapes::bind(model.signature(), &self.dims(), &given.shapes())?;
-        if !self.compiled.serves(&self.sizes, &given.by_position())? {
+        let mut dims = self.dims();
+        dims.retain(|(name, _)| shapes::dimension(model.signature(), name).is_ok());
+        shapes::bind(model.signature(), &dims, &given.shapes())?;
+        if self.compiled.fit(&self.sizes, &given.by_position())?.as_ref() != Some(&self.sizes) {
             return Err(Error::InvalidTensor(
                 "an input that decides a shape differs from the one planned for".into(),
             ));
@@ -333,21 +336,42 @@ pub(crate) struct Compiled {
 }
 
 impl Compiled {
-    /// Whether it is right for these sizes, and for the inputs at these positions.
-    pub fn serves(&self, sizes: &Sizes, inputs: &[(usize, &Tensor)]) -> Result<bool> {
-        if !self.inner.plan.admits(sizes) || self.backward.as_ref().is_some_and(|it| !it.plan.admits(sizes)) {
-            return Ok(false);
+    /// If it is right for these sizes, and for the inputs at these positions: the sizes with those of its own
+    /// dimensions. An argument's are its values, and a capacity is the least that will do.
+    pub fn fit(&self, sizes: &Sizes, inputs: &[(usize, &Tensor)]) -> Result<Option<Sizes>> {
+        let (einfuse_compiler::Compiled { plan, graph, arguments, .. }, mut sizes) =
+            (&self.inner, sizes.clone());
+        let given =
+            |name| inputs.iter().find(|(position, _)| graph.inputs[*position].name == name).map(|x| x.1);
+        for Argument { input, dims } in arguments {
+            let Some(given) = given(*input).filter(|given| given.len() == dims.len()) else {
+                return Ok(None);
+            };
+            let Some(values) = Argument::sizes(&*given.on_host()?) else { return Ok(None) };
+            dims.iter().zip(values).for_each(|(&name, size)| sizes.set(name, size));
+        }
+        for (capacity, _, filled) in plan.outputs.iter().filter_map(capacity) {
+            sizes.set(capacity, filled.eval(&sizes));
+        }
+        if !plan.admits(&sizes) || self.backward.as_ref().is_some_and(|it| !it.plan.admits(&sizes)) {
+            return Ok(None);
         }
         // Planning afresh then names the tensor that has grown too large.
-        if self.lengths.iter().any(|len| limits::ELEMENTS.check(len.eval(sizes)).is_err()) {
-            return Ok(false);
+        if self.lengths.iter().any(|len| limits::ELEMENTS.check(len.eval(&sizes)).is_err()) {
+            return Ok(None);
         }
-        for (name, fixed) in &self.inner.graph.fixed_inputs {
-            match inputs.iter().find(|(position, _)| self.inner.graph.inputs[*position].name == *name) {
-                Some((_, given)) if given.shape() == fixed.shape() && *given.on_host()? == *fixed => {}
-                _ => return Ok(false),
+        for (name, fixed) in &graph.fixed_inputs {
+            match given(*name) {
+                Some(given) if given.shape() == fixed.shape() && *given.on_host()? == *fixed => {}
+                _ => return Ok(None),
             }
         }
-        Ok(true)
+        Ok(Some(sizes))
     }
+}
+
+/// For an output that is appended to: the dimension that is its capacity, that axis, and how much of that a run leaves filled.
+pub(crate) fn capacity(output: &einfuse_plan::Port) -> Option<(Symbol, usize, &Dim)> {
+    let (axis, filled) = output.in_place.as_ref()?.filled.as_ref()?;
+    Some((output.shape[*axis].symbols().next()?, *axis, filled))
 }

@@ -19,7 +19,8 @@ struct Use {
     decides: bool,
 }
 
-pub(crate) fn inputs(graph: &Graph, sizes: &Sizes, seed: u64) -> Result<Tensors> {
+pub(crate) fn inputs(compiled: &einfuse_compiler::Compiled, sizes: &Sizes, seed: u64) -> Result<Tensors> {
+    let graph = &compiled.graph;
     let bytes = |input: &Binding| byte_count(graph[input.node].dtype, &shape_at(&input.shape, sizes));
     let bytes =
         graph.inputs.iter().try_fold(0, |total: usize, x| bytes(x).map(|n| total.saturating_add(n)))?;
@@ -34,6 +35,10 @@ pub(crate) fn inputs(graph: &Graph, sizes: &Sizes, seed: u64) -> Result<Tensors>
             return Ok((name, Tensor::host(fixed.clone())));
         }
         let shape = shape_at(&input.shape, sizes);
+        if let Some(argument) = compiled.arguments.iter().find(|argument| argument.input == input.name) {
+            let values = argument.dims.iter().filter_map(|&name| sizes.get(name)).map(Scalar::Int);
+            return Ok((name, Tensor::from_scalars(dtype, &shape, values)?));
+        }
         let Use { table, decides } = uses[input.node];
         let is_mask = dtype == DType::Bool
             || (name.to_lowercase().contains("mask") && !name.starts_with(OUTPUT_GRADIENT));

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING
 
 from . import _native
 from ._session import Session
+from ._state import State
 from ._tensors import DeviceTensor
 
-__all__ = ["DeviceTensor", "Session"]
+__all__ = ["DeviceTensor", "Session", "State"]
 __version__ = _native.VERSION
 
 # NVIDIA's wheels are then found in an environment that was never activated.

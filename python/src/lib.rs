@@ -5,6 +5,7 @@ mod dlpack;
 mod onnx;
 mod program;
 mod session;
+mod state;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -25,6 +26,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("ALIGNMENT", einfuse::foreign::ALIGNMENT)?;
     module.add("DEFAULT_STREAM", einfuse::foreign::DEFAULT_STREAM)?;
     module.add_class::<session::Session>()?;
+    module.add_class::<state::State>()?;
     module.add_class::<session::Plan>()?;
     module.add_class::<session::RunRecord>()?;
     module.add_class::<session::Listing>()?;

@@ -74,7 +74,7 @@ impl Family {
     }
 }
 
-/// A prefill and then a token at a time, with either kind of cache left on the device, gives what one pass does.
+/// A prefill and then a token at a time, with either kind of cache passed on or in a state, gives what one pass does.
 pub fn check_decoding(open: impl Fn(&Model) -> Session) {
     let tokens: Vec<i64> = (0..13).map(|position| position * 7 % VOCABULARY as i64).collect();
     let inputs = |range: std::ops::Range<usize>, cache: &Tensors| {
@@ -103,7 +103,22 @@ pub fn check_decoding(open: impl Fn(&Model) -> Session) {
                 outputs.into_iter().map(|(name, tensor)| (name.replace("present", "past"), tensor)).collect();
         }
         // An empty cache needs a plan of its own.
-        assert_eq!(session.counters().plans_made, if length == 0 { 2 } else { 1 });
+        let plans = if length == 0 { 2 } else { 1 };
+        assert_eq!(session.counters().plans_made, plans);
+
+        let (none, tolerance) =
+            (Tensors::new(), session.plan(&Shapes::new().inputs(inputs(0..1, &cache))).unwrap().tolerance());
+        let mut state = session.state([("past.*", "present.*")], &none).unwrap();
+        for range in [0..7, 7..8, 8..9, 9..13] {
+            let outputs = session.run_with_state(inputs(range.clone(), &none), &mut state).unwrap();
+            let expected = whole[range.start * VOCABULARY..range.end * VOCABULARY].to_vec();
+            let expected = Tensor::new([1, range.len(), VOCABULARY], expected).unwrap();
+            assert_close("decoding with a state", &outputs["logits"], &expected, tolerance);
+        }
+        for (name, held) in &state.read().unwrap() {
+            assert_close(name, held, &cache[name], tolerance);
+        }
+        assert_eq!(session.counters().plans_made, 2 * plans);
     }
 }
 

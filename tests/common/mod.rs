@@ -1,6 +1,7 @@
 //! What both test binaries use.
 
 pub mod families;
+pub mod state;
 pub mod training;
 
 use einfuse::{Model, Session, Shapes, Tensor, Tensors};

@@ -18,6 +18,7 @@ mod onnx;
 mod saving;
 mod schedules;
 mod session;
+mod state;
 
 use einfuse::{Device, Model, Session, SessionOptions, Tensor};
 

@@ -27,5 +27,5 @@ pub use node::{
     Addressing, Attention, AttentionGrad, Contraction, Fold, Node, NodeId, Op, Part, Read, ScoreOp,
 };
 pub use phases::Phases;
-pub use source::{InputSpec, Request, Signature, Source, build, build_with};
+pub use source::{Argument, InputSpec, Request, Signature, Source, build, build_with};
 pub use space::{Compacted, Space};

@@ -52,6 +52,29 @@ pub struct Request {
     pub values: Vec<(Symbol, Tensor)>,
     /// Weights to treat as inputs, so that nothing is folded into them or read from their values.
     pub trained: Vec<Symbol>,
+    pub arguments: Vec<Argument>,
+    /// Inputs, each with the output that is to take its memory.
+    pub in_place: Vec<(Symbol, Symbol)>,
+    /// Whether those are a state: each output is the next run's input, and a run that fails must be undone.
+    pub is_state: bool,
+}
+
+/// An input of integers whose values are the sizes of named dimensions.
+#[derive(Clone, Debug)]
+pub struct Argument {
+    pub input: Symbol,
+    /// One for each element.
+    pub dims: Vec<Symbol>,
+}
+
+impl Argument {
+    /// `None` if a value is too large to compute with, as one that means "to the end" is.
+    pub fn sizes(values: &Tensor) -> Option<Vec<i64>> {
+        values
+            .scalars()
+            .map(|value| Some(value.to_i64()).filter(|size| size.unsigned_abs() < 1 << 30))
+            .collect()
+    }
 }
 
 pub fn build(source: &dyn Source, request: &Request) -> Result<Graph> {

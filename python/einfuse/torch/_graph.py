@@ -39,6 +39,8 @@ ELEMENT_TYPES = {
     torch.bfloat16: 16,
 }
 
+_REARRANGEMENTS = ("Identity", "Reshape", "Transpose")
+_SCATTERS = ("ScatterElements", "ScatterND")
 _LENGTH_OPERATORS = {sympy.Add: "Add", sympy.Mul: "Mul", Max: "Max", Min: "Min", sympy.Max: "Max", sympy.Min: "Min"}
 
 
@@ -179,6 +181,8 @@ class Graph:
         # What the nodes made from now on are named after.
         self.label = "node"
         self.nodes: list[Node] = []
+        # By name: the input that a value is a rearrangement of, and whether a part of it has been overwritten.
+        self._origins: dict[str, tuple[str, bool]] = {}
         self.constants: dict[tuple[torch.dtype, tuple[int, ...], bytes], Value] = {}
         self._symbolic: dict[Any, Value] = {}
 
@@ -188,6 +192,7 @@ class Graph:
             name = f"#{len(self.inputs)} {name}"
         value = Value(self, name, dtype, has_gradient << len(self.inputs), tuple(shape))
         self.inputs[name] = Input(value, origin)
+        self._origins[name] = name, False
         return value
 
     def op(self, operator: str, *operands: Any, dtype: torch.dtype | None = None, **attributes: Any) -> Value:
@@ -201,7 +206,14 @@ class Graph:
         results = [f"{name}:{position}" if position else name for position in range(len(dtypes))]
         made = [Value(self, *each, sources * each[1].is_floating_point) for each in zip(results, dtypes, strict=True)]
         self.nodes.append(Node(name, operator, values, made, attributes))
+        if operator in _REARRANGEMENTS + _SCATTERS and values[0] and (origin := self._origins.get(values[0].name)):
+            self._origins[name] = origin[0], origin[1] or operator in _SCATTERS
         return made
+
+    def patched_input(self, value: Value) -> str | None:
+        """The name of the input that it is, but for some parts that have been overwritten."""
+        name, is_patched = self._origins.get(value.name, ("", False))
+        return name if is_patched else None
 
     def constant(self, dtype: torch.dtype, shape: Sequence[int], data: bytes) -> Value:
         element_type(dtype)

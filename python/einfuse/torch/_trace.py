@@ -289,6 +289,8 @@ class Trace(TorchDispatchMode):
         is_whole = all(view.is_detach for view in owner.lineage)
         if value.sources and (base.is_input or not is_whole):
             raise LeftToPyTorch("it gives a history to a tensor that is not one of the segment's results")
+        if base.is_input and self.graph.patched_input(value) and memory_order(base.tensor) is None:
+            raise LeftToPyTorch("it writes to a part of an input with gaps in memory, of which a segment has a copy")
         self.contents[base] = Contents(value, owner)
         if base.is_input:
             is_counted = is_main and all(view.operator is not DATA for view in lineage)

@@ -69,7 +69,7 @@ fn exercise(source: &dyn Source, variety: usize) -> bool {
     let wrt: Vec<Symbol> = floats.map(|input| input.name).collect();
     let Ok(compiled) = compile_gradients(source, &request, &options, &wrt) else { return false };
 
-    let (Compiled { plan, graph, report }, sizes) = (&compiled, &request.sizes);
+    let (Compiled { plan, graph, report, .. }, sizes) = (&compiled, &request.sizes);
     assert!(plan.admits(sizes), "{}", plan.to_text(sizes));
     std::hint::black_box((
         plan.to_text(sizes),

@@ -75,8 +75,11 @@ def _scatter_reduce(
 
 @spells("index_fill")
 def _index_fill(c: Call, x: Value, dim: int, positions: Value, fill: Operand) -> Value:
-    """As a choice, so that a repeated position counts once in the fill's gradient."""
     table, count = with_axis(x), [math.prod(positions.shape)]
+    if not (x.sources or (isinstance(fill, Value) and fill.sources)):
+        indices = [*[None] * axis_of(x, dim), positions.reshape(count)]
+        return _index_put(c, table, indices, c.value(c.checked(fill)).reshape([])).reshape(c.shape)
+    # As a choice, so that a repeated position counts once in the fill's gradient.
     length, marks = table.shape[dim], c.graph.full(count, 1, torch.int32)
     is_filled = c.graph.full([length], 0, torch.int32).op("ScatterElements", positions.reshape(count), marks) > 0
     spread = [length, *[1] * (table.rank - 1 - axis_of(x, dim))]
