@@ -1,120 +1,119 @@
-"""Runs einfuse and PyTorch side by side on a GPU in bf16, checks their results, and holds the times to targets.
+"""Checks einfuse on a GPU, and times it beside PyTorch in bf16, within a fixed number of seconds.
 
-    pip install torch transformers onnx
-    cargo build --release
-    python benches/gpu.py forward
+    pip install torch transformers onnx .
+    python benches/gpu.py
 
 It needs no network: models are built from configurations, with random weights. With --tiny it needs no GPU either.
 PyTorch then runs on the CPU, and einfuse on the driver that EINFUSE_LIBCUDA names, which tests this script alone.
 """
 
 import argparse
+import dataclasses
+import json
 import os
+import signal
 import sys
 import tempfile
-import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
+import gpu_checks
+import gpu_decoding
 import gpu_kernels
 import gpu_models
 import torch
-from gpu_harness import Bench, Case, Recipe
+from gpu_harness import Bench, Settings, contest, describe_card
+from gpu_turns import Report, Result, run_rows
 
-ROWS: dict[str, Callable[[Bench], Iterable[Recipe]]] = {
-    "forward": gpu_kernels.forward,
-    "backward": gpu_kernels.backward,
-    "modifiers": gpu_kernels.modifiers,
-    "per-head": gpu_kernels.per_head,
-    "bert": gpu_models.bert,
-    "resnet": gpu_models.resnet,
-    "llama": gpu_models.llama,
+Row = Callable[[Bench], Iterator[None]]
+
+# Each is a process. They take their turns on the card in this order.
+ROWS: dict[str, Row] = {
+    "card": describe_card,
+    "self-test": gpu_checks.self_test,
+    "memcheck": partial(gpu_checks.sanitised, "memcheck"),
+    "racecheck": partial(gpu_checks.sanitised, "racecheck"),
+    "streams": gpu_checks.streams,
+    "forward": partial(contest, gpu_kernels.forward),
+    "backward": partial(contest, gpu_kernels.backward),
+    "modifiers": partial(contest, gpu_kernels.modifiers),
+    "products": partial(contest, gpu_kernels.products),
+    "bert": partial(contest, gpu_models.bert),
+    "resnet": partial(contest, gpu_models.resnet),
+    "llama": partial(contest, gpu_models.llama),
+    "train-bert": partial(contest, gpu_models.train_bert),
+    "train-gpt2": partial(contest, gpu_models.train_gpt2),
+    "decode-bf16": partial(contest, partial(gpu_decoding.decode, False)),
+    "decode-int4": partial(contest, partial(gpu_decoding.decode, True)),
 }
-HEADINGS = ["Work (bf16)", "Peer", "Peer, ms", "Untuned, ms", "Speed", "Tuned, ms", "Speed", "Tuned rate", "Runs on"]
+HEADINGS = ["Row", "Work", "By", "Outcome", "ms", "Peer", "Peer, ms", "Notes"]
 
 
-def ceilings(bench: Bench) -> tuple[float, float]:
-    """The bytes that a copy reads and writes in a second, and the operations that a large product does."""
-    side = 64 if bench.tiny else 8192
-    source, a, b = bench.random(8 * side, side), bench.random(side, side), bench.random(side, side)
-    target = torch.empty_like(source)
-    return 2e3 * source.nbytes / bench.time(lambda: target.copy_(source)), 2e3 * side**3 / bench.time(lambda: a @ b.T)
+def start_row(name: str, settings: Settings, report: Report) -> Iterator[None]:
+    return ROWS[name](Bench(name, settings, report))
 
 
-def against(value: float, target: float | None, shown: str) -> str:
-    if target is None:
-        return shown.format(value)
-    return f"{shown.format(value)} ({'meets' if value >= target else 'MISSES'} {shown.format(target)})"
-
-
-def compare(bench: Bench, case: Case, copy_rate: float, product_rate: float) -> list[str]:
-    peer = bench.fastest_peer(case)
-    cells = [peer.name, f"{peer.ms:.3f}"]
-    for tune, target in zip((False, True), case.targets, strict=True):
-        ours = bench.einfuse(case, tune)
-        # The peer's error shows what this precision costs. The comparison is false of a NaN too.
-        if not ours.error <= max(2 * peer.error, 1e-2):
-            raise ArithmeticError(f"{ours.name} errs by {ours.error:.2g}, and {peer.name} by {peer.error:.2g}")
-        cells += [f"{ours.ms:.3f}", against(peer.ms / ours.ms, target, "{:.2f}x")]
-    flops, traffic = 1e3 * case.flops / ours.ms, 1e3 * case.traffic / ours.ms
-    if case.traffic:
-        rate = f"{traffic / 1e12:.2f} TB/s, {against(traffic / copy_rate, case.share_of_copy, '{:.0%}')} of a copy"
-    else:
-        rate = f"{flops / 1e12:.0f} TFLOP/s, {flops / product_rate:.0%} of a product" if case.flops else ""
-    return [*cells, rate, ours.name]
-
-
-def show(cells: Iterable[str]) -> None:
+def show(cells: list[str]) -> None:
     print("|", " | ".join(cells), "|", flush=True)
 
 
-def run(bench: Bench, rows: Iterable[str]) -> int:
-    """Says how many cases failed. One that merely misses its target has not."""
-    rates = ceilings(bench)
-    if bench.tiny:
-        print("No GPU is in use, so the figures below mean nothing.")
-    else:
-        print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}.")
-    print(f"A copy moves {rates[0] / 1e12:.2f} TB/s, and a large product reaches {rates[1] / 1e12:.0f} TFLOP/s.\n")
-    show(HEADINGS)
-    show(["---"] * len(HEADINGS))
-    failures = 0
-    for row in rows:
-        for name, make in ROWS[row](bench):
-            try:
-                show([name, *compare(bench, make(), *rates)])
-            except Exception:
-                traceback.print_exc()
-                show([name, "FAILED"])
-                failures += 1
-            torch.compiler.reset()
-    return failures
+def publish(path: Path, result: Result) -> None:
+    with path.open("a") as file:
+        print(json.dumps(dataclasses.asdict(result)), file=file)
+    own, peer = ("" if ms is None else f"{ms:.3f}" for ms in (result.ms, result.peer_ms))
+    notes = " ".join("; ".join(result.notes).split())[:300]
+    show([result.row, result.work, result.way, result.outcome, own, result.peer, peer, notes])
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"the default is all: {', '.join(ROWS)}")
+    parser.add_argument("--seconds", type=float, default=510, help="when to stop, whatever is left (default: 510)")
+    parser.add_argument("--output", type=Path, default="gpu.jsonl", help="gains a line of JSON for each result")
+    parser.add_argument("--einfuse", type=Path, default=os.environ.get("EINFUSE"), help="default: python -m einfuse")
+    parser.add_argument("--tiny", action="store_true", help="tiny sizes, and no GPU")
+    options = parser.parse_args()
+    if unknown := [name for name in options.rows if name not in ROWS]:
+        parser.error(f"there is no row {unknown[0]}; there are {', '.join(ROWS)}")
+    if options.einfuse and not options.einfuse.is_file():
+        parser.error(f"{options.einfuse} does not exist")
+    if options.tiny and "EINFUSE_LIBCUDA" not in os.environ:
+        parser.error("--tiny needs the simulator: set EINFUSE_LIBCUDA to the path of libeinfuse_simulator.so")
+    if not options.tiny and "simulator" in os.environ.get("EINFUSE_LIBCUDA", ""):
+        parser.error("EINFUSE_LIBCUDA names the simulator, whose times mean nothing: unset it, or pass --tiny")
+    return options
 
 
 def main() -> None:
-    built = Path(__file__).resolve().parent.parent / "target/release/einfuse"
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("rows", nargs="+", choices=[*ROWS, "all"], help="each is meant to take under 8 minutes")
-    parser.add_argument("--einfuse", type=Path, default=os.environ.get("EINFUSE", str(built)))
-    parser.add_argument("--tiny", action="store_true", help="tiny sizes, and no GPU")
-    options = parser.parse_args()
-    if not options.einfuse.is_file():
-        sys.exit(f"{options.einfuse} does not exist: run `cargo build --release`, or pass --einfuse")
-    if options.tiny and "EINFUSE_LIBCUDA" not in os.environ:
-        sys.exit("--tiny needs the simulator: set EINFUSE_LIBCUDA to the path of libeinfuse_simulator.so")
-    if not options.tiny and "simulator" in os.environ.get("EINFUSE_LIBCUDA", ""):
-        sys.exit("EINFUSE_LIBCUDA names the simulator, whose times mean nothing: unset it, or pass --tiny")
-    if not options.tiny and not torch.cuda.is_available():
-        sys.exit("PyTorch finds no GPU; --tiny tests this script without one")
-
+    options = parse_options()
     if options.tiny:
-        torch.set_num_threads(1)
-    torch.manual_seed(0)
-    torch.backends.cudnn.benchmark = True
+        os.environ |= {"CUDA_VISIBLE_DEVICES": "", "EINFUSE_SIMULATOR_CLOCK": "work"}
+        print("No GPU is in use, so the figures below mean nothing.\n")
+    # PyTorch must look for a driver before any row loads the simulator.
+    if not torch.cuda.is_available() and not options.tiny:
+        sys.exit("PyTorch finds no GPU; --tiny tests this script without one")
+    # The rows fill the cores between them.
+    os.environ |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    # einfuse then finds the NVIDIA wheels that PyTorch uses, even if their environment is not activated.
+    if any(Path(sys.prefix).glob("lib/python*/site-packages/nvidia")):
+        os.environ["VIRTUAL_ENV"] = sys.prefix
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
+
+    command = [str(options.einfuse.resolve())] if options.einfuse else [sys.executable, "-m", "einfuse"]
+    failures = 0
+    show(HEADINGS)
+    show(["---"] * len(HEADINGS))
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(options.einfuse.resolve(), Path(scratch), options.tiny)
-        if failures := run(bench, ROWS if "all" in options.rows else options.rows):
-            sys.exit(f"{failures} of the cases failed")
+        kernels = Path(os.environ.get("EINFUSE_CACHE_DIR") or scratch).resolve() / "kernels"
+        settings = Settings(command, Path(scratch), kernels, options.tiny)
+        rows = {name: partial(start_row, name, settings) for name in ROWS if name in (options.rows or ROWS)}
+        # A fork saves importing PyTorch again, but cannot use CUDA.
+        for result in run_rows(rows, options.seconds, "fork" if options.tiny else "spawn"):
+            publish(options.output, result)
+            failures += result.outcome in ("FAILED", "UNFINISHED")
+    if failures:
+        sys.exit(f"{failures} failed or did not finish")
 
 
 if __name__ == "__main__":

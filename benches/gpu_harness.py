@@ -1,18 +1,24 @@
-"""Times one piece of work in PyTorch and in einfuse, in the same way, and measures the error of each."""
+"""Times one piece of work in PyTorch and in einfuse, and measures the error of each."""
 
 import json
 import os
 import statistics
 import subprocess
-import sys
+import tempfile
 import time
+import traceback
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import torch
+import torch._dynamo
+from gpu_turns import Report, Result
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -23,41 +29,61 @@ HEAD_START_CYCLES = 100_000_000
 
 
 @dataclass
+class Settings:
+    command: list[str]
+    scratch: Path
+    # The compiled kernels, which all rows share.
+    kernels: Path
+    tiny: bool
+
+
+@dataclass
+class Timing:
+    ms: float
+    notes: Sequence[str] = ()
+
+
+# Compiles and runs some work. It gives the results, and a way to time the work once the card is quiet.
+SetUp = Callable[[], tuple[Sequence[Tensor], Callable[[], Timing]]]
+
+
+@dataclass
+class Way:
+    """One way to call einfuse."""
+
+    name: str
+    set_up: SetUp
+    # The least speed, as a multiple of the fastest peer's.
+    target: float | None = None
+    # Tuning is slow, so it waits for the second turn.
+    is_tuned: bool = False
+
+
+@dataclass
 class Case:
-    model: Path
-    inputs: Mapping[str, Tensor]
-    # In float32, by einfuse's names, and in the order that the peers give them.
-    expected: Mapping[str, Tensor]
-    # Each sets up its work, and raises RuntimeError if it cannot do it.
-    peers: Mapping[str, Callable[[], Work]]
-    # The least speeds, untuned and tuned, as multiples of the fastest peer's.
-    targets: tuple[float | None, float | None]
-    # Inputs to differentiate by. The forward attention is then left out of the time.
-    gradients: Sequence[str] = ()
+    # In float32, and in the order that every contender gives them.
+    expected: Sequence[Tensor]
+    # Each raises an error if it cannot do the work.
+    peers: Mapping[str, SetUp]
+    ways: Sequence[Way]
     flops: float = 0
     # The least bytes, for work that memory limits.
     traffic: float = 0
     share_of_copy: float | None = None
+    most_ms: float | None = None
 
     def error(self, results: Sequence[Tensor]) -> float:
         """The worst of the results' relative errors, or NaN."""
         errors = []
-        for got, wanted in zip(results, self.expected.values(), strict=True):
+        for got, wanted in zip(results, self.expected, strict=True):
             if got.shape != wanted.shape:
                 raise ValueError(f"a result's shape is {got.shape}, not {wanted.shape}")
-            errors.append((got.to(wanted) - wanted).norm() / wanted.norm())
+            errors.append((got.detach().to(wanted) - wanted).norm() / wanted.norm())
         return float(torch.stack(errors).max())
 
 
-# A name, and a way to make the case when its turn comes.
+# A name, and a way to make the case when its time comes.
 Recipe = tuple[str, Callable[[], Case]]
-
-
-@dataclass
-class Result:
-    name: str
-    ms: float
-    error: float
 
 
 class HostEvent:
@@ -71,88 +97,233 @@ class HostEvent:
 
 
 class Bench:
-    def __init__(self, binary: Path, scratch: Path, tiny: bool) -> None:
-        self.binary, self.scratch, self.tiny = binary, scratch, tiny
-        self.device, self.runs = ("cpu", 1) if tiny else ("cuda", 20)
-        # Both start with no choices, and one never gets any. They share the compiled kernels.
-        self.caches = {False: scratch / "untuned", True: scratch / "tuned"}
-        kernels = Path(os.environ.get("EINFUSE_CACHE_DIR") or scratch).resolve() / "kernels"
-        kernels.mkdir(parents=True, exist_ok=True)
-        for cache in self.caches.values():
-            cache.mkdir()
-            (cache / "kernels").symlink_to(kernels)
-        # einfuse then finds the NVIDIA wheels that PyTorch uses, even if their environment is not activated.
-        self.environment = dict(os.environ)
-        if any(Path(sys.prefix).glob("lib/python*/site-packages/nvidia")):
-            self.environment["VIRTUAL_ENV"] = sys.prefix
-        if tiny:
-            self.environment["EINFUSE_SIMULATOR_CLOCK"] = "work"
+    """What a row has to work with."""
+
+    def __init__(self, row: str, settings: Settings, report: Report) -> None:
+        self.row, self.settings, self.report, self.tiny = row, settings, report, settings.tiny
+        self.device, self.runs, self.loops = ("cpu", 1, 1) if self.tiny else ("cuda", 20, 3)
+        os.environ["EINFUSE_CACHE_DIR"] = str(self.new_cache())
+        torch.set_num_threads(1)
+        torch.manual_seed(0)
+        torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.allow_tf32 = False
+        # One function is compiled for each case and contender.
+        torch._dynamo.config.recompile_limit = 64
+
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.settings.scratch))
+
+    def new_cache(self) -> Path:
+        """One with no choices of tuning in it."""
+        self.settings.kernels.mkdir(parents=True, exist_ok=True)
+        cache = self.new_folder()
+        (cache / "kernels").symlink_to(self.settings.kernels)
+        return cache
 
     def random(self, *shape: int) -> Tensor:
         return torch.randn(shape, dtype=torch.bfloat16, device=self.device)
 
     def write(self, program: str) -> Path:
-        path = self.scratch / "program.ein"
+        path = self.new_folder() / "program.ein"
         path.write_text(program)
         return path
 
-    def time(self, work: Callable[[], object]) -> float:
-        """The median milliseconds of runs that follow each other with no wait, as in einfuse's `device_ms`."""
+    @contextmanager
+    def attempt(self, work: str, way: str = "") -> Iterator[None]:
+        """Reports a failure, and carries on."""
+        try:
+            yield
+        except Exception as failure:
+            traceback.print_exc()
+            self.report(Result(self.row, work, "FAILED", way, notes=[f"{type(failure).__name__}: {failure}"]))
+
+    def wait(self) -> None:
+        if not self.tiny:
+            torch.cuda.synchronize()
+
+    def device_time(self, work: Callable[[], object]) -> Timing:
+        """The median of runs that are all queued before the first starts, as in einfuse's `device_ms`."""
         events = [HostEvent() if self.tiny else torch.cuda.Event(enable_timing=True) for _ in range(self.runs + 1)]
-        # torch.compile warms up in one call, and captures its graph in the next.
-        for _ in range(3):
-            work()
         if not self.tiny:
             torch.cuda._sleep(HEAD_START_CYCLES)
         for event in events:
             work()
             event.record()
-        if not self.tiny:
-            torch.cuda.synchronize()
-        return statistics.median(start.elapsed_time(end) for start, end in pairwise(events))
+        self.wait()
+        return Timing(statistics.median(start.elapsed_time(end) for start, end in pairwise(events)))
 
-    def fastest_peer(self, case: Case) -> Result:
-        results, refusals = [], []
-        for name, set_up in case.peers.items():
-            try:
-                work = set_up()
-                results.append(Result(name, self.time(work), case.error(work())))
-            except RuntimeError as refusal:
-                refusals.append(f"{name}: {refusal}")
-        right = [result for result in results if result.error < 0.1]
-        if not right:
-            raise RuntimeError(f"no peer gives the right result: {results}\n" + "\n".join(refusals))
-        return min(right, key=lambda result: result.ms)
+    def loop_time(self, work: Callable[[], object]) -> Timing:
+        """A run's share of a loop that waits only at its end, so that a slow host counts too."""
+        loops = []
+        for _ in range(self.loops):
+            self.wait()
+            started = time.perf_counter()
+            for _ in range(self.runs):
+                work()
+            self.wait()
+            loops.append(1e3 * (time.perf_counter() - started) / self.runs)
+        return Timing(statistics.median(loops))
 
-    def einfuse(self, case: Case, tune: bool) -> Result:
-        """The result is named for the kernel or library that takes the most time."""
-        inputs, outputs = self.scratch / "inputs.safetensors", self.scratch / "outputs.safetensors"
-        save_file({name: tensor.detach().cpu().contiguous() for name, tensor in case.inputs.items()}, str(inputs))
-        common = [str(case.model), "--input", str(inputs), "--device", "cuda", "--precision", "bf16"]
-        common += ["--grad", ",".join(case.gradients)] if case.gradients else []
-        # cuDNN's gradients are candidates only on request. Like the peers', they differ from run to run.
-        common += ["--cudnn", "all"] if case.gradients and tune else []
-        self.command(tune, "run", *common, "--tune", "on" if tune else "off", "--output", str(outputs))
-        saved = load_file(str(outputs))
-        error = case.error([saved[name] for name in case.expected])
+    def in_process(self, make: Callable[[], Work], timer: Callable[[Work], Timing]) -> SetUp:
+        def set_up() -> tuple[Sequence[Tensor], Callable[[], Timing]]:
+            work = make()
+            # torch.compile warms up in one call and captures in the next, so the third is what gets timed.
+            for _ in range(0 if self.tiny else 2):
+                work()
+            return work(), partial(timer, work)
 
-        timing = ["--runs", str(self.runs), "--warmup", "0", "--format", "json"]
-        report = json.loads(self.command(tune, "bench", *common, *timing))
-        by_kernel: dict[str, float] = defaultdict(float)
-        for step in report["steps"]:
-            if not (case.gradients and step["kind"] == "attention"):
-                by_kernel[step["kernel"]] += step["ms"]
-        share = sum(by_kernel.values()) / sum(step["ms"] for step in report["steps"])
-        return Result(max(by_kernel, key=by_kernel.__getitem__), share * report["device_ms"], error)
+        return set_up
 
-    def command(self, tune: bool, *words: str) -> str:
-        environment = {**self.environment, "EINFUSE_CACHE_DIR": str(self.caches[tune])}
-        done = subprocess.run([self.binary, *words], env=environment, capture_output=True, text=True, timeout=400)
-        if done.returncode != 0:
-            raise RuntimeError(f"einfuse {' '.join(words)} failed:\n{done.stderr}")
+    def with_graphs(self, function: Callable[..., Any], backend: str) -> Callable[..., Any]:
+        """Compiles a function, which then runs as a CUDA graph."""
+        if self.tiny and backend == "inductor":
+            return function
+        compiled = torch.compile(function, backend=backend, mode="reduce-overhead", dynamic=False)
+
+        def step(*arguments: Any, **named: Any) -> Any:
+            torch.compiler.cudagraph_mark_step_begin()
+            return compiled(*arguments, **named)
+
+        return step
+
+    def command(self, *words: str, cache: Path | None = None) -> tuple[str, list[str]]:
+        """Runs einfuse's command line. It gives the output, and what tuning complained of."""
+        environment = os.environ | ({"EINFUSE_CACHE_DIR": str(cache)} if cache else {})
+        done = subprocess.run([*self.settings.command, *words], env=environment, capture_output=True, text=True)
         # A candidate that tuning drops is a fault in a kernel or a library, even though the result is right.
         faults = [line for line in done.stderr.splitlines() if "dropped" in line or "stays untuned" in line]
-        if faults and self.tiny:
-            raise RuntimeError("\n".join(faults))
-        sys.stderr.writelines(f"{line}\n" for line in faults)
-        return done.stdout
+        if done.returncode != 0 or (faults and self.tiny):
+            raise RuntimeError(f"einfuse {words[0]} failed: {done.stderr[-2000:]}")
+        return done.stdout, faults
+
+    def from_file(
+        self,
+        model: Path,
+        inputs: Mapping[str, Tensor],
+        outputs: Sequence[str],
+        targets: tuple[float | None, float | None],
+        gradients: Sequence[str] = (),
+    ) -> list[Way]:
+        """A model on the command line, untuned and tuned. With gradients, the forward attention is not timed."""
+        folder = self.new_folder()
+        given, got = str(folder / "inputs.safetensors"), str(folder / "outputs.safetensors")
+        save_file({name: tensor.detach().cpu().contiguous() for name, tensor in inputs.items()}, given)
+        common = [str(model), "--input", given, "--device", "cuda", "--precision", "bf16"]
+        common += ["--grad", ",".join(gradients)] if gradients else []
+
+        def measure(options: list[str]) -> Timing:
+            timing = ["--runs", str(self.runs), "--warmup", "0", "--format", "json"]
+            text, faults = self.command("bench", *common, *options, *timing, cache=self.new_cache())
+            report, by_kernel = json.loads(text), defaultdict[str, float](float)
+            for step in report["steps"]:
+                if not (gradients and step["kind"] == "attention"):
+                    by_kernel[step["kernel"]] += step["ms"]
+            share = sum(by_kernel.values()) / sum(step["ms"] for step in report["steps"])
+            return Timing(share * report["device_ms"], [f"mostly {max(by_kernel, key=by_kernel.__getitem__)}", *faults])
+
+        def set_up(options: list[str]) -> tuple[Sequence[Tensor], Callable[[], Timing]]:
+            # Tuning here compiles the candidates. Its choices are made on a busy card, and are not kept.
+            self.command("run", *common, *options, "--output", got, cache=self.new_cache())
+            saved = load_file(got)
+            os.remove(got)
+            return [saved[name] for name in outputs], partial(measure, options)
+
+        # cuDNN's gradients are candidates only on request. Like the peers', they differ from run to run.
+        tuned = ["--tune", "on", *(["--cudnn", "all"] if gradients else [])]
+        return [
+            Way("untuned", partial(set_up, []), targets[0]),
+            Way("tuned", partial(set_up, tuned), targets[1], is_tuned=True),
+        ]
+
+    @cached_property
+    def copy_rate(self) -> float:
+        """The bytes that a large copy reads and writes in a second."""
+        source = self.random(64 if self.tiny else 1 << 29)
+        target = source.clone()
+        return 2e3 * source.nbytes / self.device_time(lambda: target.copy_(source)).ms
+
+
+def describe_card(bench: Bench) -> Iterator[None]:
+    side = 64 if bench.tiny else 8192
+    a, b = bench.random(side, side), bench.random(side, side)
+    product = a @ b.T
+    yield
+    rate = 2e3 * side**3 / bench.device_time(lambda: torch.mm(a, b.T, out=product)).ms
+    card = "No GPU" if bench.tiny else f"{torch.cuda.get_device_name()}, cuDNN {torch.backends.cudnn.version()}"
+    notes = [f"a copy moves {bench.copy_rate / 1e12:.2f} TB/s", f"a large product reaches {rate / 1e12:.0f} TFLOP/s"]
+    bench.report(Result(bench.row, f"{card}, PyTorch {torch.__version__}", "timed", notes=notes))
+
+
+def against(shown: str, value: float, target: float | None, lower_is_better: bool = False) -> str:
+    if target is None:
+        return shown.format(value)
+    meets = value <= target if lower_is_better else value >= target
+    return f"{shown.format(value)} ({'meets' if meets else 'MISSES'} {shown.format(target)})"
+
+
+class Contest:
+    """A case, with those of its contenders that gave the right result."""
+
+    def __init__(self, bench: Bench, name: str, case: Case) -> None:
+        self.bench, self.name, self.case = bench, name, case
+        self.peers: dict[str, Callable[[], Timing]] = {}
+        self.ways: list[tuple[Way, float, Callable[[], Timing]]] = []
+        # The peers' errors show what this precision costs.
+        allowed, refusals = 1e-2, []
+        for peer, set_up in case.peers.items():
+            try:
+                error, self.peers[peer] = self.check(set_up, 0.1)
+                allowed = max(allowed, 2 * error)
+            except Exception as refusal:
+                refusals.append(f"not beside {peer}: {str(refusal)[:100]}")
+        if refusals:
+            bench.report(Result(bench.row, name, "skipped" if self.peers else "FAILED", notes=refusals))
+        for way in case.ways:
+            with bench.attempt(name, way.name):
+                error, timer = self.check(way.set_up, allowed)
+                self.ways.append((way, error, timer))
+                bench.report(Result(bench.row, name, "right", way.name, error, notes=[f"error {error:.1e}"]))
+        case.expected = ()
+
+    def check(self, set_up: SetUp, allowed: float) -> tuple[float, Callable[[], Timing]]:
+        results, timer = set_up()
+        # The comparison is false of a NaN too.
+        if not (error := self.case.error(results)) <= allowed:
+            raise ArithmeticError(f"the error is {error:.2g}, and {allowed:.2g} is allowed")
+        return error, timer
+
+    @cached_property
+    def fastest_peer(self) -> tuple[float | None, str]:
+        return min(((timer().ms, name) for name, timer in self.peers.items()), default=(None, ""))
+
+    def time(self, is_tuned: bool) -> None:
+        bench, case = self.bench, self.case
+        for way, error, timer in (entry for entry in self.ways if entry[0].is_tuned == is_tuned):
+            with bench.attempt(self.name, way.name):
+                (peer_ms, peer), own, notes = self.fastest_peer, timer(), []
+                if peer_ms is not None:
+                    notes.append(against("{:.2f}x", peer_ms / own.ms, way.target))
+                if case.most_ms is not None:
+                    notes.append(against("{:.2f} ms", own.ms, case.most_ms, lower_is_better=True))
+                if case.traffic:
+                    share = 1e3 * case.traffic / own.ms / bench.copy_rate
+                    notes.append(f"{against('{:.0%}', share, case.share_of_copy)} of a copy's rate")
+                if case.flops:
+                    notes.append(f"{case.flops / own.ms / 1e9:.0f} TFLOP/s")
+                notes += own.notes
+                bench.report(Result(bench.row, self.name, "timed", way.name, error, own.ms, peer, peer_ms, notes))
+
+
+def contest(recipes: Callable[[Bench], Iterable[Recipe]], bench: Bench) -> Iterator[None]:
+    """The row that checks some cases, times them in its first turn, and tunes them in its second."""
+    contests = []
+    for name, make in recipes(bench):
+        with bench.attempt(name):
+            contests.append(Contest(bench, name, make()))
+        # The other rows need the room.
+        torch.cuda.empty_cache()
+    for is_tuned in sorted({way.is_tuned for entry in contests for way, _, _ in entry.ways}):
+        bench.wait()
+        yield
+        for entry in contests:
+            entry.time(is_tuned)

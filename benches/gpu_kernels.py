@@ -1,17 +1,17 @@
 """The GPU benchmark's single kernels. einfuse is given each as plain sums, and has to recognise it."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
 
 import torch
-from gpu_harness import Bench, Case, Recipe, Work
+from gpu_harness import Bench, Case, Recipe, SetUp, Work
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import gelu, linear, scaled_dot_product_attention
 
 BACK_ENDS = {
     "SDPA, cuDNN": SDPBackend.CUDNN_ATTENTION,
@@ -19,6 +19,10 @@ BACK_ENDS = {
     "SDPA, efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
 CAP = 30.0
+
+
+def peer(bench: Bench, make: Callable[[], Work]) -> SetUp:
+    return bench.in_process(make, bench.device_time)
 
 
 @dataclass
@@ -120,20 +124,17 @@ output O[b, h, i, e] = sum(j) bf16(weight[b, h, i, j]) * V[b, h, j, e]
 
     def beside_sdpa(self, is_backward: bool) -> Case:
         inputs = self.random("Q", "K", "V", *["grad_output.O"] * is_backward)
-        return Case(
-            self.bench.write(self.program()),
-            inputs,
-            self.reference(inputs),
-            {name: partial(self.sdpa, back_end, inputs) for name, back_end in BACK_ENDS.items()},
-            targets=(0.65 if is_backward else 0.9, 0.97),
-            gradients=["Q", "K", "V"] if is_backward else [],
-            flops=self.flops() * (2.5 if is_backward else 1),
-        )
+        expected, bench = self.reference(inputs), self.bench
+        peers = {name: peer(bench, partial(self.sdpa, back_end, inputs)) for name, back_end in BACK_ENDS.items()}
+        targets, gradients = ((0.65, 0.97), ["Q", "K", "V"]) if is_backward else ((0.9, 0.97), [])
+        ways = bench.from_file(bench.write(self.program()), inputs, list(expected), targets, gradients)
+        return Case(list(expected.values()), peers, ways, flops=self.flops() * (2.5 if is_backward else 1))
 
     def beside_flex(self) -> Case:
         inputs = self.random("Q", "K", "V") | ({"slopes": self.slopes} if self.kind == "ALiBi" else {})
-        model, peers = self.bench.write(self.program()), {"FlexAttention": partial(self.flex, inputs)}
-        return Case(model, inputs, self.reference(inputs), peers, (None, 1.2), flops=self.flops())
+        peers = {"FlexAttention": peer(self.bench, partial(self.flex, inputs))}
+        ways = self.bench.from_file(self.bench.write(self.program()), inputs, ["O"], (None, 1.2))
+        return Case([self.reference(inputs)["O"]], peers, ways, flops=self.flops())
 
 
 def attentions(bench: Bench, widths: list[int], lengths: list[int], kinds: list[str]) -> Iterator[Attention]:
@@ -142,22 +143,21 @@ def attentions(bench: Bench, widths: list[int], lengths: list[int], kinds: list[
 
 
 def forward(bench: Bench) -> Iterator[Recipe]:
-    for attention in attentions(bench, [64, 128], [1024, 4096, 16384], ["unmasked", "causal"]):
+    for attention in attentions(bench, [64, 128], [1024, 16384], ["unmasked", "causal"]):
         yield f"Attention, {attention}", partial(attention.beside_sdpa, False)
 
 
 def backward(bench: Bench) -> Iterator[Recipe]:
-    for attention in attentions(bench, [64, 128], [1024, 16384], ["causal"] if bench.tiny else ["unmasked", "causal"]):
+    for attention in attentions(bench, [64, 128], [1024, 16384], ["causal"]):
         yield f"Attention's gradients, {attention}", partial(attention.beside_sdpa, True)
 
 
 def modifiers(bench: Bench) -> Iterator[Recipe]:
-    for attention in attentions(bench, [128], [4096, 16384], ["soft cap", "ALiBi", "sliding window"]):
+    for attention in attentions(bench, [128], [8192], ["soft cap", "ALiBi", "sliding window"]):
         yield f"Attention, {attention}", attention.beside_flex
 
 
-def per_head(bench: Bench) -> Iterator[Recipe]:
-    rows, heads, side = (48, 2, 16) if bench.tiny else (16384, 32, 128)
+def per_head(bench: Bench, rows: int, heads: int, side: int) -> Case:
     program = f"""
 input X: bf16[{rows}, {heads}, {side}]
 input W: bf16[{heads}, {side}, {side}]
@@ -168,10 +168,34 @@ output Y[m, h, b] = sum(a) X[m, h, a] * W[h, a, b]
     def multiply(x: Tensor, w: Tensor) -> list[Tensor]:
         return [torch.einsum("mha,hab->mhb", x, w).contiguous()]
 
-    def make() -> Case:
-        x, w = bench.random(rows, heads, side), bench.random(heads, side, side)
-        expected, peers = {"Y": multiply(x.float(), w.float())[0]}, {"torch.einsum": lambda: partial(multiply, x, w)}
-        model, traffic = bench.write(program), 2 * x.nbytes + w.nbytes
-        return Case(model, {"X": x, "W": w}, expected, peers, (None, 1.3), traffic=traffic, share_of_copy=0.85)
+    x, w = bench.random(rows, heads, side), bench.random(heads, side, side)
+    peers = {"torch.einsum": peer(bench, lambda: partial(multiply, x, w))}
+    ways = bench.from_file(bench.write(program), {"X": x, "W": w}, ["Y"], (None, 1.3))
+    return Case(multiply(x.float(), w.float()), peers, ways, traffic=2 * x.nbytes + w.nbytes, share_of_copy=0.85)
 
-    yield f"Per-head product, {rows} rows, {heads} heads of {side} x {side}", make
+
+def with_gelu(bench: Bench, rows: int, columns: int, depth: int) -> Case:
+    program = f"""
+input X: bf16[{rows}, {depth}]
+input W: bf16[{columns}, {depth}]
+index m < {rows}, n < {columns}, k < {depth}
+P[m, n] = f32(sum(k) X[m, k] * W[n, k])
+output Y[m, n] = bf16(0.5 * P[m, n] * (1 + erf(P[m, n] / sqrt(2))))
+"""
+    x, w = bench.random(rows, depth), bench.random(columns, depth) / depth**0.5
+    peers = {"cuBLAS, then GELU": peer(bench, lambda: lambda: [gelu(linear(x, w))])}
+    ways = bench.from_file(bench.write(program), {"X": x, "W": w}, ["Y"], (None, None))
+    # With few rows, the weights' bytes set the time.
+    flops, traffic = (0, w.nbytes) if rows <= 16 else (2 * rows * columns * depth, 0)
+    return Case([gelu(linear(x.float(), w.float()))], peers, ways, flops, traffic)
+
+
+def products(bench: Bench) -> Iterator[Recipe]:
+    rows, heads, side = (48, 2, 16) if bench.tiny else (16384, 32, 128)
+    yield (
+        f"Per-head product, {rows} rows, {heads} heads of {side} x {side}",
+        partial(per_head, bench, rows, heads, side),
+    )
+    # Wide, deep with few tiles, and of few rows with more weights than the cache holds.
+    for sizes in [(2, 16, 32)] if bench.tiny else [(4096, 3072, 768), (768, 768, 16384), (4, 28672, 4096)]:
+        yield "Product and GELU, {} x {} x {}".format(*sizes), partial(with_gelu, bench, *sizes)
