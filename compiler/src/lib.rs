@@ -133,8 +133,11 @@ impl<'a> Recognised<'a> {
             let widths = symbolic_head_widths(&extraction.graph);
             if options.target == Target::Cpu || widths.is_empty() {
                 let findings = Findings::new(egraph, &extraction, saturation);
-                let fused =
-                    if wrt.is_empty() { extraction.graph } else { prepare::merge_heads(&extraction.graph) };
+                let fused = if wrt.is_empty() {
+                    extraction.graph
+                } else {
+                    prepare::before_gradients(&extraction.graph)
+                };
                 return Ok(Self {
                     options,
                     sizes,

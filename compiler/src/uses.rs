@@ -67,3 +67,8 @@ pub fn only_widens(graph: &Graph, id: NodeId) -> bool {
     let node = &graph[id];
     node.op == Op::Map(Func::Cast(DType::F32)) && graph[node.args[0]].dtype.is_half()
 }
+
+/// Whether a node is an input in another type, as a weight is under autocast.
+pub fn converts_input(graph: &Graph, id: NodeId) -> bool {
+    matches!(graph[id].op, Op::Map(Func::Cast(_))) && matches!(graph[graph[id].args[0]].op, Op::Input(_))
+}

@@ -12,7 +12,7 @@ mod split;
 mod views;
 
 use einfuse_ir::{Access, Binding, Error, Fold, Graph, NodeId, Op, Result, ensure};
-use einfuse_plan::{Affine, DType, Dim, Func, Scalar, Symbol};
+use einfuse_plan::{DType, Dim, Func, Scalar, Symbol};
 use rustc_hash::FxHashMap;
 
 use self::partials::{Algebra, partial};
@@ -228,15 +228,7 @@ impl Tape<'_> {
                     self.send_back(args[side], |tape| tape.through_product(id, product, side, gradient))
                 });
             }
-            Op::Concat(rows) => {
-                let (pitch, mut offset) = (node.len.div_rem(rows).0, Dim::ZERO);
-                for &piece in args {
-                    let extents = [rows.clone(), self.graph[piece].len.div_rem(rows).0];
-                    let index = Affine::new(&offset, [(0, pitch.clone()), (1, Dim::ONE)]);
-                    self.accumulate(piece, |tape| tape.graph.view_over(gradient, &extents, &[0, 1], &index));
-                    offset = offset + &extents[1];
-                }
-            }
+            Op::Concat(rows) => self.through_concat(id, rows, gradient),
             Op::Gather(addressing) => self.through_gather(id, addressing, gradient),
             Op::Scatter(addressing, combine) => self.through_scatter(id, addressing, *combine, gradient)?,
             Op::Get(part) => self.parts.entry(args[0]).or_default()[part.number()] = Some(gradient),

@@ -28,7 +28,15 @@ pub fn choose(forward: &Graph, whole: &Graph) -> Vec<bool> {
             }
         }
         is_saved[id] = match &node.op {
-            Op::Input(_) | Op::Scalar(_) | Op::Index(_) | Op::View(_) => false,
+            Op::Input(_) | Op::Scalar(_) | Op::Index(_) => false,
+            // Where a rotation replaces the Q and K of one product, V is all of it that the backward pass reads.
+            Op::View(_) => {
+                let whole = node.args[0];
+                let parts = uses.readers(whole).iter().filter(|&&part| is_stored[part]);
+                let kept =
+                    parts.fold(0_i64, |total, &part| total.saturating_add(forward[part].len.generous()));
+                is_stored[id] && is_saved[whole] && kept <= forward[whole].len.generous() / 2
+            }
             Op::Map(_) => {
                 // A residual stream would otherwise be summed again from all the branches before it.
                 let is_dear =

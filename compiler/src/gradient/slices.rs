@@ -1,14 +1,17 @@
-//! Joins the gradients of a tensor's slices, such as Q, K and V, into a concatenation.
+//! Gradients of concatenations and of slices.
 //!
-//! The step that makes each piece can then write it in its place. As a sum of padded views, they would be stored apart
-//! and copied.
+//! Those of a tensor's slices, such as Q, K and V, are concatenated, so the step that makes each can write it in its
+//! place. As a sum of padded views, they would be stored apart and copied.
 
-use einfuse_ir::{NodeId, Op};
-use einfuse_plan::{Affine, Axis, Dim, Func};
+use std::sync::Arc;
+
+use einfuse_ir::{Contraction, NodeId, Op};
+use einfuse_plan::{Affine, Axis, DType, Dim, Form, Func};
 
 use super::Tape;
 use super::partials::Algebra;
 use super::views::Backflow;
+use crate::uses::converts_input;
 
 /// The gradient of the columns `start..start + width` of a tensor with this many rows.
 pub struct Slice {
@@ -21,6 +24,52 @@ pub struct Slice {
 }
 
 impl Tape<'_> {
+    pub(super) fn through_concat(&mut self, id: NodeId, rows: &Dim, gradient: NodeId) {
+        let (pitch, mut start) = (self.graph[id].len.div_rem(rows).0, Dim::ZERO);
+        for piece in self.graph[id].args.clone() {
+            let extents = [rows.clone(), self.graph[piece].len.div_rem(rows).0];
+            let index = Affine::new(&start, [(0, pitch.clone()), (1, Dim::ONE)]);
+            let weight = (self.is_wanted[piece] && converts_input(self.graph, piece))
+                .then(|| self.graph[piece].args[0]);
+            match weight.and_then(|weight| {
+                Some((weight, self.part_of(gradient, &extents, &start, self.dtype(weight))?))
+            }) {
+                Some((weight, part)) => self.accumulate(weight, |_| part),
+                None => {
+                    self.accumulate(piece, |tape| tape.graph.view_over(gradient, &extents, &[0, 1], &index))
+                }
+            }
+            start = start + &extents[1];
+        }
+    }
+
+    /// Some columns of a product or a reduction, as one of their own. The gradient of each weight that was merged with
+    /// others is then stored from its `f32` sum, where a slice of the whole would be rounded and copied.
+    fn part_of(&mut self, whole: NodeId, [rows, width]: &[Dim; 2], start: &Dim, to: DType) -> Option<NodeId> {
+        let is_sum = matches!(self.graph[whole].op, Op::Reduce(..));
+        let whole = if is_sum { self.through_cast(whole, to) } else { whole };
+        let mut node = self.graph[whole].clone();
+        match &mut node.op {
+            Op::Reduce(_, length) if rows.is_one() => {
+                let index = Affine::new(start * &*length, [(0, Dim::ONE)]);
+                node.args[0] = self.graph.view_over(node.args[0], &[width * &*length], &[0], &index);
+            }
+            Op::Contract(product) if product.form == Form::Plain => {
+                let Contraction { extents, kept, reads, .. } = Arc::make_mut(product);
+                let digit = (0..*kept).find(|&digit| extents[..digit].iter().product::<Dim>() == *rows)?;
+                let inner: Dim = extents[digit + 1..*kept].iter().product();
+                let first = start.div_exact(&inner)?;
+                extents[digit] = width.div_exact(&inner)?;
+                for affine in reads.iter_mut().flat_map(|read| read.affines_mut()) {
+                    affine.offset = &affine.offset + affine.stride(digit) * &first;
+                }
+            }
+            _ => return None,
+        }
+        let part = self.graph.add(node.op, &node.args, node.dtype, rows * width);
+        Some(self.convert(part, to))
+    }
+
     /// The slice, if the flow reads a proper one of `source`.
     pub(super) fn as_slice(&self, flow: &Backflow, source: NodeId) -> Option<Slice> {
         let (space, len) = (self.graph.space(&flow.extents), &self.graph[source].len);

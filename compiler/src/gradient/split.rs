@@ -1,6 +1,6 @@
 //! Cuts a differentiated graph into a forward and a backward one.
 
-use einfuse_ir::{Binding, Graph, NodeId, Op};
+use einfuse_ir::{Binding, Graph, NodeId, Op, SEED_INPUT};
 use einfuse_plan::Symbol;
 
 use super::saved;
@@ -10,15 +10,17 @@ use crate::rebuild::Rebuild;
 pub fn split(forward: &Graph, whole: &Graph) -> (Graph, Graph) {
     let (seeds, gradients) = (&whole.inputs[forward.inputs.len()..], &whole.outputs[forward.outputs.len()..]);
     let mut is_backward = vec![false; whole.node_count()];
-    let mut varies = is_backward.clone();
+    // By node: whether it depends on data. What follows from dropout's seed alone is cheaper to compute than to load.
+    let (mut varies, seed) = (is_backward.clone(), Symbol::new(SEED_INPUT));
     seeds.iter().for_each(|seed| is_backward[seed.node] = true);
     for id in 0..whole.node_count() {
         is_backward[id] |= whole[id].args.iter().any(|&arg| is_backward[arg]);
-        varies[id] = matches!(whole[id].op, Op::Input(_)) || whole[id].args.iter().any(|&arg| varies[arg]);
+        varies[id] = matches!(whole[id].op, Op::Input(name) if name != seed)
+            || whole[id].args.iter().any(|&arg| varies[arg]);
     }
     let chosen = saved::choose(forward, whole);
     // The gradients add to the graph the statistics of each attention, which are results of the forward pass too.
-    let is_saved = |id: NodeId| {
+    let is_chosen = |id: NodeId| {
         varies[id]
             && !is_backward[id]
             && chosen.get(id).copied().unwrap_or(matches!(whole[id].op, Op::Get(_)))
@@ -26,10 +28,13 @@ pub fn split(forward: &Graph, whole: &Graph) -> (Graph, Graph) {
     let mut is_needed = vec![false; whole.node_count()];
     gradients.iter().for_each(|gradient| is_needed[gradient.node] = true);
     for id in (0..whole.node_count()).rev() {
-        if is_needed[id] && !is_saved(id) {
+        if is_needed[id] && !is_chosen(id) {
             whole[id].args.iter().for_each(|&arg| is_needed[arg] = true);
         }
     }
+    // A slice needs no copy of its own if the whole is saved after all.
+    let is_saved =
+        |id: NodeId| is_chosen(id) && !(matches!(whole[id].op, Op::View(_)) && is_needed[whole[id].args[0]]);
 
     let mut first = whole.clone();
     first.inputs.truncate(forward.inputs.len());

@@ -10,12 +10,12 @@ use super::group::{Group, Kind};
 use super::storage::Storage;
 
 /// Work over a grid of rows and columns. Only reductions and the pieces of a concatenation need the columns.
-struct Task {
-    extents: [Dim; 2],
-    job: Job,
+pub(super) struct Task {
+    pub extents: [Dim; 2],
+    pub job: Job,
 }
 
-enum Job {
+pub(super) enum Job {
     Pointwise(NodeId),
     /// A reduction or a softmax along the columns.
     Rows(NodeId),
@@ -127,7 +127,7 @@ impl<'g> Lowering<'g> {
             .into_iter()
             .chain(siblings)
             .find_map(|home| Some((home, self.join(task, &alone, home)?)))
-            .or_else(|| Some((producer?, self.join_rows(task, producer?)?)));
+            .or_else(|| self.join_alongside(task, &alone, producer));
         let home = match joined {
             Some((home, group)) => {
                 self.groups[home] = group;
@@ -174,20 +174,8 @@ impl<'g> Lowering<'g> {
         })
     }
 
-    /// The row kernel at `home` with pointwise work done in the kernel's own order. The work may read nothing of it
-    /// but a value for each row, as the gradient of a loss does, and then no node matches their loops.
-    fn join_rows(&self, task: &Task, home: usize) -> Option<Group<'g>> {
-        let host = &self.groups[home];
-        let fits = matches!((&host.kind, &task.job), (Kind::Generated, Job::Pointwise(_)))
-            && [&host.rows, &host.columns].iter().all(|role| !host.space.leaves(role).is_empty())
-            && host.space.size(&host.leaves()) == task.extents[0]
-            && host.code.work() <= PROGRAM_LIMIT;
-        let (mut group, at) = (fits.then(|| host.clone())?, host.space.position(&host.leaves()));
-        self.emit_task(task, &mut group, home, &[at, Affine::default()]).ok().map(|()| group)
-    }
-
     /// Emits the task's work at the given row and column.
-    fn emit_task(
+    pub(super) fn emit_task(
         &self,
         task: &Task,
         group: &mut Group<'g>,
@@ -221,12 +209,19 @@ impl<'g> Lowering<'g> {
     }
 
     /// Checks that the task's grid is the group's points, or its rows. Pointwise work can gain columns here.
-    fn fit(&self, task: &Task, group: &mut Group, [row, column]: &[Affine; 2]) -> Option<()> {
+    pub(super) fn fit(&self, task: &Task, group: &mut Group, [row, column]: &[Affine; 2]) -> Option<()> {
         let space = &group.space;
         let (rows, columns) =
             (space.as_permutation(row, &task.extents[0])?, space.as_permutation(column, &task.extents[1])?);
         let same = |a: &[Axis], b: &[Axis]| a.len() == b.len() && a.iter().all(|digit| b.contains(digit));
         let (all, covered) = (group.leaves(), [&rows[..], &columns].concat());
+        // Quantising a tensor by its own range is not left to the one processor that finds the range.
+        if matches!(task.job, Job::Pointwise(id) if super::storage::quantises(self.graph, id))
+            && space.leaves(&group.rows).is_empty()
+            && !self.suits_one_processor(group, &task.extents[0])
+        {
+            return None;
+        }
         if !matches!(task.job, Job::Rows(_)) {
             return (same(&covered, &all) || same(&covered, &space.leaves(&group.rows))).then_some(());
         }

@@ -6,9 +6,9 @@
 //! Otherwise it starts a step. At the end, only what another step or an output reads is stored, and
 //! `merge` joins the steps that can still share a launch.
 
+mod alongside;
 mod attention;
 mod code;
-mod conversions;
 mod emit;
 mod finish;
 mod group;
@@ -125,7 +125,7 @@ impl<'g> Lowering<'g> {
             }
             Op::Concat(rows) => self.place_concat(id, rows),
             Op::Scatter(addressing, combine) => self.place_scatter(id, addressing, *combine),
-            _ => self.join_conversions(id).unwrap_or_else(|| self.place_generated(id)),
+            _ => self.place_generated(id),
         };
         self.storage[id] = Storage::Written(home);
     }

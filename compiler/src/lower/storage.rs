@@ -1,7 +1,7 @@
 //! Decides which nodes are stored, and which are recomputed inside their readers.
 
 use einfuse_ir::{Graph, NodeId, Op, Part, SEED_INPUT};
-use einfuse_plan::{Func, Symbol};
+use einfuse_plan::{DType, Func, Symbol};
 
 use super::recompute::Recomputation;
 use crate::uses::{Uses, only_widens};
@@ -74,7 +74,9 @@ pub fn decide(graph: &Graph, uses: &Uses, folds_constants: bool) -> Vec<Storage>
             Op::View(_) if can_inline => Storage::Inline,
             _ if is_arithmetic[id] => Storage::Inline,
             _ if folds_constants && uses.is_constant[id] && is_foldable => Storage::Given,
-            _ if can_inline && (!is_wasteful || only_widens(graph, id)) => Storage::Inline,
+            _ if can_inline && (!is_wasteful || only_widens(graph, id) || is_slice(graph, id)) => {
+                Storage::Inline
+            }
             _ => Storage::Pending,
         };
 
@@ -89,6 +91,11 @@ pub fn decide(graph: &Graph, uses: &Uses, folds_constants: bool) -> Vec<Storage>
                     storage[arg] = Storage::Pending;
                     recomputation.record(arg, Storage::Pending);
                 }
+            }
+            // A quantised result waits for a later step as bytes, not as the floats that they stand for.
+            if last.is_some() && quantises(graph, id) {
+                storage[id] = Storage::Pending;
+                recomputation.record(id, Storage::Pending);
             }
             product[id] = last.filter(|_| storage[id] == Storage::Inline && !only_widens(graph, id));
         } else if matches!(node.op, Op::Contract(_)) && storage[id] == Storage::Pending && !uses.is_output(id)
@@ -122,8 +129,21 @@ fn demands(graph: &Graph, uses: &Uses, spreads_along_rows: &[bool]) -> Vec<Deman
     demands
 }
 
+/// Whether a node turns floats into bytes.
+pub fn quantises(graph: &Graph, id: NodeId) -> bool {
+    let node = &graph[id];
+    matches!(node.op, Op::Map(Func::Cast(DType::U8 | DType::I8))) && graph[node.args[0]].dtype.is_float()
+}
+
 pub fn is_costly(func: Func) -> bool {
     (Func::Sqrt..=Func::Atanh).contains(&func) || func == Func::Pow
+}
+
+/// Whether a node is a view under a cast that changes nothing.
+fn is_slice(graph: &Graph, id: NodeId) -> bool {
+    matches!(graph[id].args[..], [view] if matches!(graph[view].op, Op::View(_))
+        && graph[id].op == Op::Map(Func::Cast(graph[view].dtype))
+        && graph[view].len != graph[graph[view].args[0]].len)
 }
 
 /// Whether a concatenation can be computed as a choice among its pieces, all of which are then evaluated.

@@ -14,10 +14,15 @@ mod sums;
 use einfuse_ir::Graph;
 use einfuse_plan::Sizes;
 
-pub use self::operands::merge_heads;
+use self::siblings::Weights;
 use crate::options::Options;
 use crate::rebuild::separate_outputs;
 use crate::verify;
+
+/// The rewrites that the gradients must follow: they decide what is saved, and how many products the backward pass has.
+pub fn before_gradients(graph: &Graph) -> Graph {
+    operands::merge_heads(&siblings::merge(graph, &[Weights::Converted]))
+}
 
 pub fn prepare(graph: &Graph, options: &Options, sizes: &Sizes) -> Graph {
     let verify = |pass, graph: &Graph| verify::graph_after(pass, graph, sizes);
@@ -31,7 +36,7 @@ pub fn prepare(graph: &Graph, options: &Options, sizes: &Sizes) -> Graph {
     verify("making scatters of assignments", &graph);
     let graph = conv_scale::fold(&graph);
     verify("folding scales into convolutions", &graph);
-    let graph = siblings::merge(&graph);
+    let graph = siblings::merge(&graph, &[Weights::Constant, Weights::Converted]);
     verify("merging sibling products", &graph);
     let graph = row_factors::defer(&graph, options);
     verify("moving row factors past products", &graph);

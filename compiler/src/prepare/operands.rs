@@ -40,8 +40,7 @@ pub fn convert(graph: &Graph, options: &Options) -> Graph {
     })
 }
 
-/// Has each attention store its output in the order that the next product reads. It comes before differentiation, so
-/// that the gradients read the same copy.
+/// Has each attention store its output in the order that the next product reads. The gradients then read that copy.
 pub fn merge_heads(graph: &Graph) -> Graph {
     let uses = Uses::new(graph);
     let is_operand =

@@ -9,7 +9,7 @@ use einfuse_ir::{Addressing, Graph, NodeId, Op};
 use einfuse_plan::Affine;
 
 use crate::rebuild::Rebuild;
-use crate::uses::Uses;
+use crate::uses::{Uses, only_widens};
 
 /// The most operations that one lookup moves past.
 const DEEPEST: usize = 8;
@@ -60,8 +60,9 @@ fn pick(
 fn operands(graph: &Graph, uses: &Uses, table: NodeId, at: &Addressing) -> Option<Vec<(NodeId, Addressing)>> {
     let can_recompute =
         |&reader: &NodeId| matches!(graph[reader].op, Op::Map(_) | Op::Reduce(..) | Op::Gather(_));
-    let is_stored =
-        uses.is_constant[table] || uses.is_output(table) || !uses.readers(table).iter().all(can_recompute);
+    // A widened copy is never stored: each reader loads its source.
+    let is_shared = !only_widens(graph, table) && !uses.readers(table).iter().all(can_recompute);
+    let is_stored = uses.is_constant[table] || uses.is_output(table) || is_shared;
     (matches!(graph[table].op, Op::Map(_)) && !is_stored).then_some(())?;
     let operands: Vec<_> =
         graph[table].args.iter().map(|&arg| under_views(graph, arg, at)).collect::<Option<_>>()?;

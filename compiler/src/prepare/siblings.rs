@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use einfuse_ir::{Access, Contraction, Graph, NodeId, Op, Read, Space};
-use einfuse_plan::{Affine, Axis, Dim, Form, Func, Scalar};
+use einfuse_plan::{Affine, Axis, DType, Dim, Form, Func, Scalar};
 use indexmap::IndexMap;
 use rustc_hash::FxHashMap;
 
 use super::quantised::PackedRows;
 use crate::rebuild::Rebuild;
-use crate::uses::Uses;
+use crate::uses::{Uses, converts_input};
 
-/// `x·w`, or `x·w + bias`, whose last kept digit runs over the columns of a constant `w`.
+/// `x·w`, or `x·w + bias`, whose last kept digit runs over the columns of a weight `w`.
 struct Linear<'g> {
     /// The node that holds the whole result.
     result: NodeId,
@@ -34,15 +34,34 @@ impl Linear<'_> {
     }
 }
 
-pub fn merge(graph: &Graph) -> Graph {
+/// Weights that cost nothing to join.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Weights {
+    Constant,
+    /// Inputs that each run converts to 16 bits anyway, as under autocast.
+    Converted,
+}
+
+impl Weights {
+    fn of(graph: &Graph, uses: &Uses, id: NodeId) -> Option<Self> {
+        let source = if let Op::View(_) = graph[id].op { graph[id].args[0] } else { id };
+        let is_converted = converts_input(graph, source) && graph[source].dtype.is_half();
+        uses.is_constant[id].then_some(Self::Constant).or(is_converted.then_some(Self::Converted))
+    }
+}
+
+pub fn merge(graph: &Graph, wanted: &[Weights]) -> Graph {
     let uses = Uses::new(graph);
     let mut families: IndexMap<_, Vec<Linear>> = IndexMap::new();
     for linear in uses.live.iter().filter_map(|&id| as_linear(graph, &uses, id)) {
+        let Some(kind) = Weights::of(graph, &uses, linear.w).filter(|kind| wanted.contains(kind)) else {
+            continue;
+        };
         let mut extents = linear.product.extents.clone();
         extents.remove(linear.column());
         let layout = linear.packed.as_ref().map(|packed| packed.layout.clone());
         families
-            .entry((linear.x, &linear.product.reads[0], linear.column(), extents, layout))
+            .entry((linear.x, &linear.product.reads[0], linear.column(), extents, layout, kind))
             .or_default()
             .push(linear);
     }
@@ -66,7 +85,11 @@ pub fn merge(graph: &Graph) -> Graph {
             &[rows, family[position].width().clone()],
             &Affine::new(before, [(0, total), (1, Dim::ONE)]),
         );
-        Some(rebuild.new.view(whole, slice))
+        let slice = rebuild.new.view(whole, slice);
+        // Views of a slice would read the whole directly. A cast that changes nothing keeps them apart, so that their
+        // gradients, as of the halves of a rotation, are summed before they take their place in that of the whole.
+        let is_shared = !uses.is_constant[family[0].w] && uses.readers(id).len() > 1;
+        Some(if is_shared { rebuild.new.map(Func::Cast(graph[id].dtype), &[slice]) } else { slice })
     })
 }
 
@@ -78,10 +101,9 @@ fn access(graph: &Graph, extents: &[Dim], index: &Affine) -> Access {
 
 fn as_linear<'g>(graph: &'g Graph, uses: &Uses, id: NodeId) -> Option<Linear<'g>> {
     let (Op::Contract(product), &[x, w]) = (&graph[id].op, &graph[id].args[..]) else { return None };
-    let column = product.kept.checked_sub(1)?;
+    let (column, kind) = (product.kept.checked_sub(1)?, Weights::of(graph, uses, w)?);
     let is_linear = product.form == Form::Plain
         && (graph[x].dtype.is_float() || graph[x].dtype == graph[id].dtype)
-        && uses.is_constant[w]
         && !uses.is_constant[x]
         && product.reads[1].bounds.is_empty()
         && !product.reads[0].varies_along(column)
@@ -93,7 +115,8 @@ fn as_linear<'g>(graph: &'g Graph, uses: &Uses, id: NodeId) -> Option<Linear<'g>
     let sum = uses.sole_reader(id).filter(|&reader| graph[reader].op == Op::Map(Func::Add));
     let bias = sum.and_then(|sum| {
         let other = *graph[sum].args.iter().find(|&&arg| arg != id)?;
-        per_column(graph, uses, other, &product.extents[..product.kept], &[column])
+        let bias = along_columns(graph, other, &product.extents[..product.kept], &[column]);
+        bias.filter(|&(source, _)| Weights::of(graph, uses, source) == Some(kind))
     });
     let result = sum.filter(|_| bias.is_some()).unwrap_or(id);
     (is_linear && !uses.is_output(result)).then_some(())?;
@@ -110,16 +133,19 @@ pub(super) fn per_column(
     extents: &[Dim],
     columns: &[Axis],
 ) -> Option<(NodeId, Access)> {
+    along_columns(graph, id, extents, columns).filter(|&(source, _)| uses.is_constant[source])
+}
+
+/// The same for any node.
+fn along_columns(graph: &Graph, id: NodeId, extents: &[Dim], columns: &[Axis]) -> Option<(NodeId, Access)> {
     let mut space = Space::new(&graph.facts);
     let digits = space.add_all(extents);
     let position = space.position(&digits);
     let (source, index) = graph.look_through(&mut space, id, position);
     let leaves = space.leaves(columns);
     let is_static = index.dims().all(|dim| dim.as_const().is_some());
-    (uses.is_constant[source]
-        && is_static
-        && space.normal(&index).axes().all(|digit| leaves.contains(&digit)))
-    .then(|| (source, space.access(columns, &index)))
+    (is_static && space.normal(&index).axes().all(|digit| leaves.contains(&digit)))
+        .then(|| (source, space.access(columns, &index)))
 }
 
 fn wide_product(rebuild: &mut Rebuild, family: &[Linear]) -> NodeId {
@@ -136,22 +162,36 @@ fn wide_product(rebuild: &mut Rebuild, family: &[Linear]) -> NodeId {
     };
     let wide =
         Contraction { extents, reads: [first.product.reads[0].clone(), w_read], ..first.product.clone() };
+    // The biases are joined first, so that the product's step can read them.
+    let bias = family.iter().any(|linear| linear.bias.is_some()).then(|| wide_bias(rebuild, family, dtype));
     let product =
         rebuild.new.add(Op::Contract(Arc::new(wide)), &[rebuild.of(first.x), w], dtype, &rows * &width);
-    if family.iter().all(|linear| linear.bias.is_none()) {
-        return product;
-    }
+    let Some(bias) = bias else { return product };
+    let bias = rebuild.new.view(bias, access(old, &[rows.clone(), width.clone()], &Affine::axis(1)));
+    rebuild.new.add(Op::Map(Func::Add), &[product, bias], dtype, rows * width)
+}
+
+fn wide_bias(rebuild: &mut Rebuild, family: &[Linear], dtype: DType) -> NodeId {
     let biases = family.iter().map(|linear| match &linear.bias {
-        Some((source, row)) => rebuild.new.view(rebuild.of(*source), row.clone()),
+        Some((source, row)) => view_of_weight(rebuild, *source, row.clone()),
         None => {
             let nothing = rebuild.new.add(Op::Scalar(Scalar::of(dtype, -0.0)), &[], dtype, Dim::ONE);
             rebuild.new.view(nothing, Access::splat(linear.width().clone()))
         }
     });
     let biases: Vec<NodeId> = biases.collect();
-    let bias = rebuild.new.add(Op::Concat(Dim::ONE), &biases, dtype, width.clone());
-    let bias = rebuild.new.view(bias, access(old, &[rows.clone(), width.clone()], &Affine::axis(1)));
-    rebuild.new.add(Op::Map(Func::Add), &[product, bias], dtype, rows * width)
+    rebuild.new.add(Op::Concat(Dim::ONE), &biases, dtype, family.iter().map(Linear::width).sum())
+}
+
+/// A later sibling's conversion has not been reached when the first sibling is, so it is copied here.
+fn view_of_weight(rebuild: &mut Rebuild, id: NodeId, access: Access) -> NodeId {
+    let (old, origin) = (rebuild.old, rebuild.new.origin);
+    let source = if let Op::View(_) = old[id].op { old[id].args[0] } else { id };
+    if converts_input(old, source) {
+        [source, id].into_iter().for_each(|id| _ = rebuild.copy(id));
+        rebuild.new.origin = origin;
+    }
+    rebuild.new.view(rebuild.of(id), access)
 }
 
 /// The family's weights side by side, and where a product with these extents reads them.
@@ -174,7 +214,7 @@ fn wide_weight(rebuild: &mut Rebuild, family: &[Linear], extents: &[Dim]) -> (No
         let extents: Vec<Dim> = order.iter().map(|&digit| linear.product.extents[digit].clone()).collect();
         let index =
             linear.product.reads[1].index.renumber(|digit| order.iter().position(|&other| other == digit));
-        rebuild.new.view(rebuild.of(linear.w), access(old, &extents, &index))
+        view_of_weight(rebuild, linear.w, access(old, &extents, &index))
     });
     let weights: Vec<NodeId> = weights.collect();
     let joined = Op::Concat(if columns_are_adjacent { depth_size.clone() } else { Dim::ONE });

@@ -192,6 +192,56 @@ fn scatters_and_overlapping_windows_have_gradients() {
 }
 
 #[test]
+fn slices_that_tile_leave_gaps_or_overlap_have_gradients() {
+    for columns in [
+        &[(0, 3), (3, 4), (7, 2)][..],
+        &[(5, 4), (0, 4)],
+        &[(1, 2)],
+        &[(0, 5), (4, 5)],
+        &[(0, 4), (0, 4), (4, 5)],
+    ] {
+        check_function(&[3, 9], |b, x| {
+            let mut total = b.scalar(DType::F32, 0.0);
+            for (&(start, count), func) in columns.iter().zip([Func::Sin, Func::Tanh, Func::Cos]) {
+                let slice = b.slice(x, 1, &Dim::new(start), &Dim::new(count), 1)?;
+                let sums = b.unary(func, &slice).and_then(|y| b.reduce(Reduction::Sum, &y, &[1]))?;
+                total = b.binary(Func::Add, &total, &sums)?;
+            }
+            Ok(total)
+        });
+    }
+}
+
+#[test]
+fn the_gradients_of_packed_queries_keys_and_values_are_written_in_their_place() {
+    let compiled = check_function(&[70, 3, 2, 8], |b, packed| {
+        let mut part = |n: i64, order: [usize; 4]| {
+            b.slice(packed, 1, &Dim::new(n), &Dim::ONE, 1).and_then(|part| b.transpose(&part, &order))
+        };
+        let (q, k, v) = (part(0, [1, 2, 0, 3])?, part(1, [1, 2, 3, 0])?, part(2, [1, 2, 0, 3])?);
+        let p = b.matmul(&q, &k).and_then(|scores| b.softmax(&scores, &[3]))?;
+        b.matmul(&p, &v)
+    });
+    assert_eq!(compiled.plan.kinds(), [&["attention"][..], &["attention_backward"; 3]].concat());
+}
+
+#[test]
+fn picking_a_log_probability_from_each_row_stores_no_table_and_scatters_nothing() {
+    for axis in 0..2 {
+        let compiled = check_function(&[[90, 3], [3, 90]][axis], |b, x| {
+            let mut coordinates = [0, 0].map(|row| Coordinate::Affine(Affine::axis(row)));
+            coordinates[axis] = Coordinate::Lookup(b.constant(&Tensor::vector(vec![-1_i64, 7, 2])));
+            b.log_softmax(x, &[axis]).and_then(|all| b.gather(&all, &[Dim::new(3)], &coordinates))
+        });
+        let plan = &compiled.plan;
+        assert!(!plan.kinds().contains(&"scatter"));
+        let tables =
+            plan.buffers.iter().filter(|buffer| buffer.dtype.is_float() && buffer.len.generous() == 270);
+        assert!(axis == 0 || tables.count() == 2, "only the logits and their gradient are tables");
+    }
+}
+
+#[test]
 fn a_convolutions_gradients_are_convolutions() {
     // The image's gradient takes one for each number of taps that its phases have.
     for (stride, dilation, padding, taps, groups, for_image) in [
