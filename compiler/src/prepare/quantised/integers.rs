@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use einfuse_ir::{Contraction, Facts, Fold, Graph, NodeId, Op, Read};
+use einfuse_ir::{Access, Contraction, Facts, Fold, Graph, NodeId, Op, Read};
 use einfuse_plan::{Affine, Axis, Bound, ConvPass, DType, Dim, Form, Func, Scalar, Stored, Tensor};
 
 use super::dequantised::Dequantised;
@@ -47,9 +47,8 @@ pub fn product(
     if !product.reads[0].bounds.is_empty() && !is_zero(terms, &a.zero) {
         a.codes = pad_image(terms, &mut product, &a)?;
     }
-    let op = Op::Contract(Arc::new(product.clone()));
-    let node = terms.graph.add(op, &[a.codes, b.codes], DType::I32, terms.space.size(&kept));
-    let mut sum = Element { node, index: terms.space.position(&kept) };
+    // All that the epilogue reads is made before the product, or it could not join that step.
+    let mut corrections = Vec::new();
     if !is_zero(terms, &a.zero) {
         let mut centred = total(terms, b.codes, &product.reads[1], &kept, &depth);
         if !is_zero(terms, &b.zero) {
@@ -57,20 +56,27 @@ pub fn product(
             let shift = terms.apply(Func::Mul, &[&count, &b.zero]);
             centred = terms.apply(Func::Sub, &[&centred, &shift]);
         }
-        let term = terms.apply(Func::Mul, &[&a.zero, &centred]);
-        sum = terms.apply(Func::Sub, &[&sum, &term]);
+        // A zero point that is data is applied at each result, where once for each column would take a step.
+        corrections.push(match as_number(terms.graph, a.zero.node) {
+            Some(_) => terms.apply(Func::Mul, &[&a.zero, &centred]),
+            None => terms.apply_over(&kept, Func::Mul, &[&a.zero, &centred]),
+        });
     }
     if !is_zero(terms, &b.zero) {
         let total = match b_is_constant {
             true => product_with_ones(terms, a.codes, &product, &depth),
             false => total(terms, a.codes, &product.reads[0], &kept, &depth),
         };
-        let term = terms.apply(Func::Mul, &[&b.zero, &total]);
-        sum = terms.apply(Func::Sub, &[&sum, &term]);
+        corrections.push(terms.apply(Func::Mul, &[&b.zero, &total]));
     }
+    let one = terms.number(DType::F32, 1.0);
+    let scale = [&a, &b].iter().fold(one, |scale, side| side.parts.scaled(terms, scale));
+
+    let len = terms.space.size(&kept);
+    let node = terms.graph.add(Op::Contract(Arc::new(product)), &[a.codes, b.codes], DType::I32, len);
+    let raw = Element { node, index: terms.space.position(&kept) };
+    let mut sum = corrections.iter().fold(raw, |sum, term| terms.apply(Func::Sub, &[&sum, term]));
     if dtype.is_float() {
-        let one = terms.number(DType::F32, 1.0);
-        let scale = [a, b].iter().fold(one, |scale, side| side.parts.scaled(terms, scale));
         let unscaled = terms.cast(&sum, DType::F32);
         sum = terms.apply(Func::Mul, &[&unscaled, &scale]);
     }
@@ -105,7 +111,7 @@ fn side(terms: &mut Terms, operand: NodeId, read: &Read, wanted: DType, depth: &
 
 /// A length as an `i32`.
 fn length(terms: &mut Terms, length: &Dim) -> Element {
-    let op = Op::Index(einfuse_ir::Access::new(Vec::new(), Affine::constant(length)));
+    let op = Op::Index(Access::new(Vec::new(), Affine::constant(length)));
     Element { node: terms.graph.add(op, &[], DType::I32, Dim::ONE), index: Affine::default() }
 }
 

@@ -12,7 +12,7 @@ mod unsigned;
 use std::borrow::Cow;
 
 use einfuse_ir::{Contraction, Graph, NodeId, Op, Origin};
-use einfuse_plan::{DType, Encoding, Form, Math, Target};
+use einfuse_plan::{DType, Dim, Encoding, Form, Math, Target};
 
 pub use self::encoded::PackedRows;
 use self::unsigned::Twins;
@@ -43,8 +43,7 @@ pub fn recognise<'g>(graph: &'g Graph, options: &Options) -> (Cow<'g, Graph>, Ve
                 lookups::look_up_codes(rebuild, id, addressing)
                     .map(|new| (new, "lookup in a packed table".into())),
             ),
-            _ if options.has_integer_products() => return twins.rewrite(rebuild, id),
-            _ => None,
+            _ => return twins.rewrite(rebuild, id),
         }?;
         let replacement = outcome.as_ref().ok().map(|(new, _)| *new);
         outcomes.push((graph.origin_of(id), outcome.map(|(_, kind)| kind)));
@@ -78,8 +77,7 @@ fn product(
     });
     // A product of integers would widen 4-bit codes to bytes.
     let is_narrow = matches!(encoded, Some(Ok((_, Encoding { bits: 4, .. }))));
-    if options.has_integer_products()
-        && !is_narrow
+    if !is_narrow
         && (has_codes || node.dtype.is_integer())
         && let Some(new) =
             integers::product(graph, facts, &product, new_args, node.dtype, uses.is_constant[args[1]])
@@ -90,8 +88,7 @@ fn product(
         )));
     }
     let describe = |(new, Encoding { bits, block, may_round })| {
-        let is_whole_row =
-            product.extents[product.kept..].iter().product::<einfuse_plan::Dim>().generous() <= block as i64;
+        let is_whole_row = product.extents[product.kept..].iter().product::<Dim>().generous() <= block as i64;
         let scales = if is_whole_row { "by channel".into() } else { format!("in blocks of {block}") };
         let rounds = may_round && options.target == Target::Cpu;
         (

@@ -67,8 +67,13 @@ impl<'a> Terms<'a> {
         }
         let mut leaves = self.space.leaves(&self.digits);
         leaves.retain(|&leaf| args.iter().any(|x| self.varies_along(x, &[leaf])));
-        let args: Vec<NodeId> = args.iter().map(|x| self.lay_out(x, &leaves)).collect();
-        Element { node: self.graph.map(func, &args), index: self.space.position(&leaves) }
+        self.apply_over(&leaves, func, args)
+    }
+
+    /// The same, laid out over these digits.
+    pub fn apply_over(&mut self, digits: &[Axis], func: Func, args: &[&Element]) -> Element {
+        let args: Vec<NodeId> = args.iter().map(|x| self.lay_out(x, digits)).collect();
+        Element { node: self.graph.map(func, &args), index: self.space.position(digits) }
     }
 
     fn scalar(&mut self, dtype: DType, value: Scalar) -> Element {

@@ -42,6 +42,7 @@ pub(crate) fn direct<V: Vector>(from: DType, to: DType) -> Option<Kernel> {
         (I32, F32) => elementwise!(V, |a: i32| a as f32),
         (U8, I32) => elementwise!(V, |a: u8| i32::from(a)),
         (I8, I32) => elementwise!(V, |a: i8| i32::from(a)),
+        (F32, U8 | I8) => elementwise!(V, |a: f32| low_byte(a)),
         (I32, U8 | I8) => elementwise!(V, |a: i32| a as u8),
         (U8, I8) | (I8, U8) => elementwise!(V, |a: u8| a),
         _ => return None,
@@ -75,6 +76,15 @@ pub(crate) fn cast<V: Vector>(from: DType, to: DType) -> (Option<Kernel>, DType)
         _ => return (None, held(to)),
     };
     (Some(kernel), held(to))
+}
+
+/// `value as i64 as u8`, in a form that can be vectorised. A float too large for `i32` is a multiple of 256.
+#[inline(always)]
+fn low_byte(value: f32) -> u8 {
+    let beyond = if value >= i64::MAX as f32 { 255.0 } else { 0.0 };
+    let small = if value.abs() < i32::MAX as f32 { value } else { beyond };
+    // SAFETY: it is a number within the range of `i32`.
+    unsafe { small.to_int_unchecked::<i32>() as u8 }
 }
 
 fn to_unsigned(value: f64) -> u64 {

@@ -70,7 +70,7 @@ macro_rules! words {
 }
 
 words! {
-    Avx2Words(__m256i), Avx2, "avxvnni,avx2,fma,f16c", rows: 4,
+    Avx2Words(__m256i), Avx2, "avxvnni,avx2,fma,f16c", rows: 3,
     _mm256_set1_epi32, _mm256_loadu_si256, _mm256_storeu_si256, _mm256_srl_epi32, _mm256_and_si256,
     _mm256_xor_si256, _mm256_abs_epi8, _mm256_cvtepi32_ps,
     _mm256_add_epi32, _mm256_add_epi16, _mm256_maddubs_epi16, _mm256_madd_epi16, _mm256_dpbusd_avx_epi32,

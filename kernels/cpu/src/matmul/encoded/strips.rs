@@ -27,6 +27,8 @@ const TASK_STRIPS: usize = 16;
 pub(in crate::matmul) struct Shape {
     pub encoding: Encoding,
     pub has_zeros: bool,
+    /// The zero point if it has none.
+    middle: f32,
     pub lanes: usize,
     pub blocks: usize,
 }
@@ -39,7 +41,7 @@ impl Shape {
 
     #[inline(always)]
     pub fn block_bytes(self) -> usize {
-        self.header_bytes() + self.encoding.block_bytes() * self.lanes
+        self.header_bytes() + self.encoding.block * self.encoding.bits / 8 * self.lanes
     }
 
     #[inline(always)]
@@ -53,11 +55,7 @@ impl Shape {
         // SAFETY: the caller vouches for the block.
         unsafe {
             let scales = block.cast::<f32>();
-            let zeros = if self.has_zeros {
-                V::load(scales.add(V::LANES))
-            } else {
-                V::splat(self.encoding.middle().into())
-            };
+            let zeros = if self.has_zeros { V::load(scales.add(V::LANES)) } else { V::splat(self.middle) };
             (V::load(scales), zeros)
         }
     }
@@ -99,6 +97,7 @@ impl Strips {
         let shape = Shape {
             encoding,
             has_zeros: encoded.zeros.is_some(),
+            middle: encoding.middle().into(),
             lanes,
             blocks: depth.div_ceil(encoding.block),
         };

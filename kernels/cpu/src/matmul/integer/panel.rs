@@ -4,6 +4,8 @@
 //! them come to at most 128, and so do the negative ones. Most weights are far from their type's limits, so each is
 //! packed with as much of its value as is safe, and the few remainders become extra steps of the product.
 
+use wide::{i16x8, i32x4};
+
 use crate::scratch::CACHE_LINE;
 
 /// The depth in a word.
@@ -110,13 +112,13 @@ fn sum_of(position: usize, joins_quads: bool) -> usize {
 
 #[inline(always)]
 fn is_safe(weights: Octet, joins_quads: bool) -> bool {
-    // The greater of the positive and the negative total is half of `Σ|w| + |Σw|`.
-    let (mut sizes, mut sums) = ([0; 4], [0; 4]);
-    for (position, weight) in weights.map(i16::from).into_iter().enumerate() {
-        sizes[sum_of(position, joins_quads)] += weight.abs();
-        sums[sum_of(position, joins_quads)] += weight;
-    }
-    (0..4).fold(0, |most, n| most.max(sizes[n] + sums[n].abs())) <= 2 * i16::from(SAFE_TOTAL)
+    let (weights, zero) = (i16x8::from(weights.map(i16::from)), i16x8::splat(0));
+    let is_safe = |sizes: i16x8| {
+        let pairs = sizes.max(zero).dot(i16x8::splat(1));
+        let sums = if joins_quads { pairs + pairs.shuffle_consts::<2, 3, 0, 1>() } else { pairs };
+        !sums.simd_gt(i32x4::splat(SAFE_TOTAL.into())).any()
+    };
+    is_safe(weights) & is_safe(-weights)
 }
 
 /// Safe parts that add up to the weights. Only the first may have its quads joined.

@@ -36,10 +36,10 @@ pub(super) unsafe fn multiply<W: Words>(product: &Product) {
             match rows {
                 1 => tile::<W, 1>(product, header, row, ahead),
                 2 => tile::<W, 2>(product, header, row, ahead),
-                3 => tile::<W, 3>(product, header, row, ahead),
+                4 if W::TILE_ROWS > 3 => tile::<W, 4>(product, header, row, ahead),
                 5 if W::TILE_ROWS > 4 => tile::<W, 5>(product, header, row, ahead),
                 6 if W::TILE_ROWS > 4 => tile::<W, 6>(product, header, row, ahead),
-                _ => tile::<W, 4>(product, header, row, ahead),
+                _ => tile::<W, 3>(product, header, row, ahead),
             }
             row += rows;
         }
