@@ -9,7 +9,7 @@ import pytest
 from einfuse import _native
 
 PAIRS = {"past.*": "present.*"}
-FLOAT, INT32, INT64 = 1, 6, 7
+FLOAT, INT32, INT64, HALF = 1, 6, 7, 10
 HEADS, SHARED, WIDTH, SLOTS = 4, 2, 16, 12
 RANDOM = np.random.default_rng(0)
 
@@ -52,6 +52,15 @@ def group_query_attention():
         "last": np.int32([held + new - 1, held + new - 2]),
         "total": np.int32(held + new),
     }
+
+
+def converted():
+    """It computes in 16 bits, and takes and gives its cache in 32."""
+    nodes = [(f"half.{x} = Cast({x})", {"to": HALF}) for x in ["q", "k", "v", "past.k", "past.v"]]
+    attributes = {"q_num_heads": HEADS, "kv_num_heads": SHARED, "is_causal": 1}
+    nodes += [("y, all.k, all.v = Attention(half.q, half.k, half.v, , half.past.k, half.past.v)", attributes)]
+    nodes += [(f"present.{x} = Cast(all.{x})", {"to": FLOAT}) for x in "kv"]
+    return session_of(declared("past"), nodes, ["y", "present.k", "present.v"]), lambda held, new: {}
 
 
 def tensor_scatter():
@@ -103,10 +112,10 @@ def tokens(count):
     return {x: normal(2, count, heads * WIDTH) for x, heads in zip("qkv", [HEADS, SHARED, SHARED], strict=True)}
 
 
-@pytest.mark.parametrize("make", [attention_with_past, group_query_attention, tensor_scatter, stacked])
+@pytest.mark.parametrize("make", [attention_with_past, group_query_attention, converted, tensor_scatter, stacked])
 def test_a_cache_is_appended_to_in_place(make):
     session, lengths = make()
-    state, held, guards = session.state(PAIRS), 0, []
+    state, held, guards, tolerance = session.state(PAIRS), 0, [], 4e-3 if make is converted else 1e-5
     empty = np.zeros((2, SHARED, SLOTS if make is tensor_scatter else 0, WIDTH), np.float32)
     cache = {"past.both": np.stack([empty, empty])} if make is stacked else {"past.k": empty, "past.v": empty}
     for count in [5, 1, 1, 1]:
@@ -115,10 +124,10 @@ def test_a_cache_is_appended_to_in_place(make):
         cache = {name: expected[name.replace("past", "present")] for name in cache}
         outputs = session.run(inputs, state=state)
         assert list(outputs) == ["y"]
-        np.testing.assert_allclose(outputs["y"], expected["y"], atol=1e-5)
+        np.testing.assert_allclose(outputs["y"], expected["y"], atol=tolerance)
         guards.append(session.plan()["guards"])
     for name, array in state.read().items():
-        np.testing.assert_allclose(array, cache.pop(name), atol=1e-6)
+        np.testing.assert_allclose(array, cache.pop(name), atol=tolerance)
     assert not cache
     # One plan has served every token, and only its attention moves as many bytes as the cache holds.
     assert guards[1] == guards[2] == guards[3]

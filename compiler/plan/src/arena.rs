@@ -50,6 +50,14 @@ impl Arena {
         }
         Self { bytes, ranges, dead_after }
     }
+
+    /// Whether each buffer would start at the same place at other sizes. A length that grows by a token seldom moves
+    /// any, and laying them out takes far longer than this test.
+    pub fn serves(&self, plan: &Plan, sizes: &Sizes) -> bool {
+        plan.buffers.iter().zip(&self.ranges).all(|(buffer, range)| {
+            !matches!(buffer.place, Place::Arena) || aligned(buffer.bytes(sizes)) == aligned(range.len())
+        })
+    }
 }
 
 /// Rounds up to the alignment. It saturates, so an absurd size fails to allocate.

@@ -5,6 +5,7 @@
 use einfuse_ir::{Graph, NodeId, Op, Part, Space};
 use einfuse_plan::{DType, Func, Math};
 
+use super::in_place::unconverted;
 use crate::options::Options;
 use crate::rebuild::Rebuild;
 use crate::uses::{Uses, only_widens};
@@ -25,6 +26,10 @@ pub fn convert(graph: &Graph, options: &Options) -> Graph {
         let mut args: Vec<NodeId> = node.args.iter().map(|&arg| rebuild.of(arg)).collect();
         for position in operands.into_iter().filter(|_| math != Math::I8) {
             let (arg, old) = (&mut args[position], node.args[position]);
+            if let Some(cache) = as_cache(&mut rebuild.new, *arg) {
+                *arg = cache;
+                continue;
+            }
             // The step that makes an operand also converts it.
             rebuild.new.origin = graph.origin_of(old);
             // Widening on the way to the multiplier is free, and halves the traffic.
@@ -49,6 +54,17 @@ pub fn merge_heads(graph: &Graph) -> Graph {
         let view = (merges_heads(graph, &uses, id) && is_operand(id)).then(|| rebuild.copy(id))?;
         Some(cast(&mut rebuild.new, view, graph[id].dtype))
     })
+}
+
+/// An operand that is part of an input which has just been written to, in the type that it is stored in. Kernels convert
+/// it as they load it, where a step of its own would copy the whole cache for each token.
+fn as_cache(graph: &mut Graph, operand: NodeId) -> Option<NodeId> {
+    let stored = unconverted(graph, operand);
+    let source =
+        |&id: &NodeId| matches!(graph[id].op, Op::View(_) | Op::Scatter(..)).then(|| graph[id].args[0]);
+    let mut path = std::iter::successors(Some(stored), source).map(|id| &graph[id].op);
+    let is_cache = path.any(|op| matches!(op, Op::Scatter(..))) && matches!(path.last(), Some(Op::Input(_)));
+    (is_cache && graph[stored].dtype.is_float()).then_some(stored)
 }
 
 /// Whether this is the only use of an attention's output, and just reorders its rows. The attention can then
@@ -83,13 +99,8 @@ fn cast_under_views(graph: &mut Graph, id: NodeId, to: DType) -> NodeId {
         views.push(access.clone());
         base = graph[base].args[0];
     }
-    let tables = std::iter::successors(Some(base), |&id| {
-        matches!(graph[id].op, Op::Scatter(..)).then(|| graph[id].args[0])
-    });
-    // A cache that has just been written to is read as the input that it was.
-    let given = tables.last().unwrap_or(base);
     // Kernels convert a float input or an encoded weight as they load it, which saves a step.
-    if graph[id].dtype == to || (to.is_float() && matches!(graph[given].op, Op::Input(_) | Op::Decode(_))) {
+    if graph[id].dtype == to || (to.is_float() && matches!(graph[base].op, Op::Input(_) | Op::Decode(_))) {
         return id;
     }
     let cast = cast(graph, base, to);

@@ -29,7 +29,7 @@ pub struct Executable {
 
 /// A plan at given sizes.
 struct Binding {
-    arena: Arena,
+    arena: Arc<Arena>,
     steps: Vec<Arc<BoundStep>>,
     /// The most bytes that a step needs for all threads together, and for each.
     common: usize,
@@ -193,7 +193,8 @@ impl Executable {
         if !plan.admits(sizes) {
             return Err(Error::Sizes);
         }
-        let arena = Arena::new(plan, sizes);
+        let arena = latest.map(|latest| latest.arena.clone()).filter(|arena| arena.serves(plan, sizes));
+        let arena = arena.unwrap_or_else(|| Arc::new(Arena::new(plan, sizes)));
         let outputs = plan.outputs.iter().map(|port| plan.buffers[port.buffer].bytes(sizes));
         let bytes = outputs.chain([self.weight_bytes]).fold(arena.bytes, usize::saturating_add);
         if bytes > host_memory() {

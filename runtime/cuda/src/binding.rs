@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use einfuse_cuda_kernels::COUNTER_BYTES;
-use einfuse_plan::{Arena, Place, Plan, Sizes, aligned};
+use einfuse_plan::{Arena, Plan, Sizes, aligned};
 
 use crate::driver::{Address, Stream};
 use crate::error::Result;
@@ -32,13 +32,7 @@ pub(crate) type Residence = [Option<Address>];
 impl Binding {
     /// `latest` is the plan at other sizes.
     pub fn new(plan: &Arc<Plan>, steps: Vec<Arc<BoundStep>>, sizes: &Sizes, latest: Option<&Self>) -> Self {
-        // A length that grows by a token seldom moves any buffer, and laying them out takes longer than this test.
-        let is_unmoved = |arena: &Arc<Arena>| {
-            plan.buffers.iter().zip(&arena.ranges).all(|(buffer, range)| {
-                !matches!(buffer.place, Place::Arena) || aligned(buffer.bytes(sizes)) == aligned(range.len())
-            })
-        };
-        let arena = latest.map(|latest| latest.arena.clone()).filter(is_unmoved);
+        let arena = latest.map(|latest| latest.arena.clone()).filter(|arena| arena.serves(plan, sizes));
         let arena = arena.unwrap_or_else(|| Arc::new(Arena::new(plan, sizes)));
         let workspace_bytes = steps.iter().map(|step| step.workspace_bytes).max().unwrap_or(0);
         let counter_bytes = if steps.iter().any(|step| step.has_counters) { COUNTER_BYTES } else { 0 };
@@ -103,7 +97,7 @@ impl Binding {
         mut after_step: impl FnMut() -> Result<()>,
     ) -> Result<()> {
         let mut follows_kernel = false;
-        for (step, dead) in self.steps.iter().zip(&self.arena.dead_after) {
+        for (position, (step, dead)) in self.steps.iter().zip(&self.arena.dead_after).enumerate() {
             for launch in &step.launches {
                 // SAFETY: the caller's promise.
                 unsafe { launch.enqueue(stream, addresses, follows_kernel)? };
@@ -111,7 +105,9 @@ impl Binding {
             }
             after_step()?;
             stream.discard(addresses.workspace, step.workspace_bytes)?;
-            for &buffer in dead {
+            // If this step did the next one's work too, that one's results may already lie where these buffers did.
+            let is_ahead = self.steps.get(position + 1).is_some_and(|next| next.launches.is_empty());
+            for &buffer in dead.iter().filter(|_| !is_ahead) {
                 stream.discard(addresses.buffers[buffer], self.arena.ranges[buffer].len())?;
             }
         }

@@ -131,7 +131,11 @@ impl State {
     pub fn length(&self) -> Result<usize> {
         let mut carried = lock(&self.0);
         carried.settle(false)?;
-        Ok(carried.lengths().next().unwrap_or(0))
+        // A sliding window is made anew by each run, but it has a length too.
+        let replaced =
+            carried.pairs.iter().zip(&carried.slots).filter(|(_, slot)| slot.change == Change::Replaced);
+        let replaced = replaced.filter_map(|(pair, slot)| Some(slot.shape[pair.own_axis?]));
+        Ok(carried.lengths().chain(replaced).next().unwrap_or(0))
     }
 
     /// A copy of each tensor in host memory, under its input's name. One that has no value yet is left out.
@@ -198,8 +202,8 @@ impl State {
         // All are made before any is adopted, so that running out of memory changes nothing.
         let gathered =
             batched.iter_mut().map(|(axis, slot)| slot.gathered(engine, axis.unwrap_or(0), entries));
-        let gathered: Vec<Buffer> = gathered.collect::<Result<_>>()?;
-        batched.into_iter().zip(gathered).for_each(|((axis, slot), new)| slot.adopt(new, axis.unwrap_or(0)));
+        let gathered: Vec<Slot> = gathered.collect::<Result<_>>()?;
+        batched.into_iter().zip(gathered).for_each(|((_, slot), new)| slot.adopt(new));
         Ok(())
     }
 

@@ -126,8 +126,8 @@ impl Slot {
         Ok(())
     }
 
-    /// A buffer with the entries at these positions of an axis, for [`adopt`](Self::adopt).
-    pub fn gathered(&mut self, engine: &Engine, axis: usize, positions: &[usize]) -> Result<Buffer> {
+    /// A slot with the entries at these positions of an axis, for [`adopt`](Self::adopt).
+    pub fn gathered(&mut self, engine: &Engine, axis: usize, positions: &[usize]) -> Result<Self> {
         let (mut room, mut entry) = (self.as_array().shape.to_vec(), self.shape.clone());
         (room[axis], entry[axis]) = (positions.len(), 1);
         let spare = self.spare.take().filter(|spare| spare.shape == room);
@@ -135,12 +135,16 @@ impl Slot {
         for (to, &from) in positions.iter().enumerate() {
             buffer.copy(self.as_array(), Block { shape: &entry, shift: Some((axis, [from, to])) })?;
         }
-        Ok(buffer)
+        let contents = match self.contents {
+            Contents::Tensor(_) => Contents::Tensor(buffer.into_tensor()?),
+            Contents::Buffer(_) => Contents::Buffer(buffer),
+        };
+        entry[axis] = positions.len();
+        Ok(Self { shape: entry, contents, spare: None, ..*self })
     }
 
-    pub fn adopt(&mut self, gathered: Buffer, axis: usize) {
-        self.shape[axis] = gathered.shape[axis];
-        if let Contents::Buffer(old) = std::mem::replace(&mut self.contents, Contents::Buffer(gathered)) {
+    pub fn adopt(&mut self, gathered: Self) {
+        if let Contents::Buffer(old) = std::mem::replace(self, gathered).contents {
             self.spare = Some(old);
         }
     }

@@ -9,11 +9,12 @@ mod splices;
 mod trace;
 
 use einfuse_ir::{Access, Binding, Graph, NodeId, Op, Request};
-use einfuse_plan::{Affine, Dim, Guard, InPlace, Sizes, Symbol};
+use einfuse_plan::{Affine, DType, Dim, Func, Guard, InPlace, Sizes, Symbol};
 use rustc_hash::FxHashMap;
 
 pub use self::journal::Journal;
 pub use self::splices::as_scatters;
+pub use self::trace::unconverted;
 use self::trace::{Effect, Trace, Write};
 use crate::arguments::add_dimension;
 use crate::rebuild::Rebuild;
@@ -104,6 +105,10 @@ fn corner(graph: &Graph, shape: &[Dim], buffer: &[Dim]) -> Access {
     graph.space(shape).access(&digits, &Affine::row_major(buffer.iter().enumerate()))
 }
 
+fn converted(graph: &mut Graph, id: NodeId, to: DType) -> NodeId {
+    if graph[id].dtype == to { id } else { graph.map(Func::Cast(to), &[id]) }
+}
+
 struct Rewriter<'g> {
     rebuild: Rebuild<'g>,
     /// By buffer: the node for its contents after the writes so far.
@@ -170,6 +175,7 @@ impl<'g> Rewriter<'g> {
         let old = self.rebuild.old;
         if let Some((number, place)) = self.held.get(&id) {
             let view = self.rebuild.new.view(self.tables[*number], place.clone());
+            let view = converted(&mut self.rebuild.new, view, old[id].dtype);
             self.rebuild.record(id, view);
         } else if let Op::View(_) = old[id].op {
             self.refresh(old[id].args[0]);
@@ -180,9 +186,10 @@ impl<'g> Rewriter<'g> {
     fn write(&mut self, number: usize, write: &Write, input: NodeId) {
         let table = self.tables[number];
         let operands = write.operands.iter().map(|&operand| self.rebuild.of(operand));
-        let args: Vec<NodeId> = std::iter::once(table).chain(operands).collect();
+        let mut args: Vec<NodeId> = std::iter::once(table).chain(operands).collect();
         let new = &mut self.rebuild.new;
         let (dtype, len) = (new[table].dtype, new[table].len.clone());
+        args[1] = converted(new, args[1], dtype);
         self.tables[number] = new.add(Op::Scatter(write.to.clone(), write.combine), &args, dtype, len);
         if write.effect != Effect::Appends {
             self.held.retain(|_, (holder, _)| *holder != number);

@@ -4,7 +4,7 @@
 //! it goes a node for what the buffer holds there. Where the two nodes are the same, nothing need be written.
 
 use einfuse_ir::{Access, Addressing, Binding, Graph, NodeId, Op};
-use einfuse_plan::{Affine, Bound, Dim, Reduction, Scalar};
+use einfuse_plan::{Affine, Bound, DType, Dim, Func, Reduction, Scalar};
 
 /// The walk is recursive, and a node may be met many times. What lies beyond these limits is written whole.
 const DEEPEST: usize = 512;
@@ -67,6 +67,23 @@ fn lengthen(graph: &mut Graph, input: &Binding, shape: &[Dim]) -> NodeId {
     graph.view(input.node, access)
 }
 
+/// The same elements before any conversions among `f32` and the 16-bit floats.
+pub fn unconverted(graph: &mut Graph, id: NodeId) -> NodeId {
+    match graph[id].op.clone() {
+        Op::View(access) => match unconverted(graph, graph[id].args[0]) {
+            source if source == graph[id].args[0] => id,
+            source => graph.view(source, access),
+        },
+        _ if converts(graph, id) => unconverted(graph, graph[id].args[0]),
+        _ => id,
+    }
+}
+
+fn converts(graph: &Graph, id: NodeId) -> bool {
+    let node = &graph[id];
+    matches!(node.op, Op::Map(Func::Cast(to)) if [to, graph[node.args[0]].dtype].map(DType::computed) == [DType::F32; 2])
+}
+
 pub fn whole(base: Access) -> Addressing {
     Addressing { base, axes: Vec::new() }
 }
@@ -97,7 +114,7 @@ impl Walk<'_> {
     /// Adds the writes that turn `before` into `node`, unless they would keep nothing of it. Writes are done in the
     /// order of their nodes, and these must come after the node `since`.
     fn keep(&mut self, node: NodeId, window: &Access, before: NodeId, since: NodeId) -> Option<()> {
-        if node == before {
+        if self.as_held(node) == before {
             return Some(());
         }
         self.visits += 1;
@@ -110,6 +127,13 @@ impl Walk<'_> {
             }
             Op::Concat(_) => self.keep_pieces(node, window, before, since),
             Op::Scatter(to, combine) => self.keep_table(node, (&to, combine), window, before, since),
+            // What is appended then takes one conversion, to the buffer's type.
+            _ if self.lengthened.is_some()
+                && converts(self.graph, node)
+                && self.graph[node].dtype == self.graph[before].dtype =>
+            {
+                self.keep(self.graph[node].args[0], window, before, since)
+            }
             _ => None,
         };
         self.depth -= 1;
@@ -120,6 +144,12 @@ impl Walk<'_> {
             self.trace.places.push((node, window.clone()));
         }
         kept
+    }
+
+    /// A cache may be converted to the type that a model computes in, and back. Its entries have been through that once
+    /// already, so it changes nothing.
+    fn as_held(&mut self, node: NodeId) -> NodeId {
+        if self.lengthened.is_some() { unconverted(self.graph, node) } else { node }
     }
 
     fn keep_transposed(
@@ -166,18 +196,19 @@ impl Walk<'_> {
         before: NodeId,
         since: NodeId,
     ) -> Option<()> {
-        let (args, earlier) = (self.graph[node].args.clone(), self.trace.writes.len());
+        let (args, earlier) = (self.graph[node].args.clone(), self.trace.places.len());
+        (combine.is_none() || self.graph[node].dtype == self.graph[before].dtype).then_some(())?;
         self.keep(args[0], window, before, since)?;
         let to = self.in_buffer(addressing, window)?;
         // A write through a view comes as a write to a copy of that part, which is then put back.
         if to.axes.is_empty() && combine.is_none() {
-            let since = self.trace.writes[earlier..].iter().map(|write| write.at).fold(since, NodeId::max);
+            let since = self.trace.places[earlier..].iter().map(|place| place.0).fold(since, NodeId::max);
             let part = self.view(args[0], addressing.base.clone()).0;
             if self.keep(args[1], &to.base, part, since).is_some() {
                 return Some(());
             }
         }
-        let is_ragged = Some(args[0]) == self.lengthened && combine.is_none();
+        let is_ragged = Some(self.as_held(args[0])) == self.lengthened && combine.is_none();
         let effect = if is_ragged { Effect::AppendsRagged } else { Effect::Overwrites };
         self.trace.writes.push(Write { at: node, to, combine, operands: args[1..].into(), effect });
         Some(())
