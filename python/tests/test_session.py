@@ -141,7 +141,7 @@ def test_a_run_releases_the_gil():
     sys.setswitchinterval(1000)
     try:
         started.release()
-        assert any(session._native.run(native, False) and has_run.is_set() for _ in range(1000))
+        assert any(session._native.run(native, False, True) and has_run.is_set() for _ in range(1000))
     finally:
         sys.setswitchinterval(interval)
         other.join()

@@ -67,7 +67,7 @@ pub trait DeviceBuffer: Memory + Any + Send + Sync {
 
     /// Lets another library use it from now on, on that stream. With none, this waits until any stream may. Unless the
     /// stream is [`DEFAULT_STREAM`], nothing tells when that use ends: the buffer must not be written again, and
-    /// dropping it waits for the whole device.
+    /// is freed only after a wait for the whole device.
     ///
     /// # Safety
     /// The stream must be live.

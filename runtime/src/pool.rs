@@ -13,6 +13,7 @@ use crate::{Result, lock};
 
 /// Bounds the search for a buffer.
 const MOST_IDLE: usize = 1024;
+const MOST_INPUT_BYTES: usize = 64 << 20;
 
 pub struct Pool<M>(Arc<Mutex<Idle<M>>>);
 
@@ -46,10 +47,11 @@ impl<M: Memory> Pool<M> {
         *recent = [recent[1], outputs.map(capacity_for).fold(0, usize::saturating_add)];
     }
 
-    /// Adds a buffer to the latest run's, as for an input that is put on the device for the next.
+    /// Adds a buffer to the latest run's, as for an input that is put on the device for the next. Weights come that way
+    /// too, and must not stay once they are dropped, so this has a limit.
     pub fn expect_more(&self, len: usize) {
         let latest = &mut lock(&self.0).recent[1];
-        *latest = latest.saturating_add(capacity_for(len));
+        *latest = latest.saturating_add(capacity_for(len)).min(MOST_INPUT_BYTES).max(*latest);
     }
 
     pub fn lease(&self, len: usize, allocate: impl FnOnce(usize) -> Result<M>) -> Result<Lease<M>> {

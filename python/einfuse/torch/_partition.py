@@ -30,6 +30,7 @@ from ._symbols import SYMBOLIC, Symbols
 from ._trace import DATA, Base, Trace, View
 
 _NOT_RUN = object()
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
 
 
 class CompiledGraph:
@@ -52,16 +53,17 @@ class CompiledGraph:
 
     def run(self, *inputs: Any) -> Any:
         # Fake tensors have no memory.
-        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
+        if torch._C._len_torch_dispatch_stack() and torch._C._get_dispatch_mode(_FAKE) is not None:
             return self._module.forward(*inputs)
         if self.written and _shares_memory(inputs, self.written):
             self._fall_back("a call whose inputs share memory", "it writes to one of them")
             return self._module.forward(*inputs)
         # Dynamo 2.11 does not guard on this.
-        if any(inputs[position].requires_grad for position in self._frozen):
-            reason = "it was frozen when the graph was compiled; `torch.compiler.reset()` compiles it again"
-            self._fall_back("a graph whose parameter now needs a gradient", reason)
-            return self._module.forward(*inputs)
+        for position in self._frozen:
+            if inputs[position].requires_grad:
+                reason = "it was frozen when the graph was compiled; `torch.compiler.reset()` compiles it again"
+                self._fall_back("a graph whose parameter now needs a gradient", reason)
+                return self._module.forward(*inputs)
         return self._outer.forward(*inputs)
 
     def run_checkpointed(self, *inputs: Any) -> Any:

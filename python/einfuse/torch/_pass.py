@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from .. import _native
 # What Inductor's own wrappers check and allocate with. The public forms take several times as long.
 _C: Any = torch._C
 _guards = _C._dynamo.guards
+_address = torch.Tensor.data_ptr
 
 
 class Port(NamedTuple):
@@ -42,8 +44,8 @@ class Pass:
             inputs = [x.clone() if x.data_ptr() % _native.ALIGNMENT else x for x in inputs]
             outputs = self._enqueue(inputs)
         else:
-            outputs = [_guards._empty_strided_cpu(*layout) for layout in self._layouts]
-            self.native.run([x.data_ptr() for x in (*inputs, *outputs)])
+            outputs = [*starmap(_guards._empty_strided_cpu, self._layouts)]
+            self.native.run([*map(_address, (*inputs, *outputs))])
         for n in self._written:
             if inputs[n] is not tensors[n]:
                 tensors[n].data.copy_(inputs[n])
@@ -53,9 +55,9 @@ class Pass:
         """PyTorch gives freed memory only to later work on the same stream, so copies and the workspace may go."""
         index, empty = self._device.index, _guards._empty_strided_cuda
         with torch.cuda.device(index):
-            outputs = [empty(*layout) for layout in self._layouts]
+            outputs = [*starmap(empty, self._layouts)]
             workspace = empty((self._workspace_bytes,), (1,), torch.uint8)
-            ports, stream = [x.data_ptr() for x in (*inputs, *outputs)], _C._cuda_getCurrentRawStream(index)
+            ports, stream = [*map(_address, (*inputs, *outputs))], _C._cuda_getCurrentRawStream(index)
             self.native.enqueue(ports, stream, workspace.data_ptr(), self._workspace_bytes)
         return outputs
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import compress
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -83,7 +84,8 @@ class Segment:
 
     def run(self, *arguments: Any) -> Sequence[torch.Tensor]:
         """Takes dropout's seed or None, and then the inputs."""
-        bound = self._bound(settings(self.device), *[arguments[1 + n].shape for n in self._changing])
+        shapes = [arguments[1 + n].shape for n in self._changing] if self._changing else ()
+        bound = self._bound(settings(self.device), *shapes)
         if self._trained:
             return _Differentiable.apply(bound, *arguments)
         return bound.results(bound.run(arguments))
@@ -104,15 +106,22 @@ def _positions(wanted: Iterable[str], names: Iterable[str]) -> list[int]:
     return [positions[name] for name in wanted]
 
 
+def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Takes these items of a sequence. Given one position, `itemgetter` would give the bare item."""
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+
+
 class _Bound:
     """A segment at given sizes. Names are looked up here, once, so that a call deals only in positions."""
 
     def __init__(self, segment: Segment, forward: Pass, backward: Pass | None = None) -> None:
         self.segment, self.forward, self.backward = segment, forward, backward
         arguments, outputs = [_native.SEED_INPUT, *segment.inputs], [port.name for port in forward.outputs]
-        self._inputs = _positions((port.name for port in forward.inputs), arguments)
-        orders = (inverse(segment.orders[y]) if y in segment.orders else None for y in segment.outputs)
-        self._results = list(zip(_positions(segment.outputs, outputs), orders, strict=True))
+        self._inputs = _picker(_positions((port.name for port in forward.inputs), arguments))
+        self._results = _picker(_positions(segment.outputs, outputs))
+        self._orders = [(n, inverse(segment.orders[y])) for n, y in enumerate(segment.outputs) if y in segment.orders]
         self.is_inert = [not sources for sources in segment.outputs.values()]
 
         taken = [port.name for port in backward.inputs] if backward else []
@@ -127,11 +136,14 @@ class _Bound:
         self.gradients: dict[tuple[bool, ...], _Gradients] = {}
 
     def run(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        return self.forward.run([arguments[n] for n in self._inputs])
+        return self.forward.run(self._inputs(arguments))
 
     def results(self, outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Each is detached from the tensor that it permutes, since autograd forbids much to a view."""
-        return [outputs[n].permute(order).detach() if order else outputs[n] for n, order in self._results]
+        results = [*self._results(outputs)]
+        for n, order in self._orders:
+            results[n] = results[n].permute(order).detach()
+        return results
 
     def run_saving(self, arguments: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """The outputs, and what the backward pass needs of them and of the arguments."""
@@ -156,15 +168,18 @@ class _Gradients:
             self._pass = Pass(native, segment.device)
         self._orders = [segment.orders.get(y) for y in given]
         known = [*bound.saved_names, *(_OUTPUT_GRADIENT + y for y in given)]
-        self._inputs = _positions((port.name for port in self._pass.inputs), known)
-        self._needed = {n for n in self._inputs if n < len(bound.saved_names)}
+        inputs = _positions((port.name for port in self._pass.inputs), known)
+        self._inputs, self._needed = _picker(inputs), {n for n in inputs if n < len(bound.saved_names)}
         self._needs_all = len(self._needed) == len(bound.saved_names)
 
         # As in eager code, an input that only unused outputs depend on has no gradient, so optimisers pass it over.
         reached = set().union(*(segment.outputs[y] for y in given))
-        self.is_reached = [x in reached for x in segment.inputs]
-        outputs = {port.name: position for position, port in enumerate(self._pass.outputs)}
-        self._results = [(outputs.get(f"grad.{x.name}"), x) for x in bound.forward.inputs if x.name in reached]
+        outputs = [port.name for port in self._pass.outputs]
+        self._zeros = [x for x in bound.forward.inputs if x.name in reached and f"grad.{x.name}" not in outputs]
+        results = [*outputs, *(f"grad.{x.name}" for x in self._zeros), "none"]
+        wanted = (f"grad.{x}" if x in reached else "none" for x in segment.inputs)
+        # From what `run` gives and then a None, the gradient of each input.
+        self.by_input = _picker(_positions(wanted, results))
 
     def unpack(self, context: Any) -> Sequence[Any]:
         """The saved tensors. It is no error if one that only other outputs' gradients need has been changed."""
@@ -179,11 +194,10 @@ class _Gradients:
         for gradient, order in zip(gradients, self._orders, strict=True):
             dense = gradient if gradient.layout is torch.strided else gradient.to_dense()
             known.append(dense.permute(order) if order else dense)
-        outputs = self._pass.run([known[n] for n in self._inputs])
-        return [
-            torch.zeros(x.shape, dtype=x.dtype, device=self._device) if n is None else outputs[n]
-            for n, x in self._results
-        ]
+        outputs = self._pass.run(self._inputs(known))
+        for _, dtype, shape in self._zeros:
+            outputs.append(torch.zeros(shape, dtype=dtype, device=self._device))
+        return outputs
 
 
 class _Differentiable(torch.autograd.Function):
@@ -212,5 +226,5 @@ class _Differentiable(torch.autograd.Function):
             bound.gradients[is_given] = _Gradients(bound, is_given)
         backward = bound.gradients[is_given]
         given: list[Any] = list(compress(gradients, is_given))
-        results = iter(for_each_in_batch(functools.partial(backward.run, backward.unpack(context)), given))
-        return None, None, *[next(results) if is_reached else None for is_reached in backward.is_reached]
+        results = for_each_in_batch(functools.partial(backward.run, backward.unpack(context)), given)
+        return None, None, *backward.by_input((*results, None))

@@ -95,13 +95,13 @@ for stream in [None, x.stream]:
     call("cuMemcpyDtoDAsync_v2", copy, address, 4 * COUNT, stream)
     del imported
     later = [session.run({"X": np.zeros(COUNT, np.float32)}, wait=False) for _ in range(3)]
-    assert (download(copy, COUNT, stream) == 12).all()
+    assert count("host_waits") == waits and (download(copy, COUNT, stream) == 12).all()
 imported = _native.Imported(session.run({"X": y}, wait=False)["Y"].__dlpack__(stream=-1))
 assert (download(imported.describe()[-1], COUNT, x.stream) == 12).all()
 
 # Inputs may be changed as soon as a run or an upload returns: at once on the host, and in stream order on the GPU.
 array, pinned, there = np.ones(COUNT, np.float32), Foreign(0), Foreign(1)
-pinned.assert_upload_was_awaited()
+call("cuStreamSynchronize", pinned.stream)
 pinned.staging[:] = 1
 waits, inputs = count("host_waits"), [array, pinned.staging, there]
 results = [session.run({"X": x}, wait=False)["Y"] for x in [*inputs, *map(session.upload, inputs)]]

@@ -222,7 +222,7 @@ impl Shared {
         let allocate = || Allocation::in_order(&self.stream, bytes).map(Arc::new);
         match allocate() {
             Err(Error::OutOfMemory { .. }) if !self.pending.is_empty() => {
-                self.pending.wait().and_then(|()| allocate())
+                self.pending.wait().and(self.pending.release_lent()).and_then(|()| allocate())
             }
             result => result,
         }

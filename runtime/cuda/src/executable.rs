@@ -87,6 +87,7 @@ impl Executable {
             let addresses = queue.reserve(shared, binding, &residence, &mut usage.held)?;
             // SAFETY: every buffer is in the arena, which holds nothing between runs.
             queue.submit(shared, usage, true, |queue| unsafe {
+                queue.staging.prepare(&queue.stream)?;
                 lock(&self.graphs).prepare(shared, &queue.stream, binding, &addresses)
             })?;
         }

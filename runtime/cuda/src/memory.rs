@@ -204,7 +204,7 @@ impl Drop for GpuBuffer {
     fn drop(&mut self) {
         let (Shared { context, pending, .. }, uses) = (&*self.engine.0, lock(&self.uses));
         if uses.is_lent_out {
-            context.release(|| context.synchronize());
+            context.release(|| pending.hold_lent(self.memory.clone()));
         } else if uses.shared_with.is_some() && !self.memory.is_borrowed() {
             // SAFETY: the default stream is always there.
             let borrower = unsafe { Stream::borrowed(context, DEFAULT_STREAM) };

@@ -65,7 +65,6 @@ impl Executable {
     ) -> Result<()> {
         let shared = &*self.engine.0;
         let _current = shared.context.enter()?;
-        shared.check().map_err(Error::in_earlier_run)?;
         let binding = self.bind(sizes)?;
         check_count("ports", binding.port_bytes.len(), ports.len())?;
         let (expected, given) = (binding.bytes(&[]), workspace.end.saturating_sub(workspace.start) as usize);
@@ -77,6 +76,10 @@ impl Executable {
         unsafe {
             let stream = Stream::borrowed(&shared.context, stream);
             let is_captured = stream.give_to_capture(binding.clone())?;
+            // The check may free memory or wait, which a capture would not survive.
+            if !is_captured {
+                shared.check().map_err(Error::in_earlier_run)?;
+            }
             // No other memory is this run's alone, whichever stream a graph of it may be launched on.
             stream.fill_with_zeros(
                 addresses.counters,

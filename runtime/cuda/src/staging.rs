@@ -75,6 +75,11 @@ impl Staging {
         Ok(())
     }
 
+    /// Pins the first block ahead of its first use.
+    pub fn prepare(&mut self, stream: &Stream) -> Result<()> {
+        self.take(stream, 0).map(drop)
+    }
+
     /// Notes that the stream's work has ended.
     pub fn rewind(&mut self) {
         self.used = 0;

@@ -15,7 +15,7 @@ fn model() -> Result<Model> {
     let mut x = graph.input("x", DTYPE, shape!["rows", WIDTH]);
     for layer in 0..3 {
         let weight = super::cases::weight(&graph, &format!("w{layer}"), DTYPE, &[WIDTH, WIDTH], 1.0)?;
-        x = x.matmul(&weight).softmax(-1);
+        x = x.matmul(&weight).layer_norm(1e-5);
     }
     graph.output("y", &x);
     graph.build()

@@ -35,6 +35,9 @@ fn layers() -> Sketch {
     s
 }
 
+/// The variants of the product and one pointwise kernel, whatever the number of layers.
+const KERNELS: usize = 5;
+
 fn rows(m: i64) -> Sizes {
     [("m", m)].into_iter().collect()
 }
@@ -50,15 +53,14 @@ fn new_sizes_and_new_plans_compile_and_upload_nothing() {
     let (s, engine) = (layers(), crate::harness::open(Options { cache: None, ..options(2) }).unwrap());
     let first = engine.load(s.plan()).unwrap();
     let loaded = engine.counters();
-    // Three tiles for the product and one pointwise kernel, whatever the number of layers.
-    assert_eq!((loaded.kernels_compiled, loaded.weights_uploaded), (4, 3));
+    assert_eq!((loaded.kernels_compiled, loaded.weights_uploaded), (KERNELS, 3));
     let second = engine.load(s.plan()).unwrap();
     for m in [1, 300, 17, 64] {
         check_rows(&s, &first, m);
         check_rows(&s, &second, m + 1);
     }
     let after = engine.counters();
-    assert_eq!((after.kernels_compiled, after.weight_bytes), (4, 3 * 1024));
+    assert_eq!((after.kernels_compiled, after.weight_bytes), (KERNELS, 3 * 1024));
     drop((first, second));
     assert_eq!(engine.counters().weight_bytes, 0);
 }
@@ -80,7 +82,7 @@ fn one_graph_serves_all_sizes_that_launch_the_same_kernels() {
     assert_eq!((after(&[300]), count("node_updates")), ([1, 5], updates));
     // So few rows take another kernel.
     executable.prepare(&rows(2)).unwrap();
-    assert_eq!(after(&[2, 1, 300]), [2, 8]);
+    assert_eq!(after(&[2, 300, 2]), [2, 8]);
     assert_eq!(count("captures_begun"), 0);
 }
 
@@ -231,13 +233,13 @@ fn the_disk_cache_is_used_repaired_and_optional() {
         check_rows(&s, &engine.load(s.plan()).unwrap(), 3);
         (engine.counters().kernels_compiled, engine.counters().kernels_read_from_cache)
     };
-    assert_eq!(load(folder.path().into()), (4, 0));
+    assert_eq!(load(folder.path().into()), (KERNELS, 0));
     let file = folder.path().join("kernels").read_dir().unwrap().next().unwrap().unwrap().path();
     std::fs::File::options().write(true).open(&file).unwrap().set_len(100).unwrap();
-    assert_eq!(load(folder.path().into()), (1, 3));
-    assert_eq!(load(folder.path().into()), (0, 4));
+    assert_eq!(load(folder.path().into()), (1, KERNELS - 1));
+    assert_eq!(load(folder.path().into()), (0, KERNELS));
     // No one can make a folder inside a file.
-    assert_eq!(load(file.join("cache")), (4, 0));
+    assert_eq!(load(file.join("cache")), (KERNELS, 0));
 }
 
 #[test]
