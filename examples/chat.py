@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 LONGEST_REPLY = 256
+SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
 
 tokenizer = Tokenizer.from_file(f"{sys.argv[1]}/tokenizer.json")
 session = einfuse.Session(f"{sys.argv[1]}/model.onnx")
@@ -23,7 +24,7 @@ def advance(tokens: list[int]) -> int:
     return int(session.run(inputs, state=cache)["logits"][0, -1].argmax())
 
 
-advance(tokenizer.encode("<|im_start|>system\nYou are a helpful assistant.").ids)
+advance(tokenizer.encode(f"<|im_start|>system\n{SYSTEM}").ids)
 print("> ", end="", flush=True)
 for line in sys.stdin:
     turn = f"<|im_end|>\n<|im_start|>user\n{line.strip()}<|im_end|>\n<|im_start|>assistant\n"
