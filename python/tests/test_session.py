@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import tracemalloc
+import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -179,7 +180,7 @@ def test_read_only_and_lazily_negated_tensors(doubler):
     assert doubler().run({"X": torch.tensor([[1j, 2j]]).conj().imag})["Y"].tolist() == [[-2, -4]]
 
 
-def test_pytorch_exports_a_tensor_with_its_device_current(doubler, monkeypatch):
+def test_pytorch_exports_a_tensor_with_its_device_and_stream_current(doubler, monkeypatch):
     current = []
 
     @contextlib.contextmanager
@@ -190,13 +191,14 @@ def test_pytorch_exports_a_tensor_with_its_device_current(doubler, monkeypatch):
         finally:
             current.pop()
 
-    def export(*_, **__):
-        raise BufferError(f"the current device is {current}")
+    def export(*_, stream, **__):
+        raise BufferError(f"the current device is {current}, and the stream {stream}")
 
     monkeypatch.setattr(torch.cuda, "device", device)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: types.SimpleNamespace(cuda_stream=77))
     monkeypatch.setattr(torch.Tensor, "__dlpack_device__", lambda _: (2, 1))
     monkeypatch.setattr(torch.Tensor, "__dlpack__", export)
-    with pytest.raises(ValueError, match=r"the current device is \[1\]"):
+    with pytest.raises(ValueError, match=r"the current device is \[1\], and the stream 77"):
         doubler().run({"X": torch.ones(1, 1)})
     assert not current
 
