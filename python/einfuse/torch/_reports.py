@@ -2,16 +2,19 @@
 
 import functools
 import json
+import warnings
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from .. import _native
+from ._breaks import CHECKPOINT, GraphBreaks
 
 _MOST_LISTED = 16
 
 _plans: list[tuple[str, str]] = []
 _listings: list[_native.Listing] = []
 _reasons: list[str] = []
+_breaks = GraphBreaks()
 
 
 def plans() -> list[dict[str, Any]]:
@@ -34,6 +37,7 @@ def kernels(format: Literal["cuda", "ptx"] = "cuda") -> list[str]:
 
 def explain() -> str:
     """Why each of the plans so far is as it is, and what was left to PyTorch."""
+    add_graph_breaks()
     return "\n".join(_reasons)
 
 
@@ -72,3 +76,12 @@ def _add_plan(direction: str, plan: _native.Plan) -> None:
 
 def add_fallback(what: str, reason: str) -> None:
     _reasons.append(f"in PyTorch {what}\n  because  {reason}\n")
+
+
+def add_graph_breaks() -> None:
+    """Most breaks only cut a graph. One at a checkpoint loses all that is within it, and so deserves a warning."""
+    for what, reason in _breaks.take_new().items():
+        if not any(line.startswith(f"in PyTorch {what}\n") for line in _reasons):
+            add_fallback(what, reason)
+        if what == CHECKPOINT:
+            warnings.warn(f"{what} stays in PyTorch, because {reason}", stacklevel=1)
