@@ -65,6 +65,8 @@ impl Step {
     pub const KINDS: &[&str] = &[
         "attention",
         "attention_backward",
+        "fold",
+        "fold_backward",
         "head_matmul",
         "conv",
         "conv_backward",

@@ -26,14 +26,37 @@ pub struct Tf32 {
     pub convolutions: bool,
 }
 
+#[allow(dead_code)]
+#[derive(Clone, Copy)]
+pub(crate) enum FoldFeature {
+    SumWithValues,
+    NoValues,
+    WideDepth,
+    Reductions,
+}
+
 impl Options {
     pub fn new(target: Target) -> Self {
         Self { target, precision: None, tf32: Tf32::default(), deterministic: false, allow_unused: false }
     }
 
-    /// Whether the target has kernels for [`Math::I8`].
-    pub(crate) fn has_integer_products(&self) -> bool {
-        self.target == Target::Cpu
+    /// Whether the back end runs this kind of fold, both ways. Any does while `EINFUSE_FOLDS` is set.
+    #[allow(dead_code)]
+    pub(crate) fn runs(&self, feature: FoldFeature) -> bool {
+        use FoldFeature::*;
+        let is_cpu = self.target == Target::Cpu;
+        let has_landed = match feature {
+            SumWithValues if is_cpu => false,
+            NoValues if is_cpu => false,
+            WideDepth if is_cpu => false,
+            Reductions if is_cpu => false,
+
+            SumWithValues => false,
+            NoValues => false,
+            WideDepth => false,
+            Reductions => false,
+        };
+        has_landed || std::env::var_os("EINFUSE_FOLDS").is_some()
     }
 
     /// The arithmetic for a contraction or an attention.

@@ -50,6 +50,25 @@ pub struct Window {
     pub pitch: Dim,
 }
 
+/// How a streamed fold turns a row of scores into weights.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum FoldKind {
+    /// The weights are the softmax of the scores.
+    #[default]
+    Softmax,
+    /// The weights are the scores themselves.
+    Sum,
+    /// There are no weights: only the greatest score counts.
+    Max,
+}
+
+impl FoldKind {
+    /// The score of a key that a mask hides.
+    pub fn hidden(self) -> f64 {
+        if self == Self::Sum { 0.0 } else { f64::NEG_INFINITY }
+    }
+}
+
 /// The rows of an attention that give zeros where their softmax is NaN, and pass no gradient.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum ClearedRows {

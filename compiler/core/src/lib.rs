@@ -19,7 +19,7 @@ pub use dim::{Dim, Guard, Sizes};
 pub use dtype::{DType, Scalar};
 pub use encoding::Encoding;
 pub use fault::Fault;
-pub use form::{ClearedRows, Conv, ConvPass, Form, Window};
+pub use form::{ClearedRows, Conv, ConvPass, FoldKind, Form, Window};
 pub use func::{Func, Reduction};
 pub use in_place::InPlace;
 pub use stored::Stored;

@@ -9,6 +9,7 @@ mod access;
 mod builder;
 mod error;
 mod facts;
+mod fold;
 mod graph;
 pub mod limits;
 mod node;
@@ -22,10 +23,9 @@ pub use access::{Access, fit_digits};
 pub use builder::{Builder, ConvAxis, Coordinate, Moments, SEED_INPUT, Value};
 pub use error::{Error, Result};
 pub use facts::Facts;
+pub use fold::{Attention, AttentionGrad, Given, Part, RowSum, ScoreOp};
 pub use graph::{Binding, Graph, Origin};
-pub use node::{
-    Addressing, Attention, AttentionGrad, Contraction, Fold, Node, NodeId, Op, Part, Read, ScoreOp,
-};
+pub use node::{Addressing, Contraction, Fold, Node, NodeId, Op, Read};
 pub use phases::Phases;
 pub use source::{Argument, InputSpec, Request, Signature, Source, build, build_with};
 pub use space::{Compacted, Space};

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use einfuse_core::{
-    Affine, Axis, Bound, ClearedRows, DType, Dim, Encoding, Form, Func, Reduction, Scalar, Stored, Symbol,
+    Affine, Axis, Bound, DType, Dim, Encoding, Form, Func, Reduction, Scalar, Stored, Symbol,
 };
 use smallvec::SmallVec;
 
-use crate::Access;
+use crate::{Access, Attention, AttentionGrad, Part};
 
 /// A position in a [`Graph`](crate::Graph). A node's operands come before it.
 pub type NodeId = usize;
@@ -48,7 +48,7 @@ pub enum Op {
     /// Operands: the table, the updates, then the positions, which are as long as the updates. With no looked-up axes,
     /// it replaces a part of the table that the sizes alone decide.
     Scatter(Addressing, Option<Reduction>),
-    /// Has no elements of its own: its results are read with `Get`.
+    /// A streamed fold. It has no elements of its own: its results are read with `Get`.
     Attention(Arc<Attention>),
     /// Like `Attention`, its results are read with `Get`.
     AttentionGrad(Arc<AttentionGrad>),
@@ -110,105 +110,6 @@ pub struct Addressing {
     pub base: Access,
     /// The extent and stride of each looked-up axis. A negative position counts from the end.
     pub axes: Vec<(Dim, Dim)>,
-}
-
-/// `softmax(score(q·k)) · v`. The operands are Q, K, V, then whatever the score modifier reads.
-///
-/// The output runs over the digits that are neither keys nor depth, in order of number, and the row statistics
-/// over those of them that are not width.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Attention {
-    pub extents: Vec<Dim>,
-    pub batch: Vec<Axis>,
-    pub queries: Vec<Axis>,
-    pub width: Vec<Axis>,
-    pub keys: Vec<Axis>,
-    pub depth: Vec<Axis>,
-    /// Where each operand is read.
-    pub reads: Vec<Affine>,
-    /// Each reads only earlier ones, and the last is the score.
-    pub score: Vec<(ScoreOp, DType)>,
-    pub cleared: ClearedRows,
-    /// The operand that multiplies the probabilities.
-    pub dropout: Option<usize>,
-}
-
-/// The gradient of an attention. The operands are the attention's, then the output's gradient, each row's
-/// `Σ output·gradient` less the gradient of its log-sum-exp, the two row statistics, and last the output itself,
-/// unless the log-sum-exp has a gradient.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct AttentionGrad {
-    pub forward: Arc<Attention>,
-    /// The score modifier, followed by its derivatives.
-    pub score: Vec<(ScoreOp, DType)>,
-    /// Which of those is the derivative by the product.
-    pub slope: usize,
-    /// Operands of the modifier, and which of those is the derivative by each.
-    pub operand_slopes: Vec<(usize, usize)>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum ScoreOp {
-    Product,
-    Number(Scalar),
-    /// The attention's operand at this position.
-    Operand(usize),
-    Apply(Func, SmallVec<[usize; 3]>),
-}
-
-/// A result of an [`Attention`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Part {
-    Output,
-    /// Each row's greatest score, m.
-    RowMax,
-    /// Each row's ln Σ exp(score − m).
-    RowLogSum,
-    /// Of an [`AttentionGrad`]: the gradient of the attention's operand at this position, before any sum over
-    /// its repeats.
-    Grad(usize),
-}
-
-impl Part {
-    /// Its position among the results of its kernel.
-    pub fn number(self) -> usize {
-        match self {
-            Self::Output => 0,
-            Self::RowMax => 1,
-            Self::RowLogSum => 2,
-            Self::Grad(operand) => operand,
-        }
-    }
-}
-
-impl Attention {
-    /// The digits that a result runs over.
-    pub fn digits_of(&self, part: Part) -> Vec<Axis> {
-        let [outer, inner]: [&[Axis]; 2] = match part {
-            Part::Output => [&self.queries, &self.width],
-            Part::RowMax | Part::RowLogSum => [&self.queries, &[]],
-            Part::Grad(0) => [&self.queries, &self.depth],
-            Part::Grad(1) => [&self.keys, &self.depth],
-            Part::Grad(2) => [&self.keys, &self.width],
-            Part::Grad(_) => [&self.queries, &self.keys],
-        };
-        let mut digits = [&self.batch, outer, inner].concat();
-        digits.sort_unstable();
-        if let Part::Grad(operand) = part {
-            // A gradient lies as its operand does, with repeats outermost.
-            let stride = |digit: Axis| self.reads[operand].stride(digit).generous().unsigned_abs();
-            digits.sort_by_key(|&digit| (stride(digit) != 0, std::cmp::Reverse(stride(digit))));
-        }
-        digits
-    }
-
-    fn dims(&self) -> Vec<&Dim> {
-        self.extents.iter().chain(self.reads.iter().flat_map(Affine::dims)).collect()
-    }
-
-    pub fn size(&self, digits: &[Axis]) -> Dim {
-        digits.iter().map(|&digit| &self.extents[digit]).product()
-    }
 }
 
 impl Op {

@@ -6,8 +6,8 @@ pub const QUIET: &str = "#8b949e";
 /// A strong colour for lines, and a pale one for areas.
 pub fn colours(kind: &str) -> (&'static str, &'static str) {
     match kind {
-        "attention" => ("#0b6bcb", "#dcecfd"),
-        "attention_backward" => ("#6741d9", "#e9e3fc"),
+        "attention" | "fold" => ("#0b6bcb", "#dcecfd"),
+        "attention_backward" | "fold_backward" => ("#6741d9", "#e9e3fc"),
         "head_matmul" => ("#0a8a62", "#d8f3e8"),
         "conv" => ("#c96a00", "#fdebd2"),
         "conv_backward" => ("#b4478c", "#fae1f0"),

@@ -1,7 +1,7 @@
 //! What a step reads and writes.
 
 use crate::{
-    Affine, Attention, AttentionGrad, BufferId, Grads, Kernel, Matmul, Operand, Program, Scan, Step,
+    Affine, Attention, AttentionGrad, BufferId, Grads, Kernel, Matmul, Operand, Program, RowSum, Scan, Step,
 };
 
 /// A kernel's operands and programs, by shared or by mutable reference.
@@ -28,10 +28,10 @@ macro_rules! parts {
             }
             Kernel::Attention(kernel) => Some(&$($mut)? **kernel),
             Kernel::AttentionGrad(kernel) => {
-                let AttentionGrad { forward, slope, output_grad, row_max, row_log_sum, row_dot, output, grads } =
+                let AttentionGrad { forward, slope, output_grad, row_max, row_log_sum, row_dot, output, grads, reductions } =
                     &$($mut)? **kernel;
-                parts.read.extend([output_grad, row_max, row_log_sum, row_dot].into_iter().chain(output));
-                parts.programs.push(slope);
+                parts.read.extend([output_grad, row_max, row_log_sum, row_dot, output].into_iter().flatten());
+                parts.programs.extend([slope, reductions]);
                 match grads {
                     Grads::Queries { q, operands } => {
                         parts.written.extend(q);
@@ -45,13 +45,19 @@ macro_rules! parts {
                 Some(forward)
             }
         };
-        if let Some(Attention { q, k, v, score, key_range, dropout, epilogue, row_max, row_log_sum, .. }) = attention {
-            parts.read.extend([q, k, v]);
+        if let Some(Attention {
+            q, k, v, score, key_range, visible, dropout, epilogue, row_max, row_log_sum, row_argmax, row_sums, ..
+        }) = attention {
+            parts.read.extend([q, k].into_iter().chain(v));
             if let Some(range) = key_range {
                 parts.read.extend([&$($mut)? range.first, &$($mut)? range.last]);
             }
-            parts.programs.extend([score, epilogue].into_iter().chain(dropout));
-            parts.written.extend([row_max, row_log_sum].into_iter().flatten());
+            parts.programs.extend([score, epilogue].into_iter().chain(dropout).chain(visible));
+            parts.written.extend([row_max, row_log_sum, row_argmax].into_iter().flatten());
+            for RowSum { term, to, .. } in row_sums {
+                parts.programs.push(term);
+                parts.written.push(to);
+            }
         }
         parts
     }};

@@ -3,8 +3,8 @@
 use std::fmt::Write;
 
 use crate::{
-    Affine, Arena, Attention, Axis, BufferId, ClearedRows, Form, Func, Grads, Kernel, LaunchSummary, Lookup,
-    Math, Op, Operand, Place, Plan, Program, Sizes, Step, Store,
+    Affine, Arena, Attention, AttentionGrad, Axis, BufferId, ClearedRows, FoldKind, Form, Func, Grads,
+    Kernel, LaunchSummary, Lookup, Math, Op, Operand, Place, Plan, Program, RowSum, Sizes, Step, Store,
 };
 
 /// A size such as `1.5 MiB`.
@@ -117,59 +117,69 @@ impl Plan {
                 }
                 [lines, self.statements(&kernel.epilogue, "sum").0].concat()
             }
-            Kernel::AttentionGrad(kernel) => {
-                let mut lines = self.scores(&kernel.forward);
-                lines.push(format!(
-                    "p = exp((score - {}) - {})",
-                    read(&kernel.row_max),
-                    read(&kernel.row_log_sum)
-                ));
-                let (grad, keep) = (
-                    read(&kernel.output_grad),
-                    if kernel.forward.dropout.is_some() { "keep * " } else { "" },
-                );
-                lines.push(format!(
-                    "ds = p * ({keep}Σ {grad} * {} - {})",
-                    read(&kernel.forward.v),
-                    read(&kernel.row_dot)
-                ));
-                lines.extend(self.define("slope", &kernel.slope));
-                let sum = |to: &Operand, terms: String| format!("{} = Σ {terms}", read(to));
-                match &kernel.grads {
-                    Grads::Queries { q, operands } => {
-                        lines.extend(
-                            q.iter().map(|to| sum(to, format!("ds * slope * {}", read(&kernel.forward.k)))),
-                        );
-                        for (slope, to) in operands {
-                            lines.extend(self.define("operand_slope", slope));
-                            lines.push(format!("{} = ds * operand_slope", read(to)));
-                        }
-                    }
-                    Grads::Keys { k, v } => {
-                        lines.extend(
-                            k.iter().map(|to| sum(to, format!("ds * slope * {}", read(&kernel.forward.q)))),
-                        );
-                        lines.extend(v.iter().map(|to| sum(to, format!("p * {keep}{grad}"))));
-                    }
+            Kernel::AttentionGrad(kernel) => self.fold_gradient(kernel),
+            Kernel::Attention(kernel) => self.fold(kernel),
+        }
+    }
+
+    fn fold(&self, kernel: &Attention) -> Vec<String> {
+        let read = |operand: &Operand| self.element(operand, &[], &[]);
+        let mut lines = self.scores(kernel);
+        let keep = if kernel.dropout.is_some() { "keep * " } else { "" };
+        let guard = match kernel.cleared {
+            ClearedRows::None => "",
+            ClearedRows::Empty => ", or 0 for an empty row",
+            ClearedRows::Nan => ", or 0 for a NaN row",
+        };
+        let (weight, total) = match kernel.fold {
+            FoldKind::Softmax => ("softmax(score)", "sum_exp"),
+            FoldKind::Sum | FoldKind::Max => ("score", "ties"),
+        };
+        lines.extend(kernel.v.iter().map(|v| format!("sum = Σ {weight} * {keep}{}{guard}", read(v))));
+        lines.extend(kernel.row_max.iter().map(|to| format!("{} = max(score)", read(to))));
+        lines.extend(kernel.row_log_sum.iter().map(|to| format!("{} = log({total}(score))", read(to))));
+        lines.extend(kernel.row_argmax.iter().map(|to| format!("{} = argmax(score)", read(to))));
+        for RowSum { term, is_weighted, to } in &kernel.row_sums {
+            let factor = if *is_weighted { format!("{weight} * ") } else { String::new() };
+            lines.extend(self.define("term", term));
+            lines.push(format!("{} = Σ {factor}term", read(to)));
+        }
+        [lines, self.statements(&kernel.epilogue, "sum").0].concat()
+    }
+
+    fn fold_gradient(&self, kernel: &AttentionGrad) -> Vec<String> {
+        let read = |operand: &Operand| self.element(operand, &[], &[]);
+        let (mut lines, forward) = (self.scores(&kernel.forward), &kernel.forward);
+        let statistics = kernel.row_max.as_ref().zip(kernel.row_log_sum.as_ref());
+        lines
+            .extend(statistics.map(|(max, sum)| format!("p = exp((score - {}) - {})", read(max), read(sum))));
+        let keep = if forward.dropout.is_some() { "keep * " } else { "" };
+        let grad = kernel.output_grad.as_ref().map(read).unwrap_or_default();
+        let less = kernel.row_dot.as_ref().map(|dot| format!(" - {}", read(dot))).unwrap_or_default();
+        lines.push(match &forward.v {
+            Some(v) if statistics.is_some() => format!("ds = p * ({keep}Σ {grad} * {}{less})", read(v)),
+            Some(v) => format!("ds = Σ {grad} * {}{less}", read(v)),
+            None => "ds = 1".into(),
+        });
+        lines.extend(self.define("slope", &kernel.slope));
+        let sum = |to: &Operand, terms: String| format!("{} = Σ {terms}", read(to));
+        match &kernel.grads {
+            Grads::Queries { q, operands } => {
+                lines.extend(q.iter().map(|to| sum(to, format!("ds * slope * {}", read(&forward.k)))));
+                for (slope, to) in operands {
+                    lines.extend(self.define("operand_slope", slope));
+                    lines.push(format!("{} = ds * operand_slope", read(to)));
                 }
-                lines
             }
-            Kernel::Attention(kernel) => {
-                let mut lines = self.scores(kernel);
-                let keep = if kernel.dropout.is_some() { "keep * " } else { "" };
-                let guard = match kernel.cleared {
-                    ClearedRows::None => "",
-                    ClearedRows::Empty => ", or 0 for an empty row",
-                    ClearedRows::Nan => ", or 0 for a NaN row",
-                };
-                lines.push(format!("sum = Σ softmax(score) * {keep}{}{guard}", read(&kernel.v)));
-                lines.extend(kernel.row_max.iter().map(|to| format!("{} = max(score)", read(to))));
-                lines.extend(
-                    kernel.row_log_sum.iter().map(|to| format!("{} = log(sum_exp(score))", read(to))),
-                );
-                [lines, self.statements(&kernel.epilogue, "sum").0].concat()
+            Grads::Keys { k, v } => {
+                let weight = if statistics.is_some() { "p" } else { "score" };
+                lines.extend(k.iter().map(|to| sum(to, format!("ds * slope * {}", read(&forward.q)))));
+                lines.extend(v.iter().map(|to| sum(to, format!("{weight} * {keep}{grad}"))));
             }
         }
+        let reductions = self.statements(&kernel.reductions, "dot").0;
+        lines.extend(reductions.into_iter().map(|line| format!("times ds: {line}")));
+        lines
     }
 
     /// What an attention and its gradient share.
@@ -184,6 +194,7 @@ impl Plan {
         if let Some(range) = &kernel.key_range {
             lines.push(format!("skips all but keys {}..={}", read(&range.first), read(&range.last)));
         }
+        lines.extend(kernel.visible.iter().flat_map(|program| self.define("visible", program)));
         lines.extend(kernel.dropout.iter().flat_map(|program| self.define("keep", program)));
         lines
     }

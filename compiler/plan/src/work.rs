@@ -23,8 +23,10 @@ impl Step {
                 Form::Conv(conv) if conv.pass == ConvPass::Forward => "conv",
                 Form::Conv(_) => "conv_backward",
             },
-            Kernel::Attention(_) => "attention",
-            Kernel::AttentionGrad(_) => "attention_backward",
+            Kernel::Attention(kernel) if kernel.is_softmax_attention() => "attention",
+            Kernel::Attention(_) => "fold",
+            Kernel::AttentionGrad(kernel) if kernel.forward.is_softmax_attention() => "attention_backward",
+            Kernel::AttentionGrad(_) => "fold_backward",
         }
     }
 
@@ -37,7 +39,8 @@ impl Step {
             .fold(1_u64, |total, extent| total.saturating_mul(extent.eval(sizes).unsigned_abs()));
         let products = |kernel: &Attention, over_depth: u64, over_width: u64| {
             let scores = size(&[&kernel.batch[..], &kernel.queries, &kernel.keys].concat());
-            scores.saturating_mul(2 * (over_depth * size(&kernel.depth) + over_width * size(&kernel.width)))
+            let width = if kernel.v.is_some() { size(&kernel.width) } else { 0 };
+            scores.saturating_mul(2 * (over_depth * size(&kernel.depth) + over_width * width))
         };
         match &self.kernel {
             Kernel::Loop(kernel) => {
@@ -125,8 +128,11 @@ impl Plan {
     pub fn kinds(&self) -> Vec<&'static str> {
         let mut is_row_dot = vec![false; self.buffers.len()];
         for step in &self.steps {
-            if let Kernel::AttentionGrad(kernel) = &step.kernel {
-                is_row_dot[kernel.row_dot.buffer] = true;
+            if let Kernel::AttentionGrad(kernel) = &step.kernel
+                && let Some(row_dot) =
+                    kernel.row_dot.as_ref().filter(|_| kernel.forward.is_softmax_attention())
+            {
+                is_row_dot[row_dot.buffer] = true;
             }
         }
         let kind = |step: &Step| match step.kind() {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use einfuse_ir::{Attention, AttentionGrad, NodeId, Op, Part, Read, ScoreOp};
+use einfuse_ir::{Attention, AttentionGrad, Given, NodeId, Op, Part, Read, ScoreOp};
 use einfuse_plan::{DType, Func, Reduction, Scalar};
 
 use super::Tape;
@@ -37,7 +37,8 @@ impl Algebra for ScoreOps {
 impl Tape<'_> {
     pub(super) fn through_attention(&mut self, id: NodeId, attention: &Arc<Attention>) {
         // The statistics are only ever read as their sum, so either one's gradient is the log-sum-exp's.
-        let Some([of_output, _, of_total]) = self.parts.remove(&id) else { return };
+        let Some(parts) = self.parts.remove(&id) else { return };
+        let [of_output, of_total] = [Part::Output, Part::RowLogSum].map(|part| parts.get(&part).copied());
         let (args, dtype) = (self.graph[id].args.clone(), self.dtype(id));
         let part = |tape: &mut Self, of: NodeId, part: Part, dtype: DType| {
             tape.graph.add(Op::Get(part), &[of], dtype, attention.size(&attention.digits_of(part)))
@@ -58,10 +59,14 @@ impl Tape<'_> {
         let row_dot = self.fold_rows(Reduction::Sum, terms, &attention.size(&attention.width));
         let row_dot = of_total.map_or(row_dot, |of_total| self.apply(Func::Sub, &[row_dot, of_total]));
 
-        let gradient = self.score_slopes(attention, &args);
+        let mut gradient = self.score_slopes(attention, &args);
         let mut operands = [&args[..], &[of_output, row_dot, max, log_sum]].concat();
         operands.extend(of_total.is_none().then_some(output));
-        let has_gradient = |n: usize| n < 3 || gradient.operand_slopes.iter().any(|slope| slope.0 == n);
+        gradient.given.extend(of_total.is_none().then_some(Given::Output));
+        let has_gradient = |n: usize| {
+            n < 3
+                || gradient.operand_slopes.iter().any(|slope| attention.code[slope.0].0.operand() == Some(n))
+        };
         let wanted: Vec<usize> = (0..args.len()).filter(|&n| has_gradient(n)).collect();
         let kernel = self.add_like(id, Op::AttentionGrad(Arc::new(gradient)), &operands);
         for n in wanted {
@@ -85,13 +90,13 @@ impl Tape<'_> {
 
     /// Differentiates the score modifier by the product, and by each of its operands that wants a gradient.
     fn score_slopes(&self, attention: &Arc<Attention>, args: &[NodeId]) -> AttentionGrad {
-        let score = &attention.score;
+        let score = &attention.code;
         let mut is_wanted: Vec<bool> = Vec::new();
         for (op, dtype) in score {
             is_wanted.push(match op {
                 ScoreOp::Product => true,
                 ScoreOp::Number(_) => false,
-                ScoreOp::Operand(n) => self.is_wanted[args[*n]],
+                ScoreOp::Operand(n) | ScoreOp::Lookup(n, ..) => self.is_wanted[args[*n]],
                 ScoreOp::Apply(_, of) => dtype.is_float() && of.iter().any(|&value| is_wanted[value]),
             });
         }
@@ -105,7 +110,7 @@ impl Tape<'_> {
                 ScoreOp::Product => {
                     slope = Some(slope.map_or(outer, |sum| ops.apply(Func::Add, &[sum, outer])))
                 }
-                ScoreOp::Operand(n) => operand_slopes.push((*n, outer)),
+                ScoreOp::Operand(_) | ScoreOp::Lookup(..) => operand_slopes.push((value, outer)),
                 ScoreOp::Number(_) => {}
                 ScoreOp::Apply(func, of) => {
                     // Where a final mask gives −∞ the probability is 0, so the derivative need not be masked too.
@@ -128,6 +133,12 @@ impl Tape<'_> {
             }
         }
         let slope = slope.unwrap_or_else(|| ops.number(score.len() - 1, 0.0));
-        AttentionGrad { forward: attention.clone(), score: ops.0, slope, operand_slopes }
+        let given = vec![Given::OutputGrad, Given::RowDot, Given::RowMax, Given::RowLogSum];
+        AttentionGrad {
+            forward: Arc::new(Attention { code: ops.0, ..(**attention).clone() }),
+            slope,
+            operand_slopes,
+            given,
+        }
     }
 }

@@ -11,7 +11,7 @@ mod slices;
 mod split;
 mod views;
 
-use einfuse_ir::{Access, Binding, Error, Fold, Graph, NodeId, Op, Result, ensure};
+use einfuse_ir::{Access, Binding, Error, Fold, Graph, NodeId, Op, Part, Result, ensure};
 use einfuse_plan::{DType, Dim, Func, Scalar, Symbol};
 use rustc_hash::FxHashMap;
 
@@ -114,8 +114,8 @@ struct Tape<'g> {
     adjoints: Vec<Option<NodeId>>,
     /// By node of the forward graph: whether it is a float that depends on a variable.
     is_wanted: Vec<bool>,
-    /// By attention: the gradients of its output, row maximum and row log-sum.
-    parts: FxHashMap<NodeId, [Option<NodeId>; 3]>,
+    /// By fold: the gradients of its results.
+    parts: FxHashMap<NodeId, FxHashMap<Part, NodeId>>,
     /// By node of the forward graph: the gradients of its slices, which are not yet in its own.
     slices: FxHashMap<NodeId, Vec<Slice>>,
 }
@@ -231,7 +231,7 @@ impl Tape<'_> {
             Op::Concat(rows) => self.through_concat(id, rows, gradient),
             Op::Gather(addressing) => self.through_gather(id, addressing, gradient),
             Op::Scatter(addressing, combine) => self.through_scatter(id, addressing, *combine, gradient)?,
-            Op::Get(part) => self.parts.entry(args[0]).or_default()[part.number()] = Some(gradient),
+            Op::Get(part) => _ = self.parts.entry(args[0]).or_default().insert(*part, gradient),
         }
         Ok(())
     }

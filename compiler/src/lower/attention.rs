@@ -18,7 +18,7 @@ impl<'g> Lowering<'g> {
         attention: &ir::Attention,
     ) -> Result<usize, Refusal> {
         let mut group = self.new_group(&attention.extents);
-        let (mut kernel, _) = self.forward(id, attention, &attention.score, &mut group)?;
+        let (mut kernel, _) = self.forward(id, attention, &attention.code, &mut group)?;
         group.code = Default::default();
         group.rows = attention.digits_of(Part::Output);
         let longest = kernel.queries.iter().copied().max_by_key(|&digit| attention.extents[digit].generous());
@@ -38,7 +38,7 @@ impl<'g> Lowering<'g> {
     ) -> Result<usize, Refusal> {
         let (graph, attention) = (self.graph, &*gradient.forward);
         let mut group = self.new_group(&attention.extents);
-        let (mut forward, regs) = self.forward(id, attention, &gradient.score, &mut group)?;
+        let (mut forward, regs) = self.forward(id, attention, &attention.code, &mut group)?;
         let parts = [Part::Output, Part::RowMax, Part::RowMax, Part::RowMax, Part::Output];
         let reads = parts.map(|part| Read::new(group.space.position(&attention.digits_of(part))));
         let mut emitter = self.emitter(&mut group, self.groups.len());
@@ -57,8 +57,11 @@ impl<'g> Lowering<'g> {
             Some(self.place_in_whole(*get).unwrap_or_else(apart))
         };
         let program = |value: usize| group.code.program(Vec::new(), Some(regs[value]));
-        let operands: Vec<_> =
-            gradient.operand_slopes.iter().filter_map(|&(n, slope)| Some((program(slope), to(n)?))).collect();
+        let operands: Vec<_> = gradient
+            .operand_slopes
+            .iter()
+            .filter_map(|&(n, slope)| Some((program(slope), to(attention.code[n].0.operand()?)?)))
+            .collect();
         masks::simplify_score(&mut forward, &group.space, operands.is_empty());
         let (slope, q, k, v) = (program(gradient.slope), to(0), to(1), to(2));
         let for_queries = (q.is_some() || !operands.is_empty()).then_some(Grads::Queries { q, operands });
@@ -67,10 +70,11 @@ impl<'g> Lowering<'g> {
         let shared = AttentionGrad {
             forward,
             slope,
-            output_grad,
-            row_max,
-            row_log_sum,
-            row_dot,
+            output_grad: Some(output_grad),
+            row_max: Some(row_max),
+            row_log_sum: Some(row_log_sum),
+            row_dot: Some(row_dot),
+            reductions: Program::default(),
             output,
             grads: Grads::Keys { k: None, v: None },
         };
@@ -116,7 +120,7 @@ impl<'g> Lowering<'g> {
             match part {
                 Part::RowMax => kernel.row_max = Some(Operand::new(id, index)),
                 Part::RowLogSum => kernel.row_log_sum = Some(Operand::new(id, index)),
-                Part::Output | Part::Grad(_) => {
+                _ => {
                     let output = group.code.push(self.graph[id].dtype.computed(), Op::Product);
                     group.hold(id, index, output);
                 }
@@ -144,7 +148,7 @@ impl<'g> Lowering<'g> {
             regs.push(match op {
                 ScoreOp::Product => emitter.group.code.push(math.accumulator(), Op::Product),
                 ScoreOp::Number(number) => emitter.group.code.constant(*dtype, *number),
-                ScoreOp::Operand(n) => read(&mut emitter, *n)?,
+                ScoreOp::Operand(n) | ScoreOp::Lookup(n, ..) => read(&mut emitter, *n)?,
                 ScoreOp::Apply(func, of) => {
                     emitter.group.code.apply(*func, &of.iter().map(|&n| regs[n]).collect::<Vec<_>>())
                 }
@@ -161,9 +165,13 @@ impl<'g> Lowering<'g> {
             width: attention.width.clone(),
             q,
             k,
-            v,
+            v: Some(v),
+            fold: attention.fold,
+            visible: None,
+            row_argmax: None,
+            row_sums: Vec::new(),
             math,
-            score: program(regs[attention.score.len() - 1]),
+            score: program(regs[attention.score]),
             band: None,
             key_range: None,
             cleared: attention.cleared,

@@ -114,7 +114,7 @@ impl<'a> StepChecker<'a> {
             Kernel::Attention(_) => {}
             Kernel::AttentionGrad(kernel) => {
                 let saved = [&kernel.output_grad, &kernel.row_max, &kernel.row_log_sum, &kernel.row_dot];
-                for operand in saved.into_iter().chain(&kernel.output) {
+                for operand in saved.into_iter().flatten().chain(&kernel.output) {
                     self.read(operand, kernel.forward.math.accumulator())?;
                 }
                 let grads: Vec<&Operand> = match &kernel.grads {
@@ -129,12 +129,17 @@ impl<'a> StepChecker<'a> {
         let Some(kernel) = self.step.kernel.attention() else { return Ok(()) };
         self.check_roles(&[&kernel.batch, &kernel.queries, &kernel.keys, &kernel.depth, &kernel.width])?;
         let sum = kernel.math.accumulator();
-        [&kernel.q, &kernel.k, &kernel.v].into_iter().try_for_each(|operand| self.read(operand, sum))?;
+        [&kernel.q, &kernel.k]
+            .into_iter()
+            .chain(&kernel.v)
+            .try_for_each(|operand| self.read(operand, sum))?;
         require!(kernel.score.insts.last().is_some_and(|inst| inst.dtype == sum), "the score is not {sum}");
         require!(kernel.band.is_none() || kernel.keys.len() == 1, "a band needs one axis of keys");
         let mut ends = kernel.key_range.iter().flat_map(|range| [&range.first, &range.last]);
         ends.try_for_each(|end| self.read(end, DType::I32))?;
-        kernel.row_max.iter().chain(&kernel.row_log_sum).try_for_each(|to| self.write(to.buffer, &to.index))
+        let statistics = [&kernel.row_max, &kernel.row_log_sum, &kernel.row_argmax].into_iter().flatten();
+        let mut results = statistics.chain(kernel.row_sums.iter().map(|sum| &sum.to));
+        results.try_for_each(|to| self.write(to.buffer, &to.index))
     }
 
     fn check_roles(&self, roles: &[&[Axis]]) -> Checked {
@@ -164,12 +169,14 @@ impl<'a> StepChecker<'a> {
                 to.name,
                 to.dtype
             );
-            if store.lookups.is_empty() && store.bounds.is_empty() {
+            let may_collide = !store.lookups.is_empty()
+                || (store.combine.is_some() && self.step.kernel.attention().is_some());
+            if !may_collide && store.bounds.is_empty() {
                 self.write(store.buffer, &store.index)?;
                 continue;
             }
             self.points.check(&store.index, &store.bounds, &lookups(program, &store.lookups)?, &to.len)?;
-            if store.lookups.is_empty() {
+            if !may_collide {
                 self.written.push((store.buffer, self.points.count_within(&store.index, &store.bounds)));
             }
         }

@@ -50,7 +50,8 @@ pub fn spans(plan: &Plan) -> impl Iterator<Item = Range<usize>> {
     let is_pair = |first: &Step, second: &Step| match (&first.kernel, &second.kernel) {
         (Kernel::AttentionGrad(first), Kernel::AttentionGrad(second)) => {
             matches!((&first.grads, &second.grads), (Grads::Queries { .. }, Grads::Keys { .. }))
-                && first.row_dot.buffer == second.row_dot.buffer
+                && first.row_dot.as_ref().map(|from| from.buffer)
+                    == second.row_dot.as_ref().map(|from| from.buffer)
         }
         _ => false,
     };

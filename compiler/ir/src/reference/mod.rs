@@ -4,6 +4,7 @@
 //! answer: in an explicit narrowing cast, in elementwise work whose result is about to become a whole number, and
 //! where a program can [tell](crate::rounding) a 16-bit value from a wider one.
 
+mod fold;
 mod movement;
 mod needs;
 mod products;
@@ -165,12 +166,12 @@ pub(crate) fn evaluate_node(
             }
             table
         }
-        Op::Attention(attention) => products::attention(attention, args, sizes),
+        Op::Attention(attention) => fold::evaluate(attention, args, sizes)?,
         Op::AttentionGrad(_) => {
             return Err(Error::Unsupported("the reference differentiates attention as it is spelled".into()));
         }
         Op::Get(part) => match &graph[node.args[0]].op {
-            Op::Attention(attention) => products::part_of(attention, *part, args[0], sizes).to_vec(),
+            Op::Attention(attention) => fold::part_of(attention, *part, args[0], sizes).to_vec(),
             other => unreachable!("{other:?} has no parts"),
         },
     })

@@ -63,7 +63,14 @@ fn recognise(m: &mut Matcher, root: &Found) -> Outcome {
         let operands: Vec<At> = operands.map(|operand| m.base(operand)).collect();
         let dropout = dropout.as_ref().map(|_| operands.len() - 1);
         let roles = describe(m, &operands, [&outer.summed, &inner.summed], &row);
-        let attention = Attention { score: modifier.ops, cleared, dropout, ..roles };
+        let attention = Attention {
+            has_values: true,
+            score: modifier.ops.len() - 1,
+            code: modifier.ops,
+            cleared,
+            dropout,
+            ..roles
+        };
         let is_per_score = |read: &Affine| attention.width.iter().all(|&digit| !read.varies_along(digit));
         if !attention.reads[3..].iter().all(is_per_score) {
             return Err(near("its probabilities are masked differently for each value"));

@@ -92,7 +92,7 @@ pub(super) fn bind(
     };
     let q = reader(&kernel.q, &kernel.depth, &kernel.queries, depth * panel)?;
     let k = reader(&kernel.k, &kernel.keys, &kernel.depth, key_block * depth)?;
-    let v = reader(&kernel.v, &kernel.keys, &kernel.width, key_block * width)?;
+    let v = reader(kernel.v.as_ref().unwrap(), &kernel.keys, &kernel.width, key_block * width)?;
     let score_space = space.with(&kernel.batch, &kernel.keys, &kernel.queries);
     let [score, dropout] = [&loaded.score, &loaded.dropout]
         .map(|code| code.as_ref().map(|code| code.bind(score_space, Direction::Along, layout)).transpose());

@@ -82,7 +82,7 @@ pub(super) fn bind<T: Float>(
     };
     let q = reader(&kernel.q, &kernel.queries, &kernel.depth, QUERY_BLOCK * depth)?;
     let k = reader(&kernel.k, &kernel.keys, &kernel.depth, KEY_BLOCK * depth)?;
-    let v = reader(&kernel.v, &kernel.keys, &kernel.width, KEY_BLOCK * width)?;
+    let v = reader(kernel.v.as_ref().unwrap(), &kernel.keys, &kernel.width, KEY_BLOCK * width)?;
     let score_space = space.with(&kernel.batch, &kernel.queries, &kernel.keys);
     let [score, dropout] = [&loaded.score, &loaded.dropout]
         .map(|code| code.as_ref().map(|code| code.bind(score_space, Direction::Along, layout)).transpose());

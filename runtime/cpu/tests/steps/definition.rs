@@ -1,8 +1,8 @@
 //! What a step means, a point at a time, with sums in `f64`.
 
 use einfuse_plan::{
-    Affine, Attention, AttentionGrad, Axis, Bound, DType, Func, Grads, Kernel, Lookup, Loop, Matmul, Op,
-    Operand, Program, Scalar, Step,
+    Affine, Attention, AttentionGrad, Axis, Bound, DType, FoldKind, Func, Grads, Kernel, Lookup, Loop,
+    Matmul, Op, Operand, Program, Scalar, Step,
 };
 use rustc_hash::FxHashMap;
 
@@ -186,24 +186,52 @@ impl Memory {
 
     fn attend(&mut self, step: &Step, kernel: &Attention, query: &[i64]) {
         let mut keys = points(step, query, &kernel.keys);
-        let score = |(j, key): (i64, &Point)| {
-            let product = || self.dot([&kernel.q, &kernel.k], step, key, &kernel.depth, DType::F64);
-            if in_band(kernel, j, key) { self.last(&kernel.score, key, product()) } else { f64::NEG_INFINITY }
+        // Of the keys in the band.
+        let product = |(j, key): (i64, &Point)| {
+            in_band(kernel, j, key)
+                .then(|| self.dot([&kernel.q, &kernel.k], step, key, &kernel.depth, DType::F64))
         };
-        let scores: Vec<f64> = (0..).zip(&keys).map(score).collect();
-        let (max, sum) = (greatest(&scores), sum_exp(&scores));
-        for (to, value) in [(&kernel.row_max, max), (&kernel.row_log_sum, sum.ln())] {
-            if let Some(to) = to {
-                self.buffers[to.buffer].1[value_at(&to.index, query) as usize] = Scalar::Float(value);
-            }
-        }
-        for point in points(step, query, &kernel.width) {
-            let term = |(key, score): (&mut Point, &f64)| {
-                kernel.width.iter().for_each(|&axis| key[axis] = point[axis]);
-                (score - max).exp() / sum * self.dropout(kernel, key) * self.number(&kernel.v, key)
+        let products: Vec<Option<Scalar>> = (0..).zip(&keys).map(product).collect();
+        let each = |program: &Program, outside: f64| -> Vec<f64> {
+            let value = |(key, product): (&Point, &Option<Scalar>)| {
+                product.map_or(outside, |product| self.last(program, key, product))
             };
-            let value =
-                if kernel.cleared.includes(max) { 0.0 } else { keys.iter_mut().zip(&scores).map(term).sum() };
+            keys.iter().zip(&products).map(value).collect()
+        };
+        let scores = each(&kernel.score, kernel.fold.hidden());
+        let (max, sum) = match (greatest(&scores), kernel.fold) {
+            (max, FoldKind::Max) => (max, scores.iter().filter(|&&score| score == max).count() as f64),
+            (max, _) => (max, sum_exp(&scores)),
+        };
+        let weigh =
+            |score: &f64| if kernel.fold == FoldKind::Sum { *score } else { (score - max).exp() / sum };
+        let weights: Vec<f64> = scores.iter().map(weigh).collect();
+        let first = scores.iter().position(|&score| score == max || score.is_nan()).unwrap();
+
+        let mut results = vec![
+            (kernel.row_max.as_ref(), Scalar::Float(max)),
+            (kernel.row_log_sum.as_ref(), Scalar::Float(sum.ln())),
+            (kernel.row_argmax.as_ref(), Scalar::Int(first as i64)),
+        ];
+        for sum in &kernel.row_sums {
+            let terms = each(&sum.term, 0.0).into_iter().zip(&weights);
+            let total = terms.map(|(term, weight)| if sum.is_weighted { term * weight } else { term }).sum();
+            results.push((Some(&sum.to), Scalar::Float(total)));
+        }
+        for (to, value) in results.into_iter().filter_map(|(to, value)| Some((to?, value))) {
+            self.buffers[to.buffer].1[value_at(&to.index, query) as usize] = value;
+        }
+        let Some(v) = &kernel.v else { return };
+        for point in points(step, query, &kernel.width) {
+            let term = |(key, weight): (&mut Point, &f64)| {
+                kernel.width.iter().for_each(|&axis| key[axis] = point[axis]);
+                weight * self.dropout(kernel, key) * self.number(v, key)
+            };
+            let value = if kernel.cleared.includes(max) {
+                0.0
+            } else {
+                keys.iter_mut().zip(&weights).map(term).sum()
+            };
             self.execute(&kernel.epilogue, &[point], &[Scalar::Float(value)]);
         }
     }
@@ -224,23 +252,33 @@ impl Memory {
         let (forward, mut sums) = (&kernel.forward, FxHashMap::<_, f64>::default());
         let rows = [&forward.batch[..], &forward.queries].concat();
         for query in points(step, &vec![0; step.extents.len()], &rows) {
-            let [max, log_sum, dot] =
-                [&kernel.row_max, &kernel.row_log_sum, &kernel.row_dot].map(|from| self.number(from, &query));
+            let [max, log_sum, dot] = [&kernel.row_max, &kernel.row_log_sum, &kernel.row_dot]
+                .map(|from| from.as_ref().map_or(0.0, |from| self.number(from, &query)));
             for (j, point) in (0..).zip(&points(step, &query, &forward.keys)) {
                 let product = self.dot([&forward.q, &forward.k], step, point, &forward.depth, DType::F64);
-                let probability = match max.is_finite() {
-                    _ if !in_band(forward, j, point) => 0.0,
-                    true => (self.last(&forward.score, point, product) - max - log_sum).exp(),
-                    false if forward.cleared.includes(max) => 0.0,
-                    false => f64::NAN,
+                let (score, kept) =
+                    (|| self.last(&forward.score, point, product), self.dropout(forward, point));
+                let of_weight = kernel.output_grad.as_ref().zip(forward.v.as_ref()).map(|(grad, v)| {
+                    kept * self.dot([grad, v], step, point, &forward.width, DType::F64).to_f64() - dot
+                });
+                let (weight, of_score) = match of_weight {
+                    _ if !in_band(forward, j, point) || forward.cleared.includes(max) => (0.0, 0.0),
+                    None => (0.0, 1.0),
+                    Some(grad) if forward.fold == FoldKind::Sum => (score(), grad),
+                    Some(grad) => {
+                        let weight = if max.is_finite() { (score() - max - log_sum).exp() } else { f64::NAN };
+                        (weight, weight * grad)
+                    }
                 };
-                let kept = self.dropout(forward, point);
-                let grad =
-                    self.dot([&kernel.output_grad, &forward.v], step, point, &forward.width, DType::F64);
-                let chained = |slope| match probability * (kept * grad.to_f64() - dot) {
-                    0.0 => 0.0,
-                    grad => grad * self.last(slope, point, product),
-                };
+                let times = |slope: f64| if of_score == 0.0 { 0.0 } else { of_score * slope };
+                let chained = |slope| times(self.last(slope, point, product));
+                let values =
+                    self.values(&kernel.reductions, std::slice::from_ref(point), &[product]).remove(0);
+                for to in kernel.reductions.writes() {
+                    let at = value_at(&to.index, point) + looked_up(&to.lookups, &values);
+                    let before = self.buffers[to.buffer].1[at as usize].to_f64();
+                    *sums.entry((to.buffer, at)).or_insert(before) += times(values[to.value].to_f64());
+                }
                 let mut add = |to: Option<&Operand>, factor: f64, by: Option<&Operand>, role: &[Axis]| {
                     let Some(to) = to else { return };
                     for point in points(step, point, role) {
@@ -255,7 +293,7 @@ impl Memory {
                     }
                     Grads::Keys { k, v } => {
                         add(k.as_ref(), chained(&kernel.slope), Some(&forward.q), &forward.depth);
-                        add(v.as_ref(), probability * kept, Some(&kernel.output_grad), &forward.width);
+                        add(v.as_ref(), weight * kept, kernel.output_grad.as_ref(), &forward.width);
                     }
                 }
             }

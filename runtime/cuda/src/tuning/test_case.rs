@@ -71,7 +71,7 @@ impl TestCase {
         let Kernel::AttentionGrad(gradient) = &self.step().kernel else { return None };
         let mut epilogue = Program::default();
         epilogue.push(self.math.accumulator(), Op::Product);
-        let [row_max, row_log_sum] = [&gradient.row_max, &gradient.row_log_sum].map(|to| Some(to.clone()));
+        let [row_max, row_log_sum] = [gradient.row_max.clone(), gradient.row_log_sum.clone()];
         let forward = Attention { epilogue, row_max, row_log_sum, ..gradient.forward.clone() };
         Some(Step { kernel: Kernel::Attention(Box::new(forward)), ..self.step().clone() })
     }
@@ -110,10 +110,9 @@ impl TestCase {
     /// whether a kernel reads those or works them out.
     fn fixed(&self, id: BufferId, sizes: &Sizes) -> Option<i64> {
         if let Kernel::AttentionGrad(gradient) = &self.step().kernel
-            && gradient
-                .output
-                .as_ref()
-                .is_some_and(|output| [output.buffer, gradient.row_dot.buffer].contains(&id))
+            && gradient.output.as_ref().is_some_and(|output| {
+                [output.buffer, gradient.row_dot.as_ref().unwrap().buffer].contains(&id)
+            })
         {
             return Some(0);
         }

@@ -28,8 +28,8 @@ pub fn attention_kernel(axes: &str, math: Math) -> (Sketch, Attention) {
     let (band, key_range, cleared) = (None, None, ClearedRows::None);
     #[rustfmt::skip]
     let kernel = Attention {
-        batch, queries, keys, depth, width, q, k, v, math, score, band, key_range, cleared, dropout: None, epilogue, row_max,
-        row_log_sum,
+        batch, queries, keys, depth, width, q, k, v: Some(v), math, score, band, key_range, cleared, dropout: None, epilogue, row_max,
+        row_log_sum, fold: Default::default(), visible: None, row_argmax: None, row_sums: Vec::new(),
     };
     (s, kernel)
 }
@@ -86,7 +86,8 @@ fn operands_are_read_through_any_strides() {
         [(Math::F16, DType::F16), (Math::Tf32, DType::F32), (Math::F32, DType::F32), (Math::Bf16, DType::F32)]
     {
         let s = attention("b=2 g=3 i=24 j=5 l=16 d=16 e=32", math, |s, kernel| {
-            [kernel.q, kernel.k, kernel.v] = ["gbdi", "jbdl", "bejl"].map(|layout| s.input(stored, layout));
+            let [q, k, v] = ["gbdi", "jbdl", "bejl"].map(|layout| s.input(stored, layout));
+            (kernel.q, kernel.k, kernel.v) = (q, k, Some(v));
             s.emit(&mut kernel.epilogue, 0, math.storage(), "begi");
             kernel.epilogue.stores.reverse();
         });
@@ -153,7 +154,10 @@ fn extreme_scores_keep_their_meaning_with_and_without_splits() {
                 kernel.cleared = cleared;
             });
             let ran = check(&s, multiprocessors, tolerance(math), &format!("{math:?}"));
-            assert!(ways.map_or(!ran.contains("split"), |ways| ran.contains(&format!("split {ways} ways"))), "{ran}");
+            assert!(
+                ways.map_or(!ran.contains("split"), |ways| ran.contains(&format!("split {ways} ways"))),
+                "{ran}"
+            );
         }
     }
 }

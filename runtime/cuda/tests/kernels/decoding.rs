@@ -8,7 +8,7 @@ use crate::attention::{attention, bias};
 use crate::fused::{Case, Second};
 use crate::harness::{assemble_plan, check, check_on, options, tolerance};
 use crate::matmul::{plain, product};
-use crate::sketch::Sketch;
+use crate::sketch::{Sketch, apply, reduce};
 
 /// The launches of a sketch on an H100.
 pub fn launches(sketch: &Sketch) -> Vec<Launch> {
@@ -81,6 +81,62 @@ fn only_what_no_step_writes_is_fetched_before_the_wait() {
     assert_eq!(count("dependent_launches") - before, 4);
 }
 
+/// A product of a copied input, a softmax of its rows, and then pointwise work on that.
+fn followed_by_loops(axes: &str) -> Sketch {
+    let (mut s, f32) = (Sketch::new(axes), DType::F32);
+    let (given, b) = (s.input(f32, "mk"), s.weight(f32, "nk"));
+    let [a, sums, weights] = ["mk", "mn", "mn"].map(|layout| s.temporary(f32, layout));
+    let [mut copy, mut softmax, mut last] = <[Program; 3]>::default();
+    let value = s.load(&mut copy, &given);
+    copy.stores.push(Store::new(value, a.buffer, a.index.clone()));
+    s.run_loop("mk", "", copy);
+    let [batch, rows, columns, depth] = ["", "m", "n", "k"].map(|role| s.axes(role));
+    let (epilogue, math, form) = (Program::store_product(f32, None, &sums), Math::F32, Form::Plain);
+    s.step(Kernel::Matmul(Box::new(Matmul {
+        batch,
+        rows,
+        columns,
+        depth,
+        a,
+        b,
+        paired: None,
+        math,
+        epilogue,
+        form,
+    })));
+
+    let x = s.load(&mut softmax, &sums);
+    let max = reduce(&mut softmax, Reduction::Max, x);
+    let centred = apply(&mut softmax, Func::Sub, &[x, max]);
+    let power = apply(&mut softmax, Func::Exp, &[centred]);
+    let total = reduce(&mut softmax, Reduction::Sum, power);
+    let weight = apply(&mut softmax, Func::Div, &[power, total]);
+    softmax.stores.push(Store::new(weight, weights.buffer, weights.index.clone()));
+    s.emit(&mut softmax, total, f32, "m");
+    s.run_loop("m", "n", softmax);
+    let weight = s.load(&mut last, &weights);
+    let root = apply(&mut last, Func::Sqrt, &[weight]);
+    s.emit(&mut last, root, f32, "mn");
+    s.run_loop("mn", "", last);
+    s
+}
+
+/// The softmax's results take the memory of the product's `a`, where that is large enough.
+#[test]
+#[ignore = "needs NVRTC"]
+fn small_loops_run_in_the_last_block_of_the_product_before_them() {
+    for (arch, axes, expected) in [
+        ("sm_90", "m=?1 n=576 k=576", 2),
+        ("sm_90", "m=?3 n=576 k=576", 2),
+        ("sm_90", "m=?5 n=576 k=576", 4),
+        ("sm_80", "m=13 n=50 k=200", 2),
+    ] {
+        let before = count("launches");
+        check_on(arch, &followed_by_loops(axes), 24, 1e-4, axes);
+        assert_eq!(count("launches") - before, expected, "{axes}");
+    }
+}
+
 #[test]
 fn few_rows_occupy_the_multiprocessors_and_leave_room_for_the_next_launch() {
     for (n, k) in [(576, 576), (576, 1536), (2048, 2048), (3072, 2048), (2048, 8192), (50_304, 768)] {
@@ -126,7 +182,7 @@ fn a_decoder_s_kernels_assemble_without_spills() {
 /// One query for each of 2 × 4 heads, over the start of a cache with room for `c` keys. A mask hides the last `empty`.
 fn cached(math: Math, stored: DType, axes: &str, empty: usize) -> Sketch {
     attention(&format!("b=2 g=4 i=1 c=?1100 {axes}"), math, |s, kernel| {
-        for (operand, layout) in [(&mut kernel.k, "bcd"), (&mut kernel.v, "bce")] {
+        for (operand, layout) in [(&mut kernel.k, "bcd"), (kernel.v.as_mut().unwrap(), "bce")] {
             let (cache, [slot, key]) = (s.input(stored, layout), ["c", "j"].map(|axis| s.axis(axis)));
             *operand = Operand::new(
                 cache.buffer,

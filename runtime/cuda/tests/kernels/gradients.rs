@@ -28,10 +28,11 @@ pub fn gradients(
     slope.push(sum, Op::Const(Scalar::Float(0.6)));
     let mut kernel = AttentionGrad {
         slope,
-        output_grad: s.input(math.storage(), "bige"),
-        row_max: forward.row_max.take().unwrap(),
-        row_log_sum: forward.row_log_sum.take().unwrap(),
-        row_dot: s.input(sum, "bgi"),
+        output_grad: Some(s.input(math.storage(), "bige")),
+        row_max: forward.row_max.take(),
+        row_log_sum: forward.row_log_sum.take(),
+        row_dot: Some(s.input(sum, "bgi")),
+        reductions: Program::default(),
         output: None,
         forward: Attention { epilogue: Program::default(), ..forward },
         grads: Grads::Queries { q: None, operands: Vec::new() },
@@ -140,11 +141,11 @@ fn operands_and_gradients_have_any_strides() {
             "b=2 g=3 i=24 j=5 l=16 d=16 e=32",
             math,
             |s, kernel| {
-                [kernel.q, kernel.k, kernel.v] =
-                    ["gbdi", "jbdl", "bejl"].map(|layout| s.input(stored, layout))
+                let [q, k, v] = ["gbdi", "jbdl", "bejl"].map(|layout| s.input(stored, layout));
+                (kernel.q, kernel.k, kernel.v) = (q, k, Some(v));
             },
             |s, kernel, layouts| {
-                kernel.output_grad = s.input(stored, "ebgi");
+                kernel.output_grad = Some(s.input(stored, "ebgi"));
                 *layouts = ["dgbi", "bdjl", "lebj"].map(Some);
             },
         );

@@ -86,7 +86,8 @@ fn random_attention() {
         let mut dice = Dice(seed);
         let (axes, math) = (dice.axes("ijde", "bgl"), dice.pick(&FLOATS));
         let s = attention(&axes, math, |s, kernel| {
-            [kernel.q, kernel.k, kernel.v] = ["bgid", "bjld", "bjle"].map(|axes| dice.operand(s, math, axes));
+            let [q, k, v] = ["bgid", "bjld", "bjle"].map(|axes| dice.operand(s, math, axes));
+            (kernel.q, kernel.k, kernel.v) = (q, k, Some(v));
             kernel.cleared = ClearedRows::ALL[dice.below(3)];
             if kernel.keys.len() == 1 && !kernel.queries.is_empty() {
                 band(

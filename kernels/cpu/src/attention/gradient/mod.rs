@@ -99,7 +99,7 @@ pub(crate) fn can_share_pass(own: &AttentionGrad, space: Space, (step, deferred)
         let rows = [&forward.batch[..], &forward.queries].concat();
         let along =
             |role: &[usize], index: &Affine| (space.count(role), space.with(&[], role, &[]).map(index));
-        [along(&rows, &row_max.index), along(&forward.depth, &forward.k.index)]
+        [along(&rows, &row_max.as_ref().unwrap().index), along(&forward.depth, &forward.k.index)]
     };
     let extents: Vec<_> = step.extents.iter().map(|extent| space.eval(extent) as usize).collect();
     order(own, space) == order(deferred, Space { extents: &extents, ..space })

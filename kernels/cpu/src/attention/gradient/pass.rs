@@ -109,13 +109,19 @@ pub(super) fn bind<T: Float>(
         Reader::new(space, operand, forward.math.accumulator(), loaded.isa, capacity, layout)
     };
     let q = reader(&forward.q, seen_from(&forward.queries, &forward.depth), panel * depth)?;
-    let output_grad =
-        reader(&kernel.output_grad, seen_from(&forward.queries, &forward.width), panel * width)?;
+    let output_grad = reader(
+        kernel.output_grad.as_ref().unwrap(),
+        seen_from(&forward.queries, &forward.width),
+        panel * width,
+    )?;
     let k = reader(&forward.k, seen_from(&forward.keys, &forward.depth), KEY_BLOCK * depth)?;
-    let v = reader(&forward.v, seen_from(&forward.keys, &forward.width), KEY_BLOCK * width)?;
+    let v = reader(forward.v.as_ref().unwrap(), seen_from(&forward.keys, &forward.width), KEY_BLOCK * width)?;
     let statistic = |operand| seen_from(&forward.queries, &[]).operand(operand);
-    let statistics =
-        [statistic(&kernel.row_max)?, statistic(&kernel.row_log_sum)?, statistic(&kernel.row_dot)?];
+    let statistics = [
+        statistic(kernel.row_max.as_ref().unwrap())?,
+        statistic(kernel.row_log_sum.as_ref().unwrap())?,
+        statistic(kernel.row_dot.as_ref().unwrap())?,
+    ];
 
     let scores = seen_from(&forward.keys, &forward.queries);
     let mut operands = Vec::new();

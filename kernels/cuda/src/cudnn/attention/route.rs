@@ -59,10 +59,10 @@ impl AttentionRoute {
         let stored =
             kernel.epilogue.stores.first().map(|store| Operand::new(store.buffer, store.index.clone()));
         let output = match first {
-            Kernel::AttentionGrad(gradient) => Some(&gradient.output_grad),
+            Kernel::AttentionGrad(gradient) => gradient.output_grad.as_ref(),
             _ => stored.as_ref(),
         };
-        let operands = OPERANDS.into_iter().zip([&kernel.q, &kernel.k, &kernel.v]);
+        let operands = OPERANDS.into_iter().zip([&kernel.q, &kernel.k, kernel.v.as_ref().unwrap()]);
         let others = OPERANDS.into_iter().zip(grads).chain([(Shape::Output, output)]);
         let tensors: Vec<_> = operands.chain(others.filter_map(|(shape, at)| Some((shape, at?)))).collect();
 
@@ -147,7 +147,7 @@ impl DeviceTensors {
         }
         let (log_sum_exp, total) = self.temporary(Shape::Rows, DType::F32);
         let mut program = Program::default();
-        let parts = [&kernel.row_max, &kernel.row_log_sum]
+        let parts = [kernel.row_max.as_ref().unwrap(), kernel.row_log_sum.as_ref().unwrap()]
             .map(|part| program.push(DType::F32, Op::load(DType::F32, part.clone())));
         let sum = program.apply(Func::Add, &parts);
         program.stores.push(Store::new(sum, total.buffer, total.index));
@@ -155,7 +155,7 @@ impl DeviceTensors {
         Ok(Backward {
             operands,
             output: self.read(Shape::Output, output),
-            output_grad: self.read(Shape::Output, &kernel.output_grad),
+            output_grad: self.read(Shape::Output, kernel.output_grad.as_ref().unwrap()),
             log_sum_exp,
             row_dot: self.temporary(Shape::Rows, DType::F32).0,
             query_sums: self.temporary(Shape::Queries, DType::F32).0,

@@ -6,8 +6,8 @@ mod tile;
 
 use einfuse_plan::{Attention, DType, Dim, Hardware, Math, Sizes};
 
-use super::launch::{EXTREMES, Grid, Kernels, Launches, Limit, tiles};
 use super::epilogue::Finish;
+use super::launch::{EXTREMES, Grid, Kernels, Launches, Limit, tiles};
 use super::operand::{describe_math, order_role};
 use super::writer::Scope;
 use tile::Tile;
@@ -70,7 +70,8 @@ pub(super) fn kernels(scope: &Scope, kernel: &Attention, hardware: &Hardware) ->
     // Only the tiles that some size would choose are compiled.
     let rule = SplitRule { unsplit: small.clone(), positions: scope.extent(&kernel.queries) };
     let [least, most] = EXTREMES.map(|size| move |dim: &Dim| dim.eval_with(|_| size));
-    let (may_split, always_splits) = (rule.holds(&least, &most, hardware), rule.holds(&most, &least, hardware));
+    let (may_split, always_splits) =
+        (rule.holds(&least, &most, hardware), rule.holds(&most, &least, hardware));
     let large = large.filter(|large| !always_splits && large.fills(&most, hardware));
     let always_large = large.as_ref().is_some_and(|large| large.fills(&least, hardware));
     let variants = [
@@ -78,7 +79,8 @@ pub(super) fn kernels(scope: &Scope, kernel: &Attention, hardware: &Hardware) ->
         large.map(|large| (large, &kernel)),
         (!always_splits && !always_large).then_some((small, &grouped)),
     ];
-    let with_source = |(variant, kernel): (Variant, _)| (source::flash(scope, kernel, &variant.tile), variant);
+    let with_source =
+        |(variant, kernel): (Variant, _)| (source::flash(scope, kernel, &variant.tile), variant);
     let (sources, variants) = variants.into_iter().flatten().map(with_source).unzip();
     Kernels { sources, limits: limits(scope, &grouped), geometry: Geometry { rule, variants } }
 }
@@ -86,7 +88,9 @@ pub(super) fn kernels(scope: &Scope, kernel: &Attention, hardware: &Hardware) ->
 /// For few queries, a cache in `f32` is multiplied in tf32 rather than in 16 bits. That is no less precise, and lets it
 /// be copied asynchronously, as it lies.
 fn math_of_cache(scope: &Scope, kernel: &Attention) -> Math {
-    let is_wide = [&kernel.k, &kernel.v].iter().all(|operand| scope.dtype(operand.buffer) == DType::F32);
+    let is_wide = [&kernel.k, kernel.v.as_ref().unwrap()]
+        .iter()
+        .all(|operand| scope.dtype(operand.buffer) == DType::F32);
     if is_wide && kernel.math.storage().is_half() { Math::Tf32 } else { kernel.math }
 }
 
@@ -101,7 +105,8 @@ impl SplitRule {
     /// For a few positions it ignores the keys, so that a decoder launches the same kernel at every length.
     fn holds(&self, size: Size, size_of_keys: Size, hardware: &Hardware) -> bool {
         let is_sparse = self.unsplit.blocks(size) <= hardware.processors / 2;
-        let would_gain = size(&self.positions) <= FEW_QUERIES || self.unsplit.at(size_of_keys)[2] >= MANY_KEYS;
+        let would_gain =
+            size(&self.positions) <= FEW_QUERIES || self.unsplit.at(size_of_keys)[2] >= MANY_KEYS;
         self.unsplit.at(size)[1] <= FEW_QUERIES || (is_sparse && would_gain)
     }
 }
@@ -152,7 +157,7 @@ impl Geometry {
 
 /// The same step, with a contiguous axis innermost in each role whose order is free.
 pub(super) fn arranged(kernel: &Attention) -> Attention {
-    let (q, k, v) = (&kernel.q.index, &kernel.k.index, &kernel.v.index);
+    let (q, k, v) = (&kernel.q.index, &kernel.k.index, &kernel.v.as_ref().unwrap().index);
     let stores = || kernel.epilogue.stores.iter().map(|store| &store.index);
     Attention {
         queries: order_role(&kernel.queries, [q].into_iter().chain(stores())),
@@ -165,8 +170,10 @@ pub(super) fn arranged(kernel: &Attention) -> Attention {
 /// Heads that share their keys and values become more queries, so that a few queries fill more of a tile, and K
 /// and V are read once for all of them.
 fn with_groups_as_queries(kernel: &Attention) -> Attention {
-    let (batch, groups): (Vec<_>, Vec<_>) =
-        kernel.batch.iter().partition(|&&axis| kernel.k.varies_along(axis) || kernel.v.varies_along(axis));
+    let (batch, groups): (Vec<_>, Vec<_>) = kernel
+        .batch
+        .iter()
+        .partition(|&&axis| kernel.k.varies_along(axis) || kernel.v.as_ref().unwrap().varies_along(axis));
     // Innermost keeps a tile's queries close together under a band, but must not break up a contiguous run.
     let contiguous = kernel.queries.last().is_some_and(|&axis| kernel.q.index.stride(axis).is_one());
     let order = if contiguous { [&groups[..], &kernel.queries] } else { [&kernel.queries[..], &groups] };

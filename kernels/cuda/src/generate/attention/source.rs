@@ -47,7 +47,7 @@ pub(super) fn flash(scope: &Scope, kernel: &Attention, tile: &Tile) -> KernelSou
     };
     q.write(&mut out, "Q");
     Tiled::new(scope, &kernel.k, [batch, keys, depth], *math).write(&mut out, "K");
-    Tiled::new(scope, &kernel.v, [batch, width, keys], *math).write(&mut out, "V");
+    Tiled::new(scope, kernel.v.as_ref().unwrap(), [batch, width, keys], *math).write(&mut out, "V");
     write_spans(&mut out, kernel);
     write_score(&mut out, kernel);
     write_dropout(&mut out, kernel);
@@ -73,6 +73,7 @@ pub fn write_row_inputs(out: &mut Writer, kernel: &AttentionGrad, forward: &Atte
     let sum = forward.math.accumulator();
     for (name, from) in [("max", &kernel.row_max), ("log_sum", &kernel.row_log_sum), ("dot", &kernel.row_dot)]
     {
+        let Some(from) = from else { continue };
         let (buffer, index) =
             (out.source(from.buffer), out.affine(&from.index, &row_roles(forward), Run::SINGLE));
         emit!(out, "DEVICE {sum} row_{name}(int batch, int query) const {{ return {buffer}[{index}]; }}");

@@ -138,7 +138,7 @@ impl Forward {
         let mut shape = Shape::new(scope, kernel, &kernel.q, 256, hardware)?;
         shape.width = shape.width.next_multiple_of(PANEL);
         let ([q, k], Attention { batch, keys, width, v, .. }) = (shape.map(scope, packing)?, &shape.kernel);
-        let v = packing.map(scope, v, [batch, width, keys], Along::Outer)?;
+        let v = packing.map(scope, v.as_ref()?, [batch, width, keys], Along::Outer)?;
         Some(Self { shape, operands: [q, k, v] })
     }
 

@@ -35,11 +35,12 @@ impl Backward {
         if matches!(&kernel.grads, Grads::Queries { operands, .. } if !operands.is_empty()) {
             return None;
         }
-        let shape = Shape::new(scope, &kernel.forward, &kernel.output_grad, WIDEST, hardware)?;
+        let shape = Shape::new(scope, &kernel.forward, kernel.output_grad.as_ref()?, WIDEST, hardware)?;
         let ([q, k], Attention { batch, queries, keys, width, v, .. }) =
             (shape.map(scope, packing)?, &shape.kernel);
-        let v = packing.map(scope, v, [batch, keys, width], Along::Depth)?;
-        let output_grad = packing.map(scope, &kernel.output_grad, [batch, queries, width], Along::Depth)?;
+        let v = packing.map(scope, v.as_ref()?, [batch, keys, width], Along::Depth)?;
+        let output_grad =
+            packing.map(scope, kernel.output_grad.as_ref()?, [batch, queries, width], Along::Depth)?;
         Some(Self { shape, kernel: kernel.clone(), operands: [q, k, v, output_grad] })
     }
 

@@ -68,7 +68,8 @@ fn heads_of_any_size_are_right() {
 fn operands_are_read_through_any_strides() {
     let s = attention("b=2 g=3 i=40 j=5 l=16 d=16 e=32", Math::F16, |s, kernel| {
         kernel.q = s.input(DType::F32, "gbdi");
-        [kernel.k, kernel.v] = ["jbdl", "jlbe"].map(|layout| s.input(DType::F16, layout));
+        let [k, v] = ["jbdl", "jlbe"].map(|layout| s.input(DType::F16, layout));
+        (kernel.k, kernel.v) = (k, Some(v));
         (kernel.batch, kernel.queries) = (s.axes("b"), s.axes("gi"));
         s.emit(&mut kernel.epilogue, 0, DType::F16, "begi");
     });

@@ -51,7 +51,8 @@ fn random_attention_with_its_gradient() {
         let [d, e] = [0; 2].map(|_| dice.pick(&[7, 16, 40, 72]));
         let (axes, math) = (format!("{}d={d} e={e}", dice.axes("ij", "bgl")), Math::F16);
         let s = gradient(&axes, math, "qkv", |s, kernel| {
-            [kernel.q, kernel.k, kernel.v] = ["bgid", "bjld", "bjle"].map(|axes| dice.operand(s, math, axes));
+            let [q, k, v] = ["bgid", "bjld", "bjle"].map(|axes| dice.operand(s, math, axes));
+            (kernel.q, kernel.k, kernel.v) = (q, k, Some(v));
             kernel.cleared = ClearedRows::Nan;
             if kernel.keys.len() == 1 && !kernel.queries.is_empty() {
                 let ends = (dice.pick(&[None, Some(-9), Some(70)]), dice.pick(&[None, Some(0), Some(75)]));

@@ -76,9 +76,9 @@ fn write_operands(out: &mut Writer, job: &Job) {
     let [of_queries, of_keys] = if job.for_keys { ["Other", "Own"] } else { ["Own", "Other"] };
     for (side, shape, operand, outer, inner) in [
         (of_queries, "Deep", q, queries, depth),
-        (of_queries, "Wide", &kernel.output_grad, queries, width),
+        (of_queries, "Wide", kernel.output_grad.as_ref().unwrap(), queries, width),
         (of_keys, "Deep", k, keys, depth),
-        (of_keys, "Wide", v, keys, width),
+        (of_keys, "Wide", v.as_ref().unwrap(), keys, width),
     ] {
         let tiled = match uses_tensor_cores(*math) {
             true => Tiled::new(out.scope, operand, [batch, outer, inner], *math),
