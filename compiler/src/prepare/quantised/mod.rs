@@ -62,7 +62,9 @@ fn product(
 ) -> Option<Result<(NodeId, String), &'static str>> {
     let (node, mut product) = (&rebuild.old[id], stated.clone());
     let mut args = [node.args[0], node.args[1]];
-    if product.form == Form::Plain && uses.is_constant[args[0]] {
+    // The second operand is the one that a kernel packs: the weight, or else the smaller.
+    let rank = |id: NodeId| (!uses.is_constant[id], rebuild.old[id].len.generous());
+    if product.form == Form::Plain && rank(args[0]) < rank(args[1]) {
         args.reverse();
         product.reads.reverse();
     }

@@ -7,6 +7,7 @@ use einfuse_plan::{Axis, Buffer, DType, Math, Matmul, Operand, Step};
 
 use super::fused::Fused;
 use super::point_at_runs;
+use super::requantise::Requantise;
 use crate::Error;
 use crate::access::{Access, Space, Tile, chunks, share};
 use crate::multiply::Finish;
@@ -31,6 +32,7 @@ pub(crate) struct Depthwise {
     outer: Vec<Axis>,
     epilogue: Arc<Code>,
     fused: Option<Fused<f32, Operand>>,
+    requantise: Option<Requantise<Operand>>,
     isa: Isa,
 }
 
@@ -65,6 +67,7 @@ impl Depthwise {
             outer: kernel.batch.iter().copied().filter(|&axis| axis != channel).collect(),
             epilogue: lower(&kernel.epilogue, buffers, isa, Ending::Stores),
             fused: Fused::new(&kernel.epilogue, buffers, DType::F32),
+            requantise: Requantise::new(&kernel.epilogue, &kernel.rows, buffers, isa),
             isa,
         }
     }
@@ -75,6 +78,7 @@ impl Loaded for Depthwise {
         let (Self { kernel, channel, outer, isa, .. }, layout) = (self, &mut binder.scratch);
         let [pixels, taps, channels] =
             [&kernel.rows, &kernel.depth, &channel[..]].map(|role| space.count(role));
+        let results = space.with(outer, &kernel.rows, channel);
         let (units, tasks) = split(kernel, channel[0], space, binder.threads);
         Ok(Box::new(BoundDepthwise {
             image: space.with(outer, &kernel.rows, &kernel.depth).operand(&kernel.a)?,
@@ -86,16 +90,9 @@ impl Loaded for Depthwise {
                 taps * CHANNELS,
                 layout,
             )?,
-            epilogue: self.epilogue.bind(
-                space.with(outer, &kernel.rows, channel),
-                Direction::Along,
-                layout,
-            )?,
-            fused: self
-                .fused
-                .as_ref()
-                .map(|fused| fused.bind(space.with(outer, &kernel.rows, channel)))
-                .transpose()?,
+            epilogue: self.epilogue.bind(results, Direction::Along, layout)?,
+            fused: self.fused.as_ref().map(|fused| fused.bind(results)).transpose()?,
+            requantise: self.requantise.as_ref().map(|requantise| requantise.bind(results)).transpose()?,
             convolve: match kernel.math {
                 Math::I8 => dispatch_words!(isa, W => convolve_bytes::<W>),
                 _ => dispatch!(isa, V => convolve::<V>),
@@ -117,6 +114,7 @@ struct BoundDepthwise {
     filter: Reader,
     epilogue: Routine,
     fused: Option<Fused<f32, Access>>,
+    requantise: Option<Requantise<Access>>,
     convolve: unsafe fn(&Convolution),
     pixels: usize,
     taps: usize,
@@ -164,7 +162,9 @@ impl BoundDepthwise {
                 let fused = self.fused.as_ref().and_then(|fused| fused.finish(run, tile));
                 let finish = fused.unwrap_or(Finish::to(sums));
                 (self.convolve)(&Convolution { pixels, channels, taps, pointers, weights, finish });
-                if fused.is_none() {
+                let requantised =
+                    self.requantise.as_ref().and_then(|requantise| requantise.run(run, tile, sums));
+                if fused.is_none() && requantised.is_none() {
                     self.epilogue.run_on::<f32>(run, scratch, tile, sums)?;
                 }
             }

@@ -7,6 +7,7 @@ pub(crate) mod gemm;
 mod grid;
 pub(crate) mod integer;
 pub(crate) mod packed;
+mod requantise;
 pub(crate) mod streamed;
 pub(crate) mod winograd;
 

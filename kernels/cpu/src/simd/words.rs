@@ -22,6 +22,11 @@ pub(crate) trait Words: Copy + 'static {
     /// A byte for each lane, taken as unsigned.
     unsafe fn load_bytes(from: *const u8) -> Self;
     unsafe fn store(self, to: *mut i32);
+    /// Each lane, which must be from 0 to 255, as a byte.
+    unsafe fn store_bytes(self, to: *mut u8);
+    fn add(self, other: Self) -> Self;
+    /// The nearest integers, with halves to the even one. They must be within range.
+    fn round(floats: Self::Floats) -> Self;
     /// `self >> shift & mask`, where the mask keeps none of the bits that are shifted in.
     fn bits(self, shift: usize, mask: i32) -> Self;
     fn to_floats(self) -> Self::Floats;
@@ -107,6 +112,12 @@ impl Words for PortableWords {
     }
 
     #[inline(always)]
+    unsafe fn store_bytes(self, to: *mut u8) {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { to.cast::<[u8; 4]>().write(self.0.to_array().map(|lane| lane as u8)) }
+    }
+
+    #[inline(always)]
     fn add_dots(self, count: usize, factors: impl Fn(usize) -> (Self, Self)) -> Self {
         Self(
             (0..count)
@@ -117,6 +128,8 @@ impl Words for PortableWords {
 
     super::portable::methods! {
         fn splat(value: i32) -> Self { Self(i32x4::splat(value)) }
+        fn add(self, other: Self) -> Self { Self(self.0 + other.0) }
+        fn round(floats: Portable<f32>) -> Self { Self(floats.0.round_ties_even().fast_trunc_int()) }
         fn bits(self, shift: usize, mask: i32) -> Self { Self((self.0 >> shift as u32) & i32x4::splat(mask)) }
         fn to_floats(self) -> Portable<f32> { Portable(f32x4::from_i32x4(self.0)) }
         fn add_product(self, unsigned: Self, signed: Self) -> Self {

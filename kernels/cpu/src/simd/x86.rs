@@ -12,9 +12,11 @@ use super::{Lanes, intrinsics};
 macro_rules! words {
     (
         $name:ident($vector:ty), $floats:ident, $features:literal, rows: $rows:literal,
-        $splat:ident, $load:ident, $store:ident, $shift:ident, $and:ident, $xor:ident, $abs:ident, $convert:ident,
+        $splat:ident, $load:ident, $store:ident, $shift:ident, $and:ident, $xor:ident, $abs:ident,
+        $convert:ident, $round:ident,
         $add:ident, $add_halves:ident, $multiply_bytes:ident, $multiply_halves:ident, $dot:ident,
         load_bytes: |$from:ident| $load_bytes:expr,
+        store_bytes: |$words:ident, $to:ident| $store_bytes:expr,
         negated_where_negative: |$x:ident, $by:ident| $negated:expr $(,)?
     ) => {
         #[derive(Clone, Copy)]
@@ -40,6 +42,12 @@ macro_rules! words {
                 unsafe fn load(from: *const u8) -> Self { Self($load(from.cast())) }
                 unsafe fn load_bytes($from: *const u8) -> Self { Self($load_bytes) }
                 unsafe fn store(self, to: *mut i32) { $store(to.cast(), self.0) }
+                unsafe fn store_bytes(self, $to: *mut u8) {
+                    let $words = self.0;
+                    $store_bytes
+                }
+                fn add(self, other: Self) -> Self { Self($add(self.0, other.0)) }
+                fn round(floats: $floats) -> Self { Self($round(floats.0)) }
                 fn bits(self, shift: usize, mask: i32) -> Self {
                     Self($and($shift(self.0, _mm_cvtsi32_si128(shift as i32)), $splat(mask)))
                 }
@@ -72,17 +80,22 @@ macro_rules! words {
 words! {
     Avx2Words(__m256i), Avx2, "avxvnni,avx2,fma,f16c", rows: 3,
     _mm256_set1_epi32, _mm256_loadu_si256, _mm256_storeu_si256, _mm256_srl_epi32, _mm256_and_si256,
-    _mm256_xor_si256, _mm256_abs_epi8, _mm256_cvtepi32_ps,
+    _mm256_xor_si256, _mm256_abs_epi8, _mm256_cvtepi32_ps, _mm256_cvtps_epi32,
     _mm256_add_epi32, _mm256_add_epi16, _mm256_maddubs_epi16, _mm256_madd_epi16, _mm256_dpbusd_avx_epi32,
     load_bytes: |from| _mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast())),
+    store_bytes: |words, to| {
+        let halves = _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256::<1>(words));
+        _mm_storeu_si64(to, _mm_packus_epi16(halves, halves))
+    },
     negated_where_negative: |x, by| _mm256_sign_epi8(x, by),
 }
 
 words! {
     Avx512Words(__m512i), Avx512, "avx512vnni,avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c", rows: 6,
     _mm512_set1_epi32, _mm512_loadu_si512, _mm512_storeu_si512, _mm512_srl_epi32, _mm512_and_si512,
-    _mm512_xor_si512, _mm512_abs_epi8, _mm512_cvtepi32_ps,
+    _mm512_xor_si512, _mm512_abs_epi8, _mm512_cvtepi32_ps, _mm512_cvtps_epi32,
     _mm512_add_epi32, _mm512_add_epi16, _mm512_maddubs_epi16, _mm512_madd_epi16, _mm512_dpbusd_epi32,
     load_bytes: |from| _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast())),
+    store_bytes: |words, to| _mm_storeu_si128(to.cast(), _mm512_cvtepi32_epi8(words)),
     negated_where_negative: |x, by| _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(by), _mm512_setzero_si512(), x),
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use einfuse_plan::{
-    Affine, Axis, Bound, DType, Dim, Encoded, Encoding, Func, Math, Operand, Place, Scalar, Stored, Tensor,
-    Weight,
+    Affine, Axis, Bound, DType, Dim, Encoded, Encoding, Form, Func, Kernel, Math, Matmul, Op, Operand, Place,
+    Reg, Scalar, Stored, Tensor, Weight,
 };
 
 use crate::case::Case;
@@ -177,6 +177,82 @@ fn quantising_rounds_halves_to_even_and_saturates() {
         }
         case.store(value, DType::F32, &[&points]);
         case.loop_step(&points, &[]);
+        case.check(0.0, 0.0);
+    }
+}
+
+/// `u8(clamp(round(x / scale) + zero))`.
+fn quantise(case: &mut Case, x: Reg, scale: f64, zero: f64) -> Reg {
+    let divided = with_constants(case, x, &[(Func::Div, scale)]);
+    let whole = case.apply(Func::Round, &[divided]);
+    let clamped = with_constants(case, whole, &[(Func::Add, zero), (Func::Max, 0.0), (Func::Min, 255.0)]);
+    case.apply(Func::Cast(DType::U8), &[clamped])
+}
+
+fn dequantise(case: &mut Case, code: Reg, scale: f64, zero: f64) -> Reg {
+    let converted = case.apply(Func::Cast(DType::F32), &[code]);
+    with_constants(case, converted, &[(Func::Sub, zero), (Func::Mul, scale)])
+}
+
+fn with_constants(case: &mut Case, x: Reg, steps: &[(Func, f64)]) -> Reg {
+    steps.iter().fold(x, |x, &(func, number)| {
+        let number = case.constant(DType::F32, number);
+        case.apply(func, &[x, number])
+    })
+}
+
+#[test]
+fn requantised_sums_have_the_bits_that_their_program_gives() {
+    for seed in 0..80 {
+        let mut case = Case::new(seed);
+        case.scrambled &= seed % 4 == 1;
+        let (rows, channels) = (case.role(&[&[], &[7], &[3, 5]]), case.role(&[&[16], &[21], &[80]]));
+        let (depth, is_depthwise) = (case.axes(&[9]), case.below(3) == 0);
+        let (batch, columns) =
+            if is_depthwise { (channels.clone(), vec![]) } else { (vec![], channels.clone()) };
+        let a = byte_operand(&mut case, DType::U8, &[&rows, &depth, &batch], false);
+        let b = byte_operand(&mut case, DType::I8, &[&depth, &channels], true);
+
+        let mut value = case.program.push(DType::I32, Op::Product);
+        for (func, dtype) in [
+            (Func::Sub, DType::I32),
+            (Func::Add, DType::I32),
+            (Func::Mul, DType::F32),
+            (Func::Add, DType::F32),
+        ] {
+            if case.program.insts[value].dtype != dtype {
+                value = case.apply(Func::Cast(dtype), &[value]);
+            }
+            let term = match case.below(4) {
+                0 => continue,
+                1 => case.constant(dtype, 3.0),
+                _ => case.load_input(dtype, &[&channels]),
+            };
+            value = case.apply(func, &[value, term]);
+        }
+        let floors = case.pick(&[&[][..], &[(Func::Max, 0.0)]]);
+        let (active, scale) = (with_constants(&mut case, value, floors), case.pick(&[1.0, 2.0, 77.7]));
+        let mut code = quantise(&mut case, active, scale, 101.0);
+        if case.below(2) == 0 {
+            let other = case.load_input(DType::U8, &[&rows, &channels]);
+            let terms = [dequantise(&mut case, other, 0.25, 30.0), dequantise(&mut case, code, 0.7, 101.0)];
+            let sum = case.apply(Func::Add, &terms);
+            code = quantise(&mut case, sum, 0.5, 8.0);
+        }
+        case.store(code, DType::U8, &[&rows, &channels]);
+        let (epilogue, math, form) = (case.take_program(), Math::I8, Form::Plain);
+        case.step(Kernel::Matmul(Box::new(Matmul {
+            batch,
+            rows,
+            columns,
+            depth,
+            a,
+            b,
+            paired: None,
+            math,
+            epilogue,
+            form,
+        })));
         case.check(0.0, 0.0);
     }
 }

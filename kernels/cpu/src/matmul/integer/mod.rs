@@ -10,13 +10,14 @@ use std::slice;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use einfuse_plan::{Affine, Matmul, Step};
+use einfuse_plan::{Affine, Matmul, Operand, Step};
 
 use self::panel::{Columns, OCTET, Octet};
 use self::tile::Product;
 use super::gemm::{self, in_memory_order, sides};
 use super::grid::Grid;
 use super::packed::{Loader, PackJob, PackedForm, Packing, fixed_extents, own_batches};
+use super::requantise::Requantise;
 use crate::Error;
 use crate::access::{Access, Map, Space, Tile, chunks, share};
 use crate::program::fold::Direction;
@@ -164,6 +165,7 @@ struct IntegerGemm {
     /// The number of each batch's matrix in `B`.
     matrix: Affine,
     epilogue: Arc<Code>,
+    requantise: Option<Requantise<Operand>>,
 }
 
 pub(crate) fn load(
@@ -176,7 +178,8 @@ pub(crate) fn load(
     let packed = packs.then(|| Packed::new(step, &kernel, multiplier, loader)).transpose()?;
     let matrix = Affine::row_major(own_batches(&kernel).into_iter().map(|axis| (axis, &step.extents[axis])));
     let epilogue = lower(&kernel.epilogue, loader.buffers, loader.isa, Ending::Stores);
-    Ok(Box::new(Arc::new(IntegerGemm { kernel, multiplier, packed, matrix, epilogue })))
+    let requantise = Requantise::new(&kernel.epilogue, &kernel.rows, loader.buffers, loader.isa);
+    Ok(Box::new(Arc::new(IntegerGemm { kernel, multiplier, packed, matrix, epilogue, requantise })))
 }
 
 /// The grid of tasks, and the number of bundles that they are handed out in.
@@ -195,6 +198,7 @@ struct BoundGemm {
     /// For a `B` that is packed at each run: its panels, where each starts, and their place in common memory.
     unpacked: Option<(Panels, Vec<usize>, usize)>,
     epilogue: Routine,
+    requantise: Option<Requantise<Access>>,
     sides: [usize; 4],
     block_rows: usize,
     grid: Grid,
@@ -224,6 +228,7 @@ impl Loaded for Arc<IntegerGemm> {
             matrix: results.map(&self.matrix),
             unpacked,
             epilogue: self.epilogue.bind(results, Direction::Along, layout)?,
+            requantise: self.requantise.as_ref().map(|requantise| requantise.bind(results)).transpose()?,
             sides,
             block_rows,
             grid,
@@ -270,12 +275,15 @@ impl BoundGemm {
                         let sums = sums.from(0, column - columns.start, size_of::<i32>());
                         multiply(&Product { rows: rows.len(), octets, a, panel, sums, next });
                     }
-                    self.epilogue.run_on::<i32>(
-                        run,
-                        scratch,
-                        Tile::new(tile.outer, rows.clone(), columns),
-                        sums,
-                    )?;
+                    let done = Tile::new(tile.outer, rows.clone(), columns);
+                    if self
+                        .requantise
+                        .as_ref()
+                        .and_then(|requantise| requantise.run(run, done, sums))
+                        .is_none()
+                    {
+                        self.epilogue.run_on::<i32>(run, scratch, done, sums)?;
+                    }
                 }
             }
         }
