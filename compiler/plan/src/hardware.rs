@@ -26,13 +26,16 @@ pub struct Work {
 }
 
 impl Hardware {
-    /// The best-known device of an architecture: an A100, an H100, an RTX 3090, or eight cores with AVX-512.
+    /// The best-known device of an architecture: an A100, an H100, an RTX 4090, 5090 or 3090, or eight cores with
+    /// AVX-512.
     pub fn typical(target: Target) -> Self {
         let (processors, shared_kib, bandwidth, rates, launch_us) = match target {
             Target::Cpu => (8, 0, 80.0, [100.0, 100.0, 100.0, 50.0], 0.5),
             Target::Cuda(80 | 87) => (108, 163, 2000.0, [2890.0, 1445.0, 180.0, 90.0], 2.0),
             Target::Cuda(90..=110) => (132, 227, 3000.0, [6060.0, 3030.0, 505.0, 255.0], 2.0),
-            Target::Cuda(_) => (84, 99, 940.0, [870.0, 435.0, 435.0, 7.0], 2.0),
+            Target::Cuda(89) => (128, 99, 1010.0, [1290.0, 645.0, 645.0, 10.0], 2.0),
+            Target::Cuda(120..) => (170, 99, 1790.0, [1230.0, 615.0, 615.0, 10.0], 2.0),
+            Target::Cuda(_) => (82, 99, 940.0, [870.0, 435.0, 435.0, 7.0], 2.0),
         };
         Self { target, processors, shared_bytes: shared_kib << 10, bandwidth, rates, launch_us }
     }

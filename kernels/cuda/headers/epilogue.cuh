@@ -13,7 +13,8 @@
 //   void write(Shape, batch, row, column, Shape::Values)
 //
 // The first has all the loads, and the second all the stores. A kernel evaluates up to AT_ONCE runs before it writes
-// any, so that their loads overlap, and so that the compiler works out only once what they share, such as a row's factor.
+// any, so that their loads overlap, and so that the compiler works out only once what they share, such as a row's
+// factor.
 //
 // The runs lie along the rows or the columns. A paired product has two SIDES, and other products pass one sum twice.
 // If the step HAS_TOTALS, the runs lie along the columns, and the values include `row_terms` or `column_terms`.
@@ -124,7 +125,8 @@ template <class T, int ROWS, int COLUMNS, int PARTS, class Shape> struct Staging
         const auto row = [&](u32 run) { return first_row + (ALONG_ROWS ? position_of(run) : line_of(run)); };
         const auto column = [&](u32 run) { return first_column + (ALONG_ROWS ? line_of(run) : position_of(run)); };
         const auto evaluate = [&](u32 run) {
-            return step.evaluate(Shape{}, batch, row(run), column(run), sums_of(run, 0), sums_of(run, Shape::SIDES - 1));
+            const auto product = sums_of(run, 0), paired = sums_of(run, Shape::SIDES - 1);
+            return step.evaluate(Shape{}, batch, row(run), column(run), product, paired);
         };
         Totals<THREADS, Step> totals{{step}};
         // Only where the whole tile is inside does no branch come between the loads.

@@ -67,7 +67,8 @@ template <class T, class Fold> DEVICE T across_lanes(T value, int lanes, Fold fo
     return value;
 }
 
-// Folds along threadIdx.x, whose extent `team` is a power of two. If that is several warps, the whole block must call it.
+// Folds along threadIdx.x, whose extent `team` is a power of two. If that is several warps, the whole block must
+// call it.
 template <class T, class Fold> DEVICE T across_x(T value, int team, Fold fold) {
     value = across_lanes(value, least(team, 32), fold);
     if (team <= 32) return value;

@@ -29,6 +29,25 @@ template <int ROWS, int COLUMNS> DEVICE Place own_place(int rows, int columns, i
     return {batch, row * ROWS, in_band * COLUMNS};
 }
 
+// A block's tile, and the slices of its depth from `begin` to before `end`.
+template <class S> struct Share {
+    int tile, split = 0, begin = 0, end;
+    Place place;
+
+    DEVICE explicit Share(const S& step) : end(tiles_in(step.depth(), S::DEPTH)) {
+        // Volatile, so that a share which is worked out again holds no register meanwhile.
+        asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(tile));
+        if constexpr (S::SPLITS) {
+            split = tile;
+            tile = take_digit(split, quotient(int(gridDim.x), step.splits));
+            const int slices = tiles_in(end, step.splits);
+            begin = split * slices;
+            end = least(begin + slices, end);
+        }
+        place = own_place<S::ROWS, S::COLUMNS>(step.rows(), step.columns(), tile);
+    }
+};
+
 template <class S> DEVICE void tiled_product(const S& step) {
     using T = typename S::Math::Element;
     using ATile = Tile<T, S::ROWS, S::DEPTH, S::A::DEPTH_MAJOR>;
@@ -40,16 +59,8 @@ template <class S> DEVICE void tiled_product(const S& step) {
     constexpr int STEPS = S::DEPTH / Sums::STEP, STAGE_BYTES = ATile::BYTES + SIDES * BTile::BYTES;
     static_assert(S::SHARED_BYTES >= greatest(S::STAGES * STAGE_BYTES, Results::BYTES));
 
-    // The block takes `slices` of the depth, from the `first`.
-    int tile = blockIdx.x, split = 0, first = 0, slices = tiles_in(step.depth(), S::DEPTH);
-    if constexpr (S::SPLITS) {
-        split = tile;
-        tile = take_digit(split, quotient(int(gridDim.x), step.splits));
-        const int share = tiles_in(slices, step.splits);
-        first = split * share;
-        slices = least(share, slices - first);
-    }
-    const Place place = own_place<S::ROWS, S::COLUMNS>(step.rows(), step.columns(), tile);
+    const Share<S> share(step);
+    const Place place = share.place;
     int warp = threadIdx.x / 32 % (THREADS / 32);
     const int row = take_digit(warp, S::ROW_WARPS) * WARP_ROWS;
     const int column = take_digit(warp, S::COLUMN_WARPS) * WARP_COLUMNS;
@@ -59,8 +70,8 @@ template <class S> DEVICE void tiled_product(const S& step) {
     const auto fetch = [&](int slice, int stage) {
         // Past the end an asynchronous copy fills a stage that is never used, which costs less than a branch in the
         // main loop.
-        if (slice < slices || (S::A::template COPIES_ASYNC<T> && S::B::template COPIES_ASYNC<T>)) {
-            const int depth = (first + slice) * S::DEPTH;
+        if (slice < share.end || (S::A::template COPIES_ASYNC<T> && S::B::template COPIES_ASYNC<T>)) {
+            const int depth = slice * S::DEPTH;
             fill<THREADS>(ATile{stage}, step, typename S::A{}, place.batch, place.row, depth);
             fill<THREADS>(b_tile(stage, 0), step, typename S::B{}, place.batch, place.column, depth);
             if constexpr (SIDES == 2) {
@@ -73,7 +84,7 @@ template <class S> DEVICE void tiled_product(const S& step) {
         return Sums::load(ATile{stage}, row, b_tile(stage, side), column, depth);
     };
 
-    ROLLED for (int slice = 0; slice < S::STAGES - 1; ++slice) fetch(slice, slice * STAGE_BYTES);
+    ROLLED for (int n = 0; n < S::STAGES - 1; ++n) fetch(share.begin + n, n * STAGE_BYTES);
     await_copies<S::STAGES - 2>();
 
     // Fragments are read one step ahead, across the barrier too. So the stage before this one was last read before
@@ -81,13 +92,13 @@ template <class S> DEVICE void tiled_product(const S& step) {
     Sums sums;
     int stage = 0, vacant = (S::STAGES - 1) * STAGE_BYTES;
     auto fragments = read(stage, 0);
-    ROLLED for (int slice = 0; slice < slices; ++slice) {
+    ROLLED for (int slice = share.begin; slice < share.end; ++slice) {
         fetch(slice + S::STAGES - 1, vacant);
         UNROLL for (int next = 1; next <= STEPS; ++next) {
             if (next == STEPS) {
                 await_copies<S::STAGES - 2>();
                 vacant = stage;
-                if (slice + 1 < slices) stage = stage == (S::STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES;
+                if (slice + 1 < share.end) stage = stage == (S::STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES;
             }
             const auto ahead = read(stage, next % STEPS * Sums::STEP);
             sums.add(fragments);
@@ -96,12 +107,14 @@ template <class S> DEVICE void tiled_product(const S& step) {
     }
 
     await_copies<0>();
+    const Share<S> own(step);
     if constexpr (S::SPLITS) {
         using Sum = typename S::Math::Sum;
         const auto sum = [&](int n) -> Sum& { return sums.value[n / Sums::OWN_COLUMNS][n % Sums::OWN_COLUMNS]; };
-        if (!add_splits<WholeBlock, Sum, Sums::OWN_ROWS * Sums::OWN_COLUMNS>(step, tile, split, sum)) return;
+        if (!add_splits<WholeBlock, Sum, Sums::OWN_ROWS * Sums::OWN_COLUMNS>(step, own.tile, own.split, sum)) return;
     }
     Results::put(sums, side, row, column);
     __syncthreads();
-    Results::template drain<THREADS>(step, place.batch, place.row, place.column, step.rows(), step.columns());
+    Results::template drain<THREADS>(step, own.place.batch, own.place.row, own.place.column, step.rows(),
+                                     step.columns());
 }

@@ -73,8 +73,8 @@ template <int N> DEVICE void add_to_part(f32* part, Pack<f32, N> terms, bool is_
     store<N>(part, terms);
 }
 
-// The second launch. `step.totals` holds `step.parts` parts of each total, and each part has every column. A block takes
-// 32 columns of one total, and deals the parts among its WARPS.
+// The second launch. `step.totals` holds `step.parts` parts of each total, and each part has every column. A block
+// takes 32 columns of one total, and deals the parts among its WARPS.
 template <int WARPS, class S> DEVICE void merge_column_totals(const S& step) {
     int total = blockIdx.x;
     const int column = take_digit(total, tiles_in(step.columns(), 32)) * 32 + threadIdx.x;

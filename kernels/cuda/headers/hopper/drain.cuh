@@ -46,29 +46,21 @@ template <class Shape, class Sums, int PERIOD> struct Runs {
     static constexpr int NEIGHBOURS = PERIOD == 1 ? 1 : 2, LANES = greatest(RUN / NEIGHBOURS, 1);
     static_assert(LANES <= 4 && OWN_COLUMNS % RUN == 0);
 
-    f32 value[2][SIDES][OWN_COLUMNS];
-
-    DEVICE explicit Runs(const Sums& sums) {
-        constexpr int OWN_PERIOD = greatest(PERIOD / 4, 1);
-        UNROLL for (int i = 0; i < 2; ++i) {
-            UNROLL for (int side = 0; side < SIDES; ++side) {
-                EACH(OWN_COLUMNS) {
-                    value[i][side][e] = sums.value[i][(e / OWN_PERIOD * SIDES + side) * OWN_PERIOD + e % OWN_PERIOD];
-                }
-                trade<NEIGHBOURS, LANES>(value[i][side]);
-            }
-        }
-    }
-
     static DEVICE int column(int run) {
         const int own = (lane_in_quad() % LANES * 4 + lane_in_quad() / LANES * LANES) * NEIGHBOURS, j = run * RUN;
         return own + (j / NEIGHBOURS * 4 * NEIGHBOURS + j % NEIGHBOURS);
     }
 
-    DEVICE Pack<f32, RUN> sums_of(int i, int run, int side) const {
-        Pack<f32, RUN> sums;
-        EACH(RUN) sums[e] = value[i][side][run * RUN + e];
-        return sums;
+    // The whole warp must call it.
+    static DEVICE Pack<f32, RUN> take(const Sums& sums, int i, int run, int side) {
+        constexpr int OWN_PERIOD = greatest(PERIOD / 4, 1);
+        Pack<f32, RUN> own;
+        EACH(RUN) {
+            const int j = run * RUN + e;
+            own[e] = sums.value[i][(j / OWN_PERIOD * SIDES + side) * OWN_PERIOD + j % OWN_PERIOD];
+        }
+        trade<NEIGHBOURS, LANES>(own.values);
+        return own;
     }
 };
 
@@ -130,25 +122,29 @@ template <class Step, class Runs, int AT_ONCE> struct LaneTotals<Step, Runs, AT_
 
 // Runs the epilogue `Shape` on those of the sums that lie within `rows` x `columns`.
 template <class Shape, int PERIOD = 8, class Step, class Sums>
-DEVICE void drain(const Step& step, const Sums& sums, int batch, int first_row, int first_column, int rows, int columns) {
+DEVICE void drain(const Step& step, const Sums& sums, int batch, int first_row, int first_column, int rows,
+                  int columns) {
     using Own = Runs<Shape, Sums, PERIOD>;
     constexpr int AT_ONCE = least(Shape::AT_ONCE, Own::COUNT & -Own::COUNT);
     const int warp_row = first_row + Sums::row(0) - own_quad();
     if (Shape::HAS_TOTALS && warp_row >= rows) return;
 
-    const Own runs(sums);
     LaneTotals<Step, Own, AT_ONCE, Shape::HAS_TOTALS> totals{{step}};
     const auto column = [&](int run) { return first_column + Own::column(run); };
     const auto is_inside = [&](int run) { return columns % Own::COLUMNS == 0 || column(run) < columns; };
     UNROLL for (int first = 0; first < Own::COUNT; first += AT_ONCE) {
         UNROLL for (int i = 0; i < 2; ++i) {
+            Pack<f32, Shape::RUN> runs[Own::SIDES][AT_ONCE];
+            UNROLL for (int side = 0; side < Own::SIDES; ++side) {
+                EACH(AT_ONCE) runs[side][e] = Own::take(sums, i, first + e, side);
+            }
             const int row = first_row + Sums::row(i);
             if (row >= rows || !is_inside(first)) continue;
             // A run past the end repeats the first one's loads, so that no branch comes between them.
             typename Shape::Values values[AT_ONCE];
             EACH(AT_ONCE) {
                 values[e] = step.evaluate(Shape{}, batch, row, is_inside(first + e) ? column(first + e) : column(first),
-                                          runs.sums_of(i, first + e, 0), runs.sums_of(i, first + e, Own::SIDES - 1));
+                                          runs[0][e], runs[Own::SIDES - 1][e]);
                 if (is_inside(first + e)) totals.add(values[e], i, e);
             }
             EACH(AT_ONCE) {

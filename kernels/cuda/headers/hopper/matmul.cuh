@@ -127,9 +127,10 @@ template <class S> struct HopperProduct {
         const Turns<TAKERS> turns{taker};
         if constexpr (S::RESIDENT > 0) Kept::await(0);
         u32 use = taker * slices();
-        GroupSums<S, S::COLUMNS> sums[BANDS];
-        EACH(BANDS) sums[e] = GroupSums<S, S::COLUMNS>::zeros();
         ROLLED for (int tile = first + taker * stride; tile < end; tile += TAKERS * stride) {
+            // Sums that went on to the next tile would hold their registers all through the epilogue.
+            GroupSums<S, S::COLUMNS> sums[BANDS];
+            EACH(BANDS) sums[e] = GroupSums<S, S::COLUMNS>::zeros();
             if (tile != first) turns.take();
             EACH(BANDS) sums[e].pin();
             ROLLED for (int slice = 0; slice < slices(); ++slice, ++use) {
@@ -149,7 +150,7 @@ template <class S> struct HopperProduct {
             use += (TAKERS - 1) * slices();
 
             if constexpr (S::SPLITS) {
-                // A warp meets the warps with the same rows in other blocks. Its sums go in the order of their registers.
+                // A warp meets the warps with the same rows in other blocks. Its sums go in their registers' order.
                 constexpr int WARPS = 4 * SHARERS, IN_A_BAND = S::COLUMNS / 2;
                 const int slot = quotient(tile, splits()) * WARPS + threadIdx.x / 32 % WARPS;
                 const auto sum = [&](int n) -> f32& {

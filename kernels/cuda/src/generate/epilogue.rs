@@ -50,8 +50,10 @@ impl<'a> Finish<'a> {
         // the place of its sums, and throughout for its columns' totals.
         let varies = program.varies_along(roles[2]);
         let loads = program.loads().filter(|load| roles[2].iter().any(|&axis| load.varies_along(axis)));
-        let loaded: usize = loads.map(|load| (run.length * scope.dtype(load.buffer).size()).div_ceil(4)).sum();
-        let stored = BTreeSet::from_iter(program.stores.iter().map(|store| store.value).filter(|&reg| varies[reg]));
+        let loaded: usize =
+            loads.map(|load| (run.length * scope.dtype(load.buffer).size()).div_ceil(4)).sum();
+        let stored =
+            BTreeSet::from_iter(program.stores.iter().map(|store| store.value).filter(|&reg| varies[reg]));
         let totals = program.totals.iter().filter(|total| !total.is_per_row(roles[2])).count();
         let registers = loaded.max(run.length * stored.len().saturating_sub(1)) + run.length * totals;
         let fits = |at_once: &usize| at_once * registers <= SPARE_REGISTERS && !looks_up_sums;
@@ -119,7 +121,7 @@ impl<'a> Finish<'a> {
 
         emit!(out, "DEVICE void write({point}, const {shape}::Values& values) const {{");
         written.iter().for_each(|reg| emit!(out, "const auto v{reg} = values.v{reg};"));
-        program.stores.iter().for_each(|store| printer.store(out, store));
+        printer.stores(out);
         out.line("}");
         if has_totals {
             totals.write(out);

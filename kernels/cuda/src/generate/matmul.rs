@@ -99,14 +99,17 @@ pub(super) fn kernels(mut scope: Scope, kernel: &Matmul, hardware: &Hardware) ->
     let [small, large] = [least, most].map(|extents| choose(extents, &all, hardware));
     let (first, last) = (small.min(large), small.max(large));
     let deepest = [least[0], least[1], least[2], most[3]];
-    let may_split = all.map(|tile| workload(deepest, &tile, math, sides, hardware).may_split());
+    let mut may_split = all.map(|tile| workload(deepest, &tile, math, sides, hardware).may_split());
+    // With less depth, large tiles are chosen only where they fill the GPU by themselves.
+    may_split[1] &= deepest[3] >= 2 * LARGE_SHARE;
     let mut sources: Vec<_> =
         (first..=last).map(|n| source(&scope, kernel, &b, &finish, &all[n], may_split[n])).collect();
     let totals = Totals::new(&scope, &kernel.epilogue, [&kernel.rows, &kernel.columns]);
     sources.extend(totals.merge_source(&scope, all[first].rows));
 
     let limits = limits(&extents);
-    let how = format!("{}; {} of A, {}", describe_math(math), tiled_a(&scope, kernel).describe(), b.describe());
+    let how =
+        format!("{}; {} of A, {}", describe_math(math), tiled_a(&scope, kernel).describe(), b.describe());
     let spans = all.map(|tile| finish.spans(tile.rows, tile.columns));
     let geometry =
         Geometry { extents, math, sides, all, may_split, spans, compiled: [first, last], totals, how };
@@ -189,7 +192,8 @@ fn at_full_speed(scope: &mut Scope, kernel: &Matmul, b: &Operand) -> Operand {
     let order = [&kernel.batch[..], outer, inner].concat();
     // `ldmatrix` cannot transpose bytes.
     let turns = dtype.size() == 1 && !tiled.depth_major && by_depth >= by_columns;
-    let packed = if turns || (gains && !tiled.at_full_speed) { repack(scope, b, &order, dtype) } else { None };
+    let packed =
+        if turns || (gains && !tiled.at_full_speed) { repack(scope, b, &order, dtype) } else { None };
     packed.unwrap_or_else(|| b.clone())
 }
 
@@ -197,7 +201,14 @@ fn tiled_a<'a>(scope: &Scope, kernel: &'a Matmul) -> Tiled<'a> {
     Tiled::new(scope, &kernel.a, [&kernel.batch, &kernel.rows, &kernel.depth], kernel.math)
 }
 
-fn source(scope: &Scope, kernel: &Matmul, b: &Sides, finish: &Finish, tile: &Tile, splits: bool) -> KernelSource {
+fn source(
+    scope: &Scope,
+    kernel: &Matmul,
+    b: &Sides,
+    finish: &Finish,
+    tile: &Tile,
+    splits: bool,
+) -> KernelSource {
     let Tile { rows, columns, depth, stages, warps: [row_warps, column_warps] } = *tile;
     let (sum, size) = (kernel.math.accumulator(), kernel.math.storage().size());
     let stage_bytes = rows * depth * size + b.tile_bytes(columns, depth);

@@ -1,6 +1,6 @@
 //! The kernels that every GPU runs, and which of them takes a step.
 
-use einfuse_plan::{Hardware, Kernel, Plan, Sizes, Step};
+use einfuse_plan::{Hardware, Kernel, Loop, Plan, Sizes, Step};
 
 use super::attention::{self, gradient};
 use super::launch::{BlockPerTile, Kernels, Launches};
@@ -26,10 +26,7 @@ pub(super) fn kernels(plan: &Plan, step: &Step, hardware: &Hardware) -> Kernels<
         Kernel::Loop(kernel) if scatter::suits(&scope, kernel, plan.is_deterministic) => {
             scatter::kernels(&scope, kernel).map(Geometry::Scatter)
         }
-        Kernel::Loop(kernel) => match row::of_pointwise(&scope, kernel) {
-            Some(rows) => row::kernels(&scope, &rows, hardware, "pointwise").map(Geometry::Row),
-            None => pointwise::kernels(&scope, kernel).map(Geometry::Pointwise),
-        },
+        Kernel::Loop(kernel) => without_columns(&scope, kernel, hardware),
         Kernel::Scan(kernel) => scan::kernels(&scope, kernel).map(Geometry::Scan),
         Kernel::Matmul(kernel) if direct::suits(&scope, kernel) => {
             direct::kernels(scope, kernel, hardware).map(Geometry::Row)
@@ -37,6 +34,14 @@ pub(super) fn kernels(plan: &Plan, step: &Step, hardware: &Hardware) -> Kernels<
         Kernel::Matmul(kernel) => matmul::kernels(scope, kernel, hardware).map(Geometry::Matmul),
         Kernel::Attention(kernel) => attention::kernels(&scope, kernel, hardware).map(Geometry::Attention),
         Kernel::AttentionGrad(kernel) => gradient::kernels(&scope, kernel, hardware).map(Geometry::Gradient),
+    }
+}
+
+/// The kernel for a loop with no columns, totals or order.
+pub(super) fn without_columns(scope: &Scope, kernel: &Loop, hardware: &Hardware) -> Kernels<Geometry> {
+    match row::of_pointwise(scope, kernel) {
+        Some(rows) => row::kernels(scope, &rows, hardware, "pointwise").map(Geometry::Row),
+        None => pointwise::kernels(scope, kernel).map(Geometry::Pointwise),
     }
 }
 

@@ -68,10 +68,29 @@ pub(super) fn in_16_bytes(scope: &Scope, buffer: BufferId) -> usize {
     LONGEST_RUN.min(16 / scope.dtype(buffer).size())
 }
 
+/// The store of the odd elements, if `even` stores every other one along `axis`, as a rotation of neighbours does.
+fn odd_partner<'a>(program: &'a Program, even: &Store, axis: Axis) -> Option<&'a Store> {
+    (even.index.stride(axis).as_const() == Some(2) && even.combine.is_none()).then_some(())?;
+    let index = even.index.clone() + &Affine::constant(1);
+    program
+        .stores
+        .iter()
+        .find(|odd| **odd == Store { value: odd.value, index: index.clone(), ..even.clone() })
+}
+
+/// How many elements of such a store, up to `most`, one aligned access can take together with the odd ones.
+fn pairs_at_once(even: &Store, axis: Axis, most: usize) -> usize {
+    let index = even.index.clone() - &Affine::axis(axis);
+    Access { index: &index, ..Access::of_store(even) }.width(axis, 2 * most) / 2
+}
+
 /// The run along `axis` that makes accesses 16 bytes, as far as their alignment allows.
 pub(super) fn best_run_length(scope: &Scope, program: &Program, axis: Axis) -> usize {
     let in_16_bytes = |buffer| in_16_bytes(scope, buffer);
     let widest = accesses(program).map(|access| access.width(axis, in_16_bytes(access.buffer))).max();
+    let interleaved = program.stores.iter().filter(|store| odd_partner(program, store, axis).is_some());
+    let widest =
+        widest.max(interleaved.map(|even| pairs_at_once(even, axis, in_16_bytes(even.buffer) / 2)).max());
     // A run that took two stores would write half of each sector at a time. The cache mends that only for loads.
     let contiguous = program.stores.iter().filter(|store| store.index.stride(axis).is_one());
     contiguous.map(|store| in_16_bytes(store.buffer)).fold(widest.unwrap_or(1), usize::min)
@@ -99,7 +118,34 @@ impl<'a> Printer<'a> {
     /// Prints every value and store.
     pub fn all(&self, out: &mut Writer) {
         self.values(out);
-        self.program.stores.iter().for_each(|store| self.store(out, store));
+        self.stores(out);
+    }
+
+    /// Prints every store. Two that take the elements of a run in turn become one.
+    pub fn stores(&self, out: &mut Writer) {
+        let (stores, length) = (&self.program.stores, self.run.length);
+        let with_partner = |even: &'a Store| {
+            let (axis, one_address) =
+                (self.run.axis?, !even.lookups.iter().any(|lookup| self.packed[lookup.position]));
+            let odd = odd_partner(self.program, even, axis)?;
+            (one_address && pairs_at_once(even, axis, length) == length).then_some([even, odd])
+        };
+        let pairs: Vec<_> = stores.iter().filter_map(with_partner).collect();
+        for [even, odd] in &pairs {
+            let (pointer, collides) = (out.target(even.buffer), !even.lookups.is_empty());
+            let (dtype, values) =
+                (self.program.insts[even.value].dtype, [even, odd].map(|store| self.element(store.value)));
+            out.line("{");
+            emit!(out, "Pack<{dtype}, {}> both;", 2 * length);
+            emit!(out, "EACH({length}) both[2 * e] = {}, both[2 * e + 1] = {};", values[0], values[1]);
+            self.at_address(out, &Access::of_store(even), false, |index, condition| {
+                let statement = format!("store<{}, {collides}>({pointer} + ({index}), both);", 2 * length);
+                condition.map_or(String::new(), |condition| format!("if ({condition}) ")) + &statement
+            });
+            out.line("}");
+        }
+        let is_alone = |store: &&Store| !pairs.as_flattened().contains(store);
+        stores.iter().filter(is_alone).for_each(|store| self.store(out, store));
     }
 
     pub fn values(&self, out: &mut Writer) {

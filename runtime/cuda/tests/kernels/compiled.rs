@@ -6,7 +6,7 @@ use einfuse_plan::{Affine, DType, Dim, Func, Math, Reduction, Scalar, Sizes, Ten
 
 use einfuse_testkit::{check_run, random_graph, random_inputs, request, respell};
 
-use crate::harness::{Implementations, engine, run, tolerance};
+use crate::harness::{Implementations, engine, engine_as, run, tolerance};
 use crate::sketch::random;
 
 const WIDTH: i64 = 64;
@@ -163,7 +163,14 @@ fn a_convolutional_network_takes_any_batch() {
 fn random_graphs_match_the_reference() {
     let engine = engine(4);
     for seed in crate::random::seeds() {
-        for generate in [random_graph, respell::attention, respell::head_matmul, respell::conv, respell::projections, respell::column_sums] {
+        for generate in [
+            random_graph,
+            respell::attention,
+            respell::head_matmul,
+            respell::conv,
+            respell::projections,
+            respell::column_sums,
+        ] {
             let request = request(2 + seed as i64 % 11);
             let compiled =
                 compile_with(&request, &Options::new(engine.target()), |b| generate(b, seed)).unwrap();
@@ -177,4 +184,24 @@ fn random_graphs_match_the_reference() {
             assert_eq!(result, Ok(()), "seed {seed}\n{}", plan.to_text(sizes));
         }
     }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn merged_projections_match_the_reference_on_hopper() {
+    let (engine, request) = (engine_as("sm_90", 4), request(21));
+    let options = Options { precision: Some(Math::Bf16), ..Options::new(engine.target()) };
+    let before = einfuse_simulator::control::count("wgmma");
+    for seed in 0..4 {
+        let compiled = compile_with(&request, &options, |b| respell::projections(b, seed)).unwrap();
+        let (plan, sizes) = (&compiled.plan, &request.sizes);
+        let run = |inputs: &[&[u8]], outputs: &mut [&mut [u8]]| {
+            let result = engine.load(plan.clone()).and_then(|loaded| loaded.run(sizes, inputs, outputs));
+            result.map_err(|error| error.to_string())
+        };
+        let result =
+            check_run(&compiled.graph, plan, sizes, &random_inputs(&compiled.graph, sizes, seed), 5e-2, run);
+        assert_eq!(result, Ok(()), "seed {seed}\n{}", plan.to_text(sizes));
+    }
+    assert!(einfuse_simulator::control::count("wgmma") > before);
 }

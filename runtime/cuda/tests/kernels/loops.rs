@@ -99,6 +99,21 @@ fn pointwise_runs_are_as_long_as_alignment_allows() {
 
 #[test]
 #[ignore = "needs NVRTC"]
+fn stores_of_the_even_and_the_odd_elements_are_made_together() {
+    let (mut s, mut p) = (Sketch::new("a=9 b=24 c=2"), Program::default());
+    let (x, to) = (s.input(DType::F32, "ab"), s.output(DType::Bf16, "abc"));
+    let x = s.load(&mut p, &x);
+    for (offset, value) in [(1, apply(&mut p, Func::Neg, &[x])), (0, x)] {
+        p.stores.push(Store::new(value, to.buffer, &s.index("ab") * 2 + &Affine::constant(offset)));
+    }
+    s.run_loop("ab", "", p);
+    let before = count("global_bytes_written");
+    check(&s, 108, 0.0, "interleaved");
+    assert_eq!(count("global_bytes_written") - before, 9 * 24 * 2 * 2);
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
 fn a_transposing_copy_wastes_no_sector() {
     for (axes, aligned) in [("a=?2 b=72 c=40", true), ("a=3 b=?67 c=9", false)] {
         let (mut s, mut program) = (Sketch::new(axes), Program::default());

@@ -38,10 +38,11 @@ fn a_loop_sums_its_columns() {
         ("r=?37 c=768", DType::Bf16, "rc", true, "teams of 64, runs of 8 along the columns, held"),
         ("r=301 c=10", DType::F32, "cr", true, "held"),
         ("r=75 c=?45", DType::F32, "rc", true, "teams of 32, runs of 1"),
+        ("r=?2 c=8193", DType::F32, "rc", true, "pass 3 of 3"),
         ("r=?2100 c=16", DType::Bf16, "rc", false, "along the rows; split"),
         ("r=70 c=5", DType::F32, "cr", false, "along the columns"),
     ] {
-        let ran = check(&norm_gradient(axes, dtype, layout, folds), 2, 1e-4, axes);
+        let ran = check(&norm_gradient(axes, dtype, layout, folds), 3, 1e-4, axes);
         assert!(ran.contains(expected), "{axes}: {ran}");
     }
 }

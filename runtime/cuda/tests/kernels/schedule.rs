@@ -8,6 +8,7 @@ use einfuse_plan::{Bound, DType, Hardware, Kernel, Math, Matmul, Target};
 
 use crate::cublaslt::{biased, product};
 use crate::fused::{Case, Second};
+use crate::gradients::gradients;
 use crate::loops::norm_and_softmax;
 use crate::matmul::{convolution, plain};
 use crate::sketch::Sketch;
@@ -109,13 +110,21 @@ fn cublaslt_gets_no_product_that_it_would_do_only_a_part_of() {
 }
 
 #[test]
-fn every_product_fits_the_shared_memory_of_the_smallest_gpus() {
+fn every_product_and_attention_fits_the_shared_memory_of_the_smallest_gpus() {
     for (capability, math) in [(86, Math::Bf16), (89, Math::Tf32), (120, Math::F32)] {
         let hardware = Hardware::typical(Target::Cuda(capability));
-        for second in [Second::None, Second::Input] {
-            let plan = Case { math, ..Case::new("m=?1 h=1 n=4096 k=4096", second, "t") }.sketch().plan();
-            let steps = candidates(&plan, &hardware, &Libraries::default(), &Tuning::default()).unwrap();
-            assert!(steps[0].kernels().all(|kernel| kernel.shared_bytes <= 99 << 10), "{math:?} {second:?}");
+        let products = [Second::None, Second::Input]
+            .map(|second| Case { math, ..Case::new("m=?1 h=1 n=4096 k=4096", second, "t") }.sketch());
+        let heads = [64, 96, 128, 192, 256, 512].map(|head| {
+            gradients(&format!("b=?1 i=?1 j=?1 d={head} e={head}"), math, |_, _| {}, |_, _, _| {})
+        });
+        for (case, sketch) in products.iter().chain(&heads).enumerate() {
+            let steps =
+                candidates(&sketch.plan(), &hardware, &Libraries::default(), &Tuning::default()).unwrap();
+            assert!(
+                steps.iter().flat_map(|step| step.kernels()).all(|kernel| kernel.shared_bytes <= 99 << 10),
+                "{math:?}, case {case}"
+            );
         }
     }
 }

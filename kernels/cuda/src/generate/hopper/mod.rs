@@ -30,6 +30,7 @@ struct Prepared<'a> {
     packing: Packing,
     design: Box<dyn Design>,
     math: Math,
+    hardware: Hardware,
 }
 
 impl<'a> Prepared<'a> {
@@ -46,7 +47,7 @@ impl<'a> Prepared<'a> {
             }
             Kernel::Loop(_) | Kernel::Scan(_) => return None,
         };
-        Some(Self { scope, packing, design, math })
+        Some(Self { scope, packing, design, math, hardware: *hardware })
     }
 
     /// If it `falls_back`, the `portable` kernels are kept for the sizes that the design does not suit.
@@ -56,12 +57,12 @@ impl<'a> Prepared<'a> {
         portable: Kernels<portable::Geometry>,
         falls_back: bool,
     ) -> Kernels<Geometry> {
-        let Self { scope, packing, design, math } = self;
+        let Self { scope, packing, design, math, hardware } = self;
         let mut sources = if falls_back { portable.sources } else { Vec::new() };
         let (first_source, fallback) = (sources.len(), falls_back.then_some(portable.geometry));
         sources.extend(tilings.iter().map(|tiling| design.source(&scope, tiling)));
         sources.extend(design.merge_source(&scope));
-        let packed = packing.finish(&scope, &mut sources);
+        let packed = packing.finish(&scope, hardware, &mut sources);
         let geometry = Geometry { design, math, tilings, first_source, packed, fallback };
         Kernels { sources, limits: portable.limits, geometry }
     }

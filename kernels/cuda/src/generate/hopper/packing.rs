@@ -1,11 +1,11 @@
 //! Copies operands that TMA cannot read into a layout that it can: a weight once, and others in a launch of the
 //! same step, into its workspace.
 
-use einfuse_plan::{Affine, Axis, Buffer, BufferId, DType, Dim, Loop, Operand, Place, Sizes};
+use einfuse_plan::{Affine, Axis, Buffer, BufferId, DType, Dim, Hardware, Loop, Operand, Place, Sizes};
 
 use super::mapped::{ALIGNMENT, Mapped};
-use crate::generate::launch::{BlockPerTile, Grid};
-use crate::generate::pointwise;
+use crate::generate::launch::Grid;
+use crate::generate::portable;
 use crate::generate::repack::repack;
 use crate::generate::writer::Scope;
 use crate::source::KernelSource;
@@ -97,12 +97,19 @@ impl Packing {
     }
 
     /// Adds the copying kernels to `sources`.
-    pub fn finish(self, scope: &Scope, sources: &mut Vec<KernelSource>) -> Vec<PackedOperand> {
+    pub fn finish(
+        self,
+        scope: &Scope,
+        mut hardware: Hardware,
+        sources: &mut Vec<KernelSource>,
+    ) -> Vec<PackedOperand> {
+        // A step has one number of splits, which is its product's. On one multiprocessor, no copy splits its rows.
+        hardware.processors = 1;
         let generate = |&(buffer, ref copy): &(BufferId, Loop)| {
-            let (source, kernels) = (sources.len(), pointwise::kernels(scope, copy));
+            let (source, kernels) = (sources.len(), portable::without_columns(scope, copy, &hardware));
             sources.extend(kernels.sources);
             let bytes = &scope.buffer(buffer).len * self.dtype.size() as i64;
-            PackedOperand { buffer, bytes, source, geometry: kernels.geometry }
+            PackedOperand { buffer, bytes, source, geometry: kernels.geometry, hardware }
         };
         self.copies.iter().map(generate).collect()
     }
@@ -113,7 +120,8 @@ pub(super) struct PackedOperand {
     pub buffer: BufferId,
     bytes: Dim,
     source: usize,
-    geometry: BlockPerTile,
+    geometry: portable::Geometry,
+    hardware: Hardware,
 }
 
 impl PackedOperand {
@@ -122,7 +130,7 @@ impl PackedOperand {
     }
 
     pub fn grid(&self, sizes: &Sizes) -> Grid {
-        let grid = self.geometry.grid(sizes);
+        let grid = self.geometry.launches(sizes, &self.hardware).grids.remove(0);
         let reason = format!("packs an operand that TMA cannot read in place; {}", grid.reason);
         Grid { source: self.source, reason, helper_bytes: Some(2 * self.bytes(sizes) as u64), ..grid }
     }

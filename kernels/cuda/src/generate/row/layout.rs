@@ -107,21 +107,18 @@ impl Layout {
     pub fn shape(&self, counts @ [rows, columns]: [i64; 2], hardware: &Hardware) -> Shape {
         let team = self.holding.map_or_else(|| self.streaming_team(counts, hardware), |(team, _)| team);
         let whole = self.with_team(team, rows);
-        if self.has_totals {
-            // Each block leaves its own part of the totals, so there are only as many as run at once.
-            let threads = if self.holding.is_some() { LARGEST_HOLDING_TEAM } else { LARGEST_TEAM };
-            let resident = hardware.processors * (threads / team.max(THREADS)) as i64;
-            return Shape { blocks: whole.blocks.min(resident), ..whole };
-        }
         // A few long rows fill the GPU only if blocks share them.
         let shared = self.with_team(team.min(THREADS), rows);
         let (wanted, most) =
             (4 * hardware.processors / shared.blocks.max(1), columns / shared.team as i64 / RUNS_IN_A_SPLIT);
         let is_long = if self.along_rows { most >= 8 } else { columns >= SHORTEST_SPLIT };
-        match self.holding.is_none() && is_long && whole.blocks < hardware.processors {
-            true => Shape { splits: wanted.min(most), ..shared },
-            false => whole,
+        if self.holding.is_none() && is_long && whole.blocks < hardware.processors {
+            return Shape { splits: wanted.min(most), ..shared };
         }
+        // Each block leaves its own part of the totals, so there are then only as many as run at once.
+        let threads = if self.holding.is_some() { LARGEST_HOLDING_TEAM } else { LARGEST_TEAM };
+        let resident = hardware.processors * (threads / team.max(THREADS)) as i64;
+        Shape { blocks: if self.has_totals { whole.blocks.min(resident) } else { whole.blocks }, ..whole }
     }
 
     pub fn with_team(&self, team: usize, rows: i64) -> Shape {

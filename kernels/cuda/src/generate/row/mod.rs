@@ -3,6 +3,7 @@
 mod layout;
 mod levels;
 mod passes;
+pub(super) mod tail;
 
 use einfuse_plan::{Dim, Hardware, Loop, Op, Reduction, Sizes, Store};
 
@@ -151,19 +152,22 @@ fn source(
     emit!(out, "const int team = {size}, member = threadIdx.{across};");
     emit!(out, "const {column_type} columns = {};", out.dim(&scope.extent(columns)));
     emit!(out, "const {row_type} last_row = {} - {row_run};", out.dim(&scope.extent(rows)));
-    if has_totals {
-        passes.begin_totals(&mut out);
-        emit!(
-            out,
-            "ROLLED for ({row_type} block = blockIdx.x; block * blockDim.y <= last_row; block += gridDim.x) {{"
-        );
-    } else {
-        out.line("int block = blockIdx.x;");
-    }
+    out.line("int first_block = blockIdx.x;");
     if may_split {
         out.take_splits();
         out.take_argument("pass");
-        out.line("const int split = take_digit(block, splits);");
+        out.line("const int split = take_digit(first_block, splits);");
+    }
+    if has_totals {
+        // A block goes on to further rows, unless it shares its rows with others.
+        emit!(out, "const int blocks = gridDim.x{};", if may_split { " / int(splits)" } else { "" });
+        passes.begin_totals(&mut out);
+        emit!(
+            out,
+            "ROLLED for ({row_type} block = first_block; block * blockDim.y <= last_row; block += blocks) {{"
+        );
+    } else {
+        out.line("const int block = first_block;");
     }
     emit!(
         out,

@@ -320,12 +320,12 @@ impl<'a> Passes<'a> {
     pub fn begin_totals(&self, out: &mut Writer) {
         let (count, length) = (self.program.totals.len(), self.layout.run.length);
         out.take_totals();
-        match self.layout.holding {
-            Some((_, items)) => {
-                emit!(out, "Pack<f32, {length}> own_totals[{count}][{items}] = {{}};");
-                out.line("const i64 all_parts = gridDim.x, own_part = blockIdx.x;");
-            }
-            None => out.line("const i64 all_parts = gridDim.x * blockDim.y, own_part = blockIdx.x * blockDim.y + threadIdx.y;"),
+        if let Some((_, items)) = self.layout.holding {
+            emit!(out, "Pack<f32, {length}> own_totals[{count}][{items}] = {{}};");
+            out.line("const i64 all_parts = blocks, own_part = first_block;");
+        } else {
+            out.line("const i64 all_parts = blocks * blockDim.y;");
+            out.line("const i64 own_part = first_block * blockDim.y + threadIdx.y;");
         }
     }
 
@@ -336,7 +336,7 @@ impl<'a> Passes<'a> {
         }
         emit!(out, "Pack<f32, {length}> terms{n};");
         emit!(out, "EACH({length}) terms{n}[e] = stores ? {term} : 0;");
-        emit!(out, "add_to_part({}, terms{n}, block == blockIdx.x);", place_of_total(n));
+        emit!(out, "add_to_part({}, terms{n}, block == first_block);", place_of_total(n));
     }
 
     /// Adds up what the block's teams hold of the totals, and leaves it as the block's part.

@@ -38,6 +38,15 @@ fn operands_that_no_map_describes_are_packed() {
     product(&mut s, Math::F16, operands, "bmyn", Form::PerHead);
     assert!(check(&s, 4, tolerance(Math::F16), "inputs").contains("2 of its operands packed"));
 
+    // A long row of an odd length is packed in wide pieces, beside a product that splits its depth.
+    let ran = check(
+        &plain("m=20 n=16 k=2101", Math::F16, ["mk", "kn", "mn"]),
+        4,
+        5.0 * tolerance(Math::F16),
+        "odd",
+    );
+    assert!(ran.contains("1 of its operands packed") && ran.contains("depth split"), "{ran}");
+
     let mut s = Sketch::new("m=40 n=48 k=27");
     let operands = [s.input(DType::F16, "km"), s.weight(DType::F32, "nk")];
     product(&mut s, Math::F16, operands, "mn", Form::Plain);
