@@ -8,7 +8,7 @@ use einfuse_plan::Dim;
 
 use super::storage::{Storage, is_costly};
 use crate::gradient::OUTPUT_GRADIENT;
-use crate::uses::Uses;
+use crate::uses::{Uses, only_widens};
 
 /// The tensors, other than broadcast ones, that are read to get a value's element.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -81,15 +81,26 @@ impl<'g> Recomputation<'g> {
             return true;
         }
         let size = |id: NodeId| self.graph[id].dtype.size();
-        let serves_gradient = self.uses.readers(id).iter().any(|&reader| self.is_backward[reader]);
-        serves_gradient
+        let (backward, forward): (Vec<NodeId>, Vec<NodeId>) =
+            self.uses.readers(id).iter().partition(|&&reader| self.is_backward[reader]);
+        !backward.is_empty()
             && match self.sources_of(id) {
                 Sources::None => true,
                 // A source that nothing else needs is better finished by its own step, which then stores this instead.
                 Sources::One(source) if size(source) == size(id) => self.uses.is_shared(self.graph, source),
                 Sources::One(source) => size(source) < size(id),
-                Sources::Dear => false,
+                // In one plan for both passes, what the forward pass alone would not store is not stored for the other.
+                Sources::Dear => {
+                    !self.is_gradient[id]
+                        && matches!(forward[..], [reader] if !only_widens(self.graph, reader))
+                }
             }
+    }
+
+    /// Whether a value has to be stored whatever its other readers do: it is an output, or the backward pass reads it.
+    pub fn is_kept(&self, id: NodeId) -> bool {
+        let is_read_back = self.uses.readers(id).iter().any(|&reader| self.is_backward[reader]);
+        self.uses.is_output(id) || (is_read_back && !self.is_backward[id])
     }
 
     pub fn record(&mut self, id: NodeId, storage: Storage) {

@@ -98,7 +98,9 @@ pub fn decide(graph: &Graph, uses: &Uses, folds_constants: bool) -> Vec<Storage>
                 recomputation.record(id, Storage::Pending);
             }
             product[id] = last.filter(|_| storage[id] == Storage::Inline && !only_widens(graph, id));
-        } else if matches!(node.op, Op::Contract(_)) && storage[id] == Storage::Pending && !uses.is_output(id)
+        } else if matches!(node.op, Op::Contract(_))
+            && storage[id] == Storage::Pending
+            && !recomputation.is_kept(id)
         {
             product[id] = Some(id);
         }
