@@ -158,9 +158,7 @@ impl Model {
     }
 
     /// The same model, whose plans write each of these outputs over the input before it.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn with_in_place(&self, pairs: &[(String, String)], is_state: bool) -> Self {
+    pub(crate) fn with_in_place(&self, pairs: &[(String, String)], is_state: bool) -> Self {
         let pairs = pairs.iter().map(|(input, output)| (Symbol::new(input), Symbol::new(output)));
         Self(Arc::new(Shared { in_place: (pairs.collect(), is_state), ..Shared::clone(&self.0) }))
     }

@@ -40,7 +40,7 @@ impl Program {
         let (device, threads, tf32, deterministic) = settings;
         detached(py, || {
             let (model, device) = (Model::from_onnx(onnx)?.with_gradients(gradients), device.parse()?);
-            let model = model.with_in_place(&in_place, false);
+            let model = foreign::in_place(&model, &in_place);
             let mut first = FIRST.lock().unwrap_or_else(PoisonError::into_inner);
             let opened = match first.remove(&(device, threads)) {
                 Some(opened) => opened,

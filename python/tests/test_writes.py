@@ -37,6 +37,7 @@ def after_a_read(x, at, new):
     old = x[:, at]
     x[:, at] += new[:, None]
     x[:, :2] = x[:, 4:6].flip(1)
+    x[1][at] += 1
     return old * 2
 
 

@@ -39,6 +39,11 @@ pub fn sibling(
     })
 }
 
+/// The model with each of these outputs written over the input before it. Only a [`LoadedPass`] can run it.
+pub fn in_place(model: &Model, pairs: &[(String, String)]) -> Model {
+    model.with_in_place(pairs, false)
+}
+
 /// A row-major tensor in the caller's memory. On a GPU it takes its turn with the work on `stream`.
 ///
 /// # Safety

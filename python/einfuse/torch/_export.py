@@ -70,7 +70,7 @@ class Exporter:
         self._tensors.update({id(each.tensor): self._node(each) for each in wanted})
 
     def _in_place(self, stage: Stage, later: Sequence[Stage]) -> dict[str, str]:
-        """The outputs that the stage can write straight into inputs, touching only what changes, each with its input."""
+        """The outputs that it can write straight into inputs, touching only what changes, each with its input."""
         trace = self._trace
         patched = {y: trace.graph.patched_input(value) for y, value in stage.outputs.items()}
         return {

@@ -8,14 +8,14 @@ mod journal;
 mod splices;
 mod trace;
 
-use einfuse_ir::{Access, Binding, Graph, NodeId, Op, Request};
+use einfuse_ir::{Access, Binding, Graph, Node, NodeId, Op, Request};
 use einfuse_plan::{Affine, DType, Dim, Func, Guard, InPlace, Sizes, Symbol};
 use rustc_hash::FxHashMap;
 
 pub use self::journal::Journal;
 pub use self::splices::as_scatters;
 pub use self::trace::unconverted;
-use self::trace::{Effect, Trace, Write};
+use self::trace::{Effect, Trace, Write, through};
 use crate::arguments::add_dimension;
 use crate::rebuild::Rebuild;
 
@@ -146,7 +146,7 @@ impl<'g> Rewriter<'g> {
         let first_tables = this.tables.clone();
         for id in old.live() {
             old[id].args.iter().for_each(|&arg| this.refresh(arg));
-            this.rebuild.copy(id);
+            this.copy(id);
             for (number, write) in writes.remove(&id).unwrap_or_default() {
                 this.write(number, write, first_tables[number]);
             }
@@ -167,6 +167,21 @@ impl<'g> Rewriter<'g> {
         (new.inputs, new.outputs) = (inputs, outputs);
         (new.parameters, new.limit_reached) = (old.parameters.clone(), old.limit_reached);
         (new, this.overwrites)
+    }
+
+    /// A lookup reads only from memory, so one in a view of a buffer must go to the buffer itself, or it would need a copy.
+    fn copy(&mut self, id: NodeId) {
+        let copy = self.rebuild.copy(id);
+        let new = &mut self.rebuild.new;
+        let Node { op: Op::Gather(from), mut args, dtype, len } = new[copy].clone() else { return };
+        if let Op::View(view) = &new[args[0]].op
+            && !view.is_padded()
+            && let Some(from) = through(new, &from, view)
+        {
+            args[0] = new[args[0]].args[0];
+            let direct = new.add(Op::Gather(from), &args, dtype, len);
+            self.rebuild.record(id, direct);
+        }
     }
 
     /// Has later readers of a node take it from the latest contents of its buffer. Reading earlier contents would keep

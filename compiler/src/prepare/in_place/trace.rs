@@ -88,6 +88,21 @@ pub fn whole(base: Access) -> Addressing {
     Addressing { base, axes: Vec::new() }
 }
 
+/// Addresses in a view, as addresses in its source.
+pub fn through(graph: &Graph, Addressing { base, axes }: &Addressing, view: &Access) -> Option<Addressing> {
+    let (mut space, mut index) = (graph.space(&base.extents), base.index.clone());
+    let looked_up: Vec<usize> = axes.iter().map(|(extent, _)| space.add(extent.clone())).collect();
+    looked_up.iter().zip(axes).for_each(|(&digit, (_, stride))| index.add_term(digit, stride.clone()));
+    let index = space.pull(&index, view)?.0;
+    let index = space.normal(&index);
+    looked_up.iter().all(|&digit| space.leaves(&[digit]).iter().all(|&leaf| leaf == digit)).then(|| {
+        Addressing {
+            base: space.access(&Vec::from_iter(0..base.extents.len()), &index),
+            axes: looked_up.iter().map(|&digit| (space.extent(digit).clone(), index.stride(digit))).collect(),
+        }
+    })
+}
+
 /// Where each piece of a concatenation lies in it.
 pub fn runs(graph: &Graph, concat: NodeId) -> Option<Vec<Access>> {
     let Op::Concat(rows) = &graph[concat].op else { return None };
@@ -164,7 +179,7 @@ impl Walk<'_> {
         let order = space.as_permutation(&access.index, len)?;
         (!access.is_padded() && access.len() == *len).then_some(())?;
         let inverse = space.access(&order, &Affine::row_major(access.extents.iter().enumerate()));
-        let window = self.in_buffer(&whole(inverse.clone()), window)?.base;
+        let window = through(self.graph, &whole(inverse.clone()), window)?.base;
         let before = self.view(before, inverse).0;
         self.keep(source, &window, before, since)
     }
@@ -172,7 +187,7 @@ impl Walk<'_> {
     fn keep_pieces(&mut self, node: NodeId, window: &Access, before: NodeId, since: NodeId) -> Option<()> {
         let mut kept = None;
         for (piece, run) in self.graph[node].args.clone().into_iter().zip(runs(self.graph, node)?) {
-            let to = self.in_buffer(&whole(run.clone()), window)?;
+            let to = through(self.graph, &whole(run.clone()), window)?;
             let (before, effect) = self.view(before, run);
             match self.keep(piece, &to.base, before, since) {
                 Some(()) => kept = Some(()),
@@ -199,7 +214,7 @@ impl Walk<'_> {
         let (args, earlier) = (self.graph[node].args.clone(), self.trace.places.len());
         (combine.is_none() || self.graph[node].dtype == self.graph[before].dtype).then_some(())?;
         self.keep(args[0], window, before, since)?;
-        let to = self.in_buffer(addressing, window)?;
+        let to = through(self.graph, addressing, window)?;
         // A write through a view comes as a write to a copy of that part, which is then put back.
         if to.axes.is_empty() && combine.is_none() {
             let since = self.trace.places[earlier..].iter().map(|place| place.0).fold(since, NodeId::max);
@@ -212,24 +227,6 @@ impl Walk<'_> {
         let effect = if is_ragged { Effect::AppendsRagged } else { Effect::Overwrites };
         self.trace.writes.push(Write { at: node, to, combine, operands: args[1..].into(), effect });
         Some(())
-    }
-
-    /// Addresses in a node, as addresses in the buffer.
-    fn in_buffer(&self, Addressing { base, axes }: &Addressing, window: &Access) -> Option<Addressing> {
-        let (mut space, mut index) = (self.graph.space(&base.extents), base.index.clone());
-        let looked_up: Vec<usize> = axes.iter().map(|(extent, _)| space.add(extent.clone())).collect();
-        looked_up.iter().zip(axes).for_each(|(&digit, (_, stride))| index.add_term(digit, stride.clone()));
-        let index = space.pull(&index, window)?.0;
-        let index = space.normal(&index);
-        looked_up.iter().all(|&digit| space.leaves(&[digit]).iter().all(|&leaf| leaf == digit)).then(|| {
-            Addressing {
-                base: space.access(&Vec::from_iter(0..base.extents.len()), &index),
-                axes: looked_up
-                    .iter()
-                    .map(|&digit| (space.extent(digit).clone(), index.stride(digit)))
-                    .collect(),
-            }
-        })
     }
 
     /// A part of what the buffer holds, and what writing to that part does.
