@@ -35,6 +35,12 @@ def test_training_on_the_simulator():
     run("simulated_training.py", EINFUSE_LIBCUDA=SIMULATOR)
 
 
+def test_quantised_models_on_the_simulator():
+    for arch, precisions in [("sm_80", ["f32"]), ("sm_90", ["bf16", "f16"])]:
+        settings = {"EINFUSE_SIMULATOR_ARCH": arch, "EINFUSE_SIMULATOR_STRICT": "1"}
+        run("simulated_quantised.py", *precisions, EINFUSE_LIBCUDA=SIMULATOR, **settings)
+
+
 def test_two_ddp_processes_match_one(tmp_path):
     run("data_parallel.py", tmp_path, GLOO_SOCKET_IFNAME="lo")
 

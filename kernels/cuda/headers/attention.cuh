@@ -181,7 +181,8 @@ template <class S> struct Flash {
         constexpr int RUN = Partial<T>::RUN, RUNS = S::WIDTH / RUN;
         const auto of_team = [](int team) { return Parts{shared_pointer<T>(TEAMS_AT + team * TEAM_BYTES)}; };
         const auto of_split = [&](int other) {
-            return Parts{static_cast<T*>(step.workspace) + i64(blockIdx.x - split + other) * (Parts::BYTES / sizeof(T))};
+            const i64 block = blockIdx.x - split + other;
+            return Parts{static_cast<T*>(step.workspace) + block * (Parts::BYTES / sizeof(T))};
         };
         const auto each_run = [&](auto work) {
             const int runs = least(step.queries() - first_query, S::QUERIES) * RUNS;

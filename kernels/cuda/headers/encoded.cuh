@@ -48,8 +48,8 @@ template <class From, class T, int OUTER, int DEPTH> struct EncodedTile {
         else return *shared_pointer<Zero>(zeros().at(0, outer, depth / GROUP, own_outer));
     }
 
-    // The first COUNT codes of a word, less their zero point. A code in the mantissa of a suitable power of two reads as
-    // the sum of the two, which is much quicker than a conversion.
+    // The first COUNT codes of a word, less their zero point. A code in the mantissa of a suitable power of two reads
+    // as the sum of the two, which is much quicker than a conversion.
     template <int COUNT> static DEVICE Pack<f32, COUNT> levels(u32 word, Zero zero) {
         Pack<f32, COUNT> levels;
         EACH(COUNT) {

@@ -10,6 +10,7 @@
 //   COLUMN_WARPS, DEPTH_WARPS                     how the warps divide the tile
 //   FETCHES_EARLY                                 whether B is to be read before the launch ahead has ended
 //   SPLITS                                        whether `splits` blocks share the depth: see arrival.cuh
+//   HAS_TAIL                                      whether the last block may `run_tail()`: see row/tail.rs
 //   rows(), columns(), depth()                    the product's extents
 //
 // A paired product also gives `Paired`, a second B with the same kind of tile.
@@ -25,7 +26,8 @@ template <class S> struct FewRows {
     static constexpr int WARP_COLUMNS = S::COLUMNS / S::COLUMN_WARPS, WARP_DEPTH = S::DEPTH / S::DEPTH_WARPS;
 
     // Each operand is held as it is stored, so that its copies are asynchronous whatever the math.
-    template <class From, int OUTER> using TileOf = typename From::template Tiled<typename From::Stored, OUTER, S::DEPTH>;
+    template <class From, int OUTER>
+    using TileOf = typename From::template Tiled<typename From::Stored, OUTER, S::DEPTH>;
     using ATile = TileOf<typename S::A, S::ROWS>;
     using BTile = TileOf<typename S::B, S::COLUMNS>;
     using Sums = NarrowProduct<typename S::Math, ATile, BTile, S::ROWS, WARP_COLUMNS>;
@@ -33,11 +35,11 @@ template <class S> struct FewRows {
     static_assert(WARP_DEPTH % Sums::STEP == 0);
 
     // In the end each thread adds up the warps' parts of one run of sums. The parts lie after the staged results.
-    using Run = Pack<Sum, 4>;
     using Results = Staging<Sum, S::ROWS, S::COLUMNS, 1, typename S::Finish>;
-    static constexpr int SUMS = S::ROWS * SIDES * S::COLUMNS, RUNS = SUMS / 4;
-    static_assert(RUNS <= THREADS);
-    static_assert(S::SHARED_BYTES >= greatest(S::STAGES * STAGE_BYTES, Results::BYTES + 4 * S::DEPTH_WARPS * SUMS));
+    static constexpr int SUMS = S::ROWS * SIDES * S::COLUMNS, RUN = greatest(SUMS / THREADS, 4), RUNS = SUMS / RUN;
+    using Run = Pack<Sum, RUN>;
+    static_assert(S::SHARED_BYTES >= S::STAGES * STAGE_BYTES);
+    static_assert(S::SHARED_BYTES >= Results::BYTES + S::DEPTH_WARPS * SUMS * sizeof(Sum));
 
     const S& step;
     int batch, first_column, split = 0, splits = 1;
@@ -52,9 +54,10 @@ template <class S> struct FewRows {
     }
 
     DEVICE void fetch_weights(int tile, int stage) {
-        fill<THREADS>(BTile{stage}, step, typename S::B{}, batch, first_column, tile * S::DEPTH);
+        const int depth = tile * S::DEPTH;
+        fill<THREADS>(BTile{stage}, step, typename S::B{}, batch, first_column, depth);
         if constexpr (SIDES == 2) {
-            fill<THREADS>(BTile{stage + BTile::BYTES}, step, typename S::Paired{}, batch, first_column, tile * S::DEPTH);
+            fill<THREADS>(BTile{stage + BTile::BYTES}, step, typename S::Paired{}, batch, first_column, depth);
         }
     }
 
@@ -106,17 +109,19 @@ template <class S> struct FewRows {
         }
     }
 
-    static DEVICE void accumulate(Run& total, const Run& more) { EACH(4) total[e] = op::add(total[e], more[e]); }
+    static DEVICE void accumulate(Run& total, const Run& more) { EACH(RUN) total[e] = op::add(total[e], more[e]); }
 
     // The thread's run of the block's sums, which lie by row, side and column.
     DEVICE Run add_warps(bool has_run) const {
         Sum* const parts = shared_pointer<Sum>(Results::BYTES);
         Sum* const own = parts + part * SUMS + column;
         await_copies<0>();
-        EACH(SIDES) sums[e].each_sum([&](int row, int column, Sum sum) { own[(row * SIDES + e) * S::COLUMNS + column] = sum; });
+        EACH(SIDES) {
+            sums[e].each_sum([&](int row, int column, Sum sum) { own[(row * SIDES + e) * S::COLUMNS + column] = sum; });
+        }
         __syncthreads();
         Run total = {};
-        if (has_run) EACH(S::DEPTH_WARPS) accumulate(total, load<Sum, 4>(parts + e * SUMS + 4 * threadIdx.x));
+        if (has_run) EACH(S::DEPTH_WARPS) accumulate(total, load<Sum, RUN>(parts + e * SUMS + RUN * threadIdx.x));
         return total;
     }
 
@@ -137,16 +142,21 @@ template <class S> struct FewRows {
     }
 
     DEVICE void finish() const {
-        int row = 4 * threadIdx.x;
+        int row = RUN * threadIdx.x;
         const int column = take_digit(row, S::COLUMNS), side = take_digit(row, SIDES);
         const bool has_run = row < step.rows();
         Run total = add_warps(has_run);
         if constexpr (S::SPLITS) {
             if (splits > 1 && !add_blocks(total, has_run)) return;
         }
-        if (has_run) EACH(4) *Results::sum_at(side, row, column + e) = total[e];
+        if (has_run) EACH(RUN) *Results::sum_at(side, row, column + e) = total[e];
         __syncthreads();
         Results::template drain<THREADS>(step, batch, 0, first_column, step.rows(), step.columns());
+        if constexpr (S::HAS_TAIL) {
+            // The splits have the first counters, and totals the upper half.
+            u32* const counter = step.counters + COUNTERS / 2 - 1;
+            if (step.runs_tail() && WholeBlock::is_last(counter, quotient(int(gridDim.x), splits))) step.run_tail();
+        }
     }
 };
 

@@ -2,7 +2,8 @@
 //
 // The sides are exchanged: 16 columns of B are the first operand of `mma`, and 8 rows of A the second, which wastes
 // half as much. B stays in the type that memory holds. A step takes 32 bytes of its depth, and of each 16 a lane has
-// one word for each of its columns. The lane reads the terms of A that match that word, since the order of a sum is free.
+// one word for each of its columns. The lane reads the terms of A that match that word, since a sum may go in
+// any order.
 #pragma once
 #include "encoded.cuh"
 #include "fold.cuh"
@@ -35,12 +36,14 @@ template <class Math, class A, int BITS, int ROWS, int COLUMNS> struct NarrowSum
 
     // The terms of a row that match the lane's words in so many HALVES of a step.
     template <int HALVES> static DEVICE auto read_terms(const A& a, int row, int depth) {
-        constexpr int AT_ONCE = least(IN_WORD, A::CHUNK);
+        constexpr int AT_ONCE = A::DEPTH_MAJOR ? least(IN_WORD, A::CHUNK) : 1;
         using Word = Bits<AT_ONCE * A::SIZE>;
         Pack<Word, HALVES * IN_WORD / AT_ONCE> words;
         EACH(HALVES * IN_WORD / AT_ONCE) {
             const int half = e * AT_ONCE / IN_WORD, own_depth = lane_in_quad() * IN_WORD + e * AT_ONCE % IN_WORD;
-            words[e] = *shared_pointer<Word>(a.at(0, depth + half * HALF_STEP, row, own_depth));
+            const int first = depth + half * HALF_STEP;
+            const int at = A::DEPTH_MAJOR ? a.at(0, first, row, own_depth) : a.at(first, 0, own_depth, row);
+            words[e] = *shared_pointer<Word>(at);
         }
         return bit_cast<Pack<Term, HALVES * IN_WORD>>(words);
     }
@@ -68,7 +71,8 @@ template <class Math, class A, int BITS, int ROWS, int COLUMNS> struct NarrowSum
                 const Pack<u32, N> x = terms((4 * i + row_of(own_quad())) % ROWS);
                 UNROLL for (int n = 0; n < N; n += 2) {
                     UNROLL for (int j = 0; j < OWN_COLUMNS; j += 2) {
-                        const Pack<u32, 4> w = {weights[j][n], weights[j + 1][n], weights[j][n + 1], weights[j + 1][n + 1]};
+                        const auto &upper = weights[j], &lower = weights[j + 1];
+                        const Pack<u32, 4> w = {upper[n], lower[n], upper[n + 1], lower[n + 1]};
                         mma<T>(&sums[j][i], &sums[j + 1][i], w, x[n], x[n + 1]);
                     }
                 }
@@ -149,14 +153,17 @@ struct NarrowProduct<Math, A, EncodedTile<From, Stored, OUTER, DEPTH>, ROWS, COL
         UNROLL for (int half = 0; half < 2; ++half) {
             const int depth = first_depth + half * HALF_STEP;
             Pack<Words, OWN_COLUMNS> weights;
-            EACH(OWN_COLUMNS) weights[e] = levels(words[e][half], b.zero(column + 8 * e, own_quad(), depth + own_depth));
+            EACH(OWN_COLUMNS) {
+                weights[e] = levels(words[e][half], b.zero(column + 8 * e, own_quad(), depth + own_depth));
+            }
             UNROLL for (int turn = 0; turn < TURNS; ++turn) {
                 typename Base::Sums sums = {};
                 Base::template multiply<T>(sums, weights, rows, [&](int row) {
                     return TURNS == 1 || own_depth / B::GROUP == turn ? terms(a, row, depth) : Words{};
                 });
+                const int in_group = depth + (TURNS > 1 ? turn * B::GROUP : own_depth);
                 UNROLL for (int j = 0; j < OWN_COLUMNS; ++j) {
-                    const f32 scale = b.scale(column + 8 * j, own_quad(), depth + (TURNS > 1 ? turn * B::GROUP : own_depth));
+                    const f32 scale = b.scale(column + 8 * j, own_quad(), in_group);
                     EACH(Base::OWN_ROWS) this->value[j][e] = fmaf(sums[j][e], scale, this->value[j][e]);
                 }
             }

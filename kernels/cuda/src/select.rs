@@ -7,6 +7,7 @@ use std::sync::Arc;
 use einfuse_plan::{Dim, Hardware, Plan, Sizes, Symbol, Target};
 
 use crate::error::Error;
+use crate::generate::Tail;
 use crate::libraries::Libraries;
 use crate::schedule::{Alternative, Call, Schedule};
 use crate::source::{KernelSource, Memory};
@@ -57,11 +58,24 @@ pub fn candidates(
     if !matches!(hardware.target, Target::Cuda(OLDEST_CAPABILITY..)) {
         return Err(Error::Target(hardware.target));
     }
-    let selector = Selector { plan, hardware, libraries };
-    Ok(spans(plan).flat_map(|span| Candidates::of_span(&selector, tuning.0.get(&span.start), span)).collect())
+    let mut all: Vec<Candidates> = Vec::new();
+    for span in spans(plan) {
+        let tuned = tuning.0.get(&span.start);
+        let joined = all.last().and_then(|last| last.tail.clone()).filter(|tail| tail.steps.contains(&span.start));
+        // A choice that is being tried must run as it is.
+        let own = Tail::after(plan, span.start).filter(|_| !matches!(tuned, Some(Tuned::Always(_)))).map(Arc::new);
+        let selector = Selector { plan, hardware, libraries, tail: own.as_deref() };
+        let steps = match &joined {
+            Some(tail) if tail.always_runs() => vec![Candidates { position: span.start, ..Candidates::default() }],
+            _ => Candidates::of_span(&selector, tuned, span),
+        };
+        all.extend(steps.into_iter().map(|step| Candidates { tail: joined.clone().or(own.clone()), ..step }));
+    }
+    Ok(all)
 }
 
 /// All that a step may launch, at any sizes.
+#[derive(Default)]
 pub struct Candidates {
     /// The position of the step among the plan's steps.
     position: usize,
@@ -71,6 +85,9 @@ pub struct Candidates {
     winners: BTreeMap<Bucket, Winner>,
     /// Those of the span's first step, which decide the bucket.
     extents: Vec<Dim>,
+    /// The tail that follows the step, or that it is a part of. Where that runs, tuning is ignored, since it timed the
+    /// steps apart.
+    tail: Option<Arc<Tail>>,
 }
 
 #[derive(Clone)]
@@ -99,7 +116,7 @@ impl Candidates {
             Some(Tuned::ByBucket(records)) => {
                 // A step of one size needs only its winner, and so holds no second layout of a weight.
                 let varies = extents.iter().any(|extent| extent.as_const().is_none());
-                if varies {
+                if varies || selector.tail.is_some() {
                     choose(&Choice::Untuned);
                 }
                 for (bucket, Record { choice, summary }) in records {
@@ -117,7 +134,7 @@ impl Candidates {
         }
         let of_step = |position| {
             let ways = chosen.iter_mut().map(|(_, ways)| ways.remove(0)).collect();
-            Self { position, ways, winners: winners.clone(), extents: extents.clone() }
+            Self { position, ways, winners: winners.clone(), extents: extents.clone(), tail: None }
         };
         span.map(of_step).collect()
     }
@@ -125,6 +142,14 @@ impl Candidates {
     /// The step's entry in a [`Schedule`].
     pub fn alternatives(&self, sizes: &Sizes) -> Result<Vec<Alternative>, Error> {
         let of_way = |way: usize| self.ways[way].alternatives(self.position, sizes);
+        if let Some(tail) = self.tail.as_ref().filter(|tail| tail.runs(|dim| dim.eval(sizes))) {
+            if tail.steps.contains(&self.position) {
+                return Ok(vec![Alternative::default()]);
+            }
+            let (mut alternatives, remark) = (of_way(0)?, tail.describe());
+            alternatives.iter_mut().for_each(|alternative| alternative.remark(&remark));
+            return Ok(alternatives);
+        }
         let Some(winner) = self.winner(sizes) else { return of_way(0) };
         let mut alternatives = of_way(winner.way)?;
         alternatives
@@ -159,6 +184,7 @@ impl Candidates {
     pub fn symbols(&self, plan: &Plan) -> Vec<Symbol> {
         let step = &plan.steps[self.position];
         let lengths = step.reads().into_iter().chain(step.writes()).map(|buffer| &plan.buffers[buffer].len);
+        let lengths = lengths.chain(self.tail.iter().flat_map(|tail| tail.lengths()));
         let dims = self.extents.iter().chain(&step.extents).chain(lengths).flat_map(Dim::symbols);
         let mentioned: HashSet<_> = dims.chain(self.kernels().flat_map(|source| source.symbols())).collect();
         plan.dims.iter().copied().filter(|name| mentioned.contains(name)).collect()

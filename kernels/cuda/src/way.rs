@@ -6,7 +6,7 @@ use crate::cublaslt::Gemm;
 use crate::cublaslt::call::Algorithm;
 use crate::cudnn::{CudnnOffer, as_convolution};
 use crate::error::{Error, Refusal};
-use crate::generate::OwnKernels;
+use crate::generate::{OwnKernels, Tail};
 use crate::libraries::{Availability, Libraries};
 use crate::schedule::{Alternative, Workspace};
 use crate::source::Memory;
@@ -101,6 +101,8 @@ pub(crate) struct Selector<'a> {
     pub plan: &'a Plan,
     pub hardware: &'a Hardware,
     pub libraries: &'a Libraries,
+    /// What the untuned way takes on beside the span's one step.
+    pub tail: Option<&'a Tail>,
 }
 
 impl Selector<'_> {
@@ -144,7 +146,7 @@ impl Selector<'_> {
     }
 
     fn own(&self, step: &Step) -> OwnKernels {
-        OwnKernels::untuned(self.plan, step, self.hardware)
+        OwnKernels::with_tail(self.plan, step, self.tail, self.hardware)
     }
 
     fn product(&self, step: &Step, algorithm: Option<Algorithm>) -> Option<Way> {

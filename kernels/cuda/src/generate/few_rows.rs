@@ -8,20 +8,21 @@ use super::epilogue::Finish;
 use super::launch::{EXTREMES, Grid, Kernels, Launches, power_of_two, tiles};
 use super::matmul::{arranged, limits, name};
 use super::operand::{Tiled, describe_math, uses_tensor_cores, write_math};
+use super::row::tail::Tail;
 use super::sides::Sides;
 use super::totals::Totals;
 use super::writer::{Entry, Scope, Writer, emit};
 use crate::source::KernelSource;
 
 /// Up to this many rows, the time goes in reading `b`.
-const FEW_ROWS: i64 = 16;
+pub(super) const FEW_ROWS: i64 = 16;
 const WARPS: usize = 8;
-/// The most columns in a strip, counting both sides of a paired product.
-const WIDEST: usize = 64;
+/// The columns in a wide strip, counting both sides of a paired product.
+const WIDE: usize = 64;
 /// The fewest stages that a ring should have room for.
 const STAGES: usize = 4;
-/// What the driver keeps of the shared memory, for each block.
-const RESERVED_BYTES: usize = 1024;
+/// What the driver and any folds take of the shared memory, for each block.
+const RESERVED_BYTES: usize = 2048;
 
 /// How the columns and the depth are dealt among blocks.
 struct Strips {
@@ -35,8 +36,10 @@ struct Strips {
 
 impl Strips {
     /// Every strip reads all of A, so they are as wide as still gives each multiprocessor one.
-    fn new(extents: [Dim; 4], sides: &Sides, hardware: &Hardware) -> Self {
-        let widest = power_of_two(extents[2].as_const().unwrap_or(i64::MAX), 16, WIDEST / sides.count());
+    fn new(extents: [Dim; 4], a_size: usize, sides: &Sides, hardware: &Hardware) -> Self {
+        // A row of A should be at most a sixteenth of a wide strip.
+        let wide = WIDE.max(16 * 8 * a_size / sides.bits());
+        let widest = power_of_two(extents[2].as_const().unwrap_or(i64::MAX), 16, wide / sides.count());
         let narrowest = match sides {
             // Beside a narrower strip of codes, A would be a large part of what is read.
             Sides::Packed(_) => widest,
@@ -76,7 +79,6 @@ struct Tile {
 /// A product, with its operands as the kernel copies them.
 struct Product<'a> {
     kernel: &'a Matmul,
-    a: Tiled<'a>,
     a_size: usize,
     sides: Sides<'a>,
     finish: Finish<'a>,
@@ -86,6 +88,14 @@ struct Product<'a> {
 }
 
 impl Product<'_> {
+    /// A lies in its tile as it does in memory, unless the rows are too few to fill a copy.
+    fn a(&self, scope: &Scope, rows: usize) -> Tiled<'_> {
+        let Matmul { a, batch, rows: axes, depth, .. } = self.kernel;
+        let (roles, math) = ([&batch[..], axes, depth], unconverted(scope, a.buffer));
+        let depth_major = rows * self.a_size < 16 || Tiled::new(scope, a, roles, math).depth_major;
+        Tiled::laid(scope, a, roles, math, depth_major)
+    }
+
     fn stage_bytes(&self, rows: usize, depth: usize) -> usize {
         self.sides.tile_bytes(self.strips.width, depth) + rows * depth * self.a_size
     }
@@ -111,7 +121,7 @@ impl Product<'_> {
         Tile { rows, depth, stages, column_warps, resident }
     }
 
-    fn source(&self, scope: &Scope, tile: &Tile) -> KernelSource {
+    fn source(&self, plan: &Plan, scope: &Scope, tile: &Tile, tail: Option<&Tail>) -> KernelSource {
         let (Self { kernel, fetches_early, may_split, .. }, columns) = (self, self.strips.width);
         let Tile { rows, depth, stages, column_warps, resident } = *tile;
         let (sum, depth_warps) = (kernel.math.accumulator(), WARPS / column_warps);
@@ -119,6 +129,7 @@ impl Product<'_> {
         let shared_bytes = (stages * self.stage_bytes(rows, depth))
             .max(self.finish.staging_bytes(rows, columns, sum) + depth_warps * part_bytes);
 
+        let parts = tail.map_or_else(Vec::new, |tail| tail.parts(plan));
         let mut out = Writer::new(scope);
         out.waits_itself = true;
         write_math(&mut out, kernel.math);
@@ -136,9 +147,14 @@ impl Product<'_> {
         out.extent_function("rows", &kernel.rows);
         out.extent_function("columns", &kernel.columns);
         out.extent_function("depth", &kernel.depth);
-        self.a.write(&mut out, "A");
+        self.a(scope, rows).write(&mut out, "A");
         self.sides.write(&mut out, depth);
         self.finish.write(&mut out, sum);
+        emit!(out, "static constexpr bool HAS_TAIL = {};", tail.is_some());
+        if let Some(tail) = tail {
+            out.take_counters();
+            tail.write(&mut out, &parts);
+        }
         out.finish(Entry {
             name: name(&kernel.form),
             headers: &["few_rows.cuh"],
@@ -159,27 +175,36 @@ fn unconverted(scope: &Scope, buffer: BufferId) -> Math {
     }
 }
 
-/// `None` unless the step is a product that has few rows at some sizes, and sums of 32 bits.
-pub(super) fn kernels(plan: &Plan, step: &Step, hardware: &Hardware) -> Option<Kernels<Geometry>> {
+/// Whether a product has few rows at some sizes, and sums of 32 bits.
+pub(super) fn suits(scope: &Scope, kernel: &Matmul) -> bool {
+    EXTREMES.iter().any(|&size| scope.extent(&kernel.rows).eval_with(|_| size) <= FEW_ROWS)
+        && kernel.math.accumulator().size() == 4
+        && !direct::suits(scope, kernel)
+}
+
+/// `None` unless the step is a product that it [`suits`].
+pub(super) fn kernels(
+    plan: &Plan,
+    step: &Step,
+    tail: Option<&Tail>,
+    hardware: &Hardware,
+) -> Option<Kernels<Geometry>> {
     let (Kernel::Matmul(kernel), mut scope) = (&step.kernel, Scope::new(plan, &step.extents)) else {
         return None;
     };
     let [least, most] = EXTREMES.map(|size| scope.extent(&kernel.rows).eval_with(|_| size));
-    if least.min(most) > FEW_ROWS || kernel.math.accumulator().size() != 4 || direct::suits(&scope, kernel) {
-        return None;
-    }
+    suits(&scope, kernel).then_some(())?;
     let kernel = &arranged(&mut scope, kernel);
     let Matmul { batch, rows, columns, depth, .. } = kernel;
     let extents = [batch, rows, columns, depth].map(|role| scope.extent(role));
     let [of_a, of_b] = [&kernel.a, &kernel.b].map(|operand| unconverted(&scope, operand.buffer));
     let sides = Sides::new(&mut scope, kernel, of_b);
-    let strips = Strips::new(extents.clone(), &sides, hardware);
+    let strips = Strips::new(extents.clone(), of_a.storage().size(), &sides, hardware);
     // No step writes an input, and a run's first launch waits for all that came before the run.
     let is_settled = |b: BufferId| matches!(scope.buffer(b).place, Place::Weight(_) | Place::Input(_));
     let is_static = [0, 2, 3].iter().all(|&role| extents[role].as_const().is_some());
     let product = Product {
         kernel,
-        a: Tiled::laid(&scope, &kernel.a, [batch, rows, depth], of_a, true),
         a_size: of_a.storage().size(),
         sides,
         finish: Finish::new(&scope, &kernel.epilogue, [batch, rows, columns]),
@@ -195,12 +220,12 @@ pub(super) fn kernels(plan: &Plan, step: &Step, hardware: &Hardware) -> Option<K
         heights.insert(0, 1);
     }
     let tiles: Vec<_> = heights.into_iter().map(|rows| product.tile(rows, hardware)).collect();
-    let sources = tiles.iter().map(|tile| product.source(&scope, tile)).collect();
+    let sources = tiles.iter().map(|tile| product.source(plan, &scope, tile, tail)).collect();
     let early = if product.fetches_early { ", which start before the launch ahead has ended" } else { "" };
     let how = format!(
         "{}; {} of A, {}{early}",
         describe_math(kernel.math),
-        product.a.describe(),
+        product.a(&scope, tiles[tiles.len() - 1].rows).describe(),
         product.sides.describe()
     );
     let geometry = Geometry {

@@ -42,8 +42,10 @@ fn tiles_for(math: Math, columns: &Dim, depth: &Dim, b: &Sides) -> [Tile; 2] {
         let depth = fitted(depth, step, depth_bytes / size).max(128 / b.bits());
         Tile { rows, columns, depth, stages, warps }
     };
+    // Decoding needs registers that the widest tile does not leave.
+    let widest = if matches!(b, Sides::Packed(_)) { 64 } else { 128 };
     match math {
-        Math::F16 | Math::Bf16 | Math::Tf32 | Math::I8 => [tile(64, 64, 128, 4), tile(128, 128, 64, 4)],
+        Math::F16 | Math::Bf16 | Math::Tf32 | Math::I8 => [tile(64, 64, 128, 4), tile(128, widest, 64, 4)],
         Math::F32 => [tile(64, 32, 64, 4), tile(128, 64, 64, 3)],
         Math::F64 | Math::I64 => [tile(32, 32, 64, 3), tile(64, 32, 64, 3)],
     }

@@ -34,6 +34,7 @@ use einfuse_plan::{Hardware, Plan, Sizes, Step, aligned};
 
 pub use hopper::{HOPPER, Tiling, tilings};
 use launch::{EXTREMES, Grid, Kernels, Launches, Limit};
+pub(crate) use row::tail::Tail;
 
 use crate::error::Error;
 use crate::schedule::{Alternative, Call, Launch, Value, Workspace};
@@ -59,11 +60,9 @@ impl Geometry {
         portable::kernels(plan, step, hardware).map(Box::new).map(Self::Portable)
     }
 
-    /// Gives a product its own kernel where it has few rows, and leaves all else to the `others`.
-    fn with_few_rows(plan: &Plan, step: &Step, hardware: &Hardware, others: impl FnOnce() -> Kernels<Self>) -> Kernels<Self> {
-        let Some(Kernels { mut sources, limits, geometry }) = few_rows::kernels(plan, step, hardware) else {
-            return others();
-        };
+    /// Gives a product its own kernels where it has few rows, and leaves all else to the `others`.
+    fn with_few_rows(few: Option<Kernels<few_rows::Geometry>>, others: impl FnOnce() -> Kernels<Self>) -> Kernels<Self> {
+        let Some(Kernels { mut sources, limits, geometry }) = few else { return others() };
         let is_enough = EXTREMES.iter().all(|&size| geometry.suits(|dim| dim.eval_with(|_| size)));
         let others = (!is_enough).then(others).map(|others| {
             let first = sources.len();
@@ -90,16 +89,21 @@ impl Geometry {
 impl OwnKernels {
     /// Hopper's kernels where they suit the step, and else the portable ones.
     pub fn untuned(plan: &Plan, step: &Step, hardware: &Hardware) -> Self {
+        Self::with_tail(plan, step, None, hardware)
+    }
+
+    /// The same, where the step's launch also does the work of a tail, at the sizes at which that [runs](Tail::runs).
+    pub fn with_tail(plan: &Plan, step: &Step, tail: Option<&Tail>, hardware: &Hardware) -> Self {
         let others = || match hopper::untuned(plan, step, hardware) {
             Some(kernels) => kernels.map(Box::new).map(Geometry::Hopper),
             None => Geometry::portable(plan, step, hardware),
         };
-        Self::new(Geometry::with_few_rows(plan, step, hardware, others), hardware)
+        Self::new(Geometry::with_few_rows(few_rows::kernels(plan, step, tail, hardware), others), hardware)
     }
 
     pub fn portable(plan: &Plan, step: &Step, hardware: &Hardware) -> Self {
         let others = || Geometry::portable(plan, step, hardware);
-        Self::new(Geometry::with_few_rows(plan, step, hardware, others), hardware)
+        Self::new(Geometry::with_few_rows(few_rows::kernels(plan, step, None, hardware), others), hardware)
     }
 
     /// `None` unless the tiling is one of the step's [`tilings`].

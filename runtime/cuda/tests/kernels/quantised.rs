@@ -60,7 +60,7 @@ fn encoded_weights_are_unpacked_in_registers_for_any_rows() {
         ("sm_80", Math::F16, Kind(4, 16, DType::F16, Some(DType::U8)), "b=2 n=19 k=100"),
         ("sm_80", Math::Bf16, Kind(8, 208, DType::Bf16, Some(DType::U8)), "n=40 k=200"),
         ("sm_90", Math::Tf32, Kind(4, 48, DType::F32, Some(DType::F32)), "n=64 k=288"),
-        ("sm_86", Math::F32, Kind(4, 16, DType::F32, Some(DType::U8)), "n=64 k=272"),
+        ("sm_86", Math::F32, Kind(4, 16, DType::F32, Some(DType::U8)), "n=136 k=272"),
         ("sm_80", Math::F32, Kind(8, 128, DType::F16, None), "n=24 k=256"),
     ] {
         for rows in [if kind.0 == 4 && kind.1 > 16 { 1 } else { 10 }, 70] {
