@@ -292,6 +292,15 @@ def test_padding_takes_a_zero_point_that_is_data(m, groups, inputs, outputs, str
     m.check(y, expected.astype(int), "convolution of 8-bit integers")
 
 
+@pytest.mark.parametrize("side", [2, 7])
+def test_a_filter_alone_stays_packed(m, side):
+    x, w, scales, bias = m.floats(1, 10, side, side), m.codes(I8, 20, 5, 3, 3), m.scales(20), m.floats(20)
+    y = m.Conv(m.input(x), m.DequantizeLinear(w, scales, axis=0), bias, group=2, pads=[1] * 4)
+    expected = convolve(x, dequantise(w, scales[:, None, None, None]), 2, padding=1) + bias[:, None, None]
+    plan = m.check(m.Mul(y, F32(3)), 3 * expected, "convolution with 8-bit weights by channel")
+    assert kernels(plan) == ["unpacking_gemm" if side == 2 else "decoding_gemm"]
+
+
 @pytest.mark.parametrize("zero", [U8(0), I8(-128)])
 def test_a_residual_block_stores_only_bytes(m, zero):
     scale, x = F32(0.03), m.floats(1, 16, 6, 6)

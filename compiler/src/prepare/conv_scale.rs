@@ -27,10 +27,11 @@ pub fn fold(graph: &Graph) -> Graph {
     Rebuild::run(graph, &uses, |rebuild, id| {
         let node = &graph[id];
         match (&node.op, &node.args[..]) {
-            // A filter of 16-bit floats could lose its range, so it is left as it is.
+            // A filter of 16-bit floats could lose its range, and an encoded one its packing, so they are left alone.
             (Op::Contract(conv), &[x, w])
                 if matches!(conv.form, Form::Conv(_))
                     && uses.is_constant[w]
+                    && !matches!(graph[w].op, Op::Decode(_))
                     && !uses.is_constant[x]
                     && matches!(node.dtype, DType::F32 | DType::F64) =>
             {

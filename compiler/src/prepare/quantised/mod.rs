@@ -64,45 +64,42 @@ fn product(
     let mut args = [node.args[0], node.args[1]];
     // The second operand is the one that a kernel packs: the weight, or else the smaller.
     let rank = |id: NodeId| (!uses.is_constant[id], rebuild.old[id].len.generous());
-    if product.form == Form::Plain && rank(args[0]) < rank(args[1]) {
+    let is_conv = matches!(product.form, Form::Conv(_));
+    if !is_conv && rank(args[0]) < rank(args[1]) {
         args.reverse();
         product.reads.reverse();
     }
-    let (has_codes, is_conv) =
-        (holds_codes(rebuild.old, uses, args[1]), matches!(product.form, Form::Conv(_)));
+    let has_codes = holds_codes(rebuild.old, uses, args[1]);
     let new_args = args.map(|arg| rebuild.of(arg));
     let (graph, facts) = (&mut rebuild.new, &rebuild.old.facts);
+    let (kind, is_cpu) = (if is_conv { "convolution" } else { "product" }, options.target == Target::Cpu);
 
-    let encoded = (has_codes && node.dtype.is_float()).then(|| match is_conv {
-        true => Err("a convolution keeps its filter packed only when it multiplies 8-bit integers"),
+    let encoded = (has_codes && node.dtype.is_float()).then(|| match is_conv && !is_cpu {
+        true => Err("a GPU keeps a filter packed only when it multiplies 8-bit integers"),
         false => encoded::product(graph, facts, &product, new_args, node.dtype),
     });
-    // A product of integers would widen 4-bit codes to bytes.
-    let is_narrow = matches!(encoded, Some(Ok((_, Encoding { bits: 4, .. }))));
+    // A product of integers would widen 4-bit codes to bytes, which only a convolution reuses enough to repay.
+    let is_narrow = !is_conv && matches!(encoded, Some(Ok((_, Encoding { bits: 4, .. }))));
     if !is_narrow
         && (has_codes || node.dtype.is_integer())
         && let Some(new) =
             integers::product(graph, facts, &product, new_args, node.dtype, uses.is_constant[args[1]])
     {
-        return Some(Ok((
-            new,
-            format!("{} of 8-bit integers", if is_conv { "convolution" } else { "product" }),
-        )));
+        return Some(Ok((new, format!("{kind} of 8-bit integers"))));
     }
-    let describe = |(new, Encoding { bits, block, may_round })| {
-        let is_whole_row = product.extents[product.kept..].iter().product::<Dim>().generous() <= block as i64;
-        let scales = if is_whole_row { "by channel".into() } else { format!("in blocks of {block}") };
-        let rounds = may_round && options.target == Target::Cpu;
-        (
-            new,
-            format!(
-                "product with {bits}-bit weights {scales}{}",
-                if rounds { ", rounding its input," } else { "" }
-            ),
-        )
+    let Some(encoded) = encoded else {
+        return has_codes.then_some(Err("the other operand is not an 8-bit integer less a zero point"));
     };
-    let widened = || has_codes.then_some(Err("the other operand is not an 8-bit integer less a zero point"));
-    encoded.map(|outcome| outcome.map(describe)).or_else(widened)
+    Some(encoded.map(|(new, Encoding { bits, block, may_round })| {
+        let depth: Dim = product.extents[product.kept..].iter().product();
+        let scales = if depth.generous() <= block as i64 {
+            "by channel".into()
+        } else {
+            format!("in blocks of {block}")
+        };
+        let rounding = if may_round && is_cpu { " and a rounded input" } else { "" };
+        (new, format!("{kind} with {bits}-bit weights {scales}{rounding}"))
+    }))
 }
 
 fn is_byte(dtype: DType) -> bool {
