@@ -53,6 +53,9 @@ pub const CASES: &[Case] = &[
     case("matmul, with epilogue", "matmul", linear, &[&[133], &[3]], PRODUCTS),
     case("matmul, large", "matmul", large, &[&[136]], &[(DType::Bf16, None)]),
     case("matmul, batched", "matmul", batched, &[&[35, 21]], MIXED),
+    case("matmul, one row and a norm", "matmul", one_row, &[&[]], &[(DType::Bf16, None)]),
+    case("matmul, 4-bit weights", "matmul", packed, &[&[1], &[37]], &[(DType::F32, Some(Precision::Bf16))]),
+    case("matmul, 8-bit integers", "matmul", bytes, &[&[37], &[3]], &[(DType::F32, None)]),
     case("per-head matmul", "head_matmul", per_head, &[&[67]], PRODUCTS),
     case("convolution", "conv", convolution, &[&[2]], PRODUCTS),
     case("convolution, depthwise", "conv", depthwise, &[&[2]], MIXED),
@@ -129,6 +132,24 @@ fn batched(graph: &Graph, dtype: DType) -> Result<Value> {
         graph.input("b", dtype, shape![3, 29, "depth"]),
     );
     Ok(a.matmul(&b.transpose(1, 2)))
+}
+
+/// Deep enough for blocks to share the depth.
+fn one_row(graph: &Graph, dtype: DType) -> Result<Value> {
+    let x = graph.input("x", dtype, [1, 520]);
+    Ok(x.matmul(&weight(graph, "w", dtype, &[520, 136], 0.1)?).layer_norm(1e-5))
+}
+
+fn packed(graph: &Graph, dtype: DType) -> Result<Value> {
+    let codes = weight(graph, "codes", DType::I8, &[72, 17, 32], 8.0)?.cast(dtype);
+    let w = (codes * weight(graph, "scales", dtype, &[72, 17, 1], 0.02)?).flatten(1, 2);
+    Ok(graph.input("x", dtype, shape!["rows", 17 * 32]).matmul(&w.transpose(0, 1)))
+}
+
+fn bytes(graph: &Graph, dtype: DType) -> Result<Value> {
+    let (x, w) =
+        (graph.input("x", DType::U8, shape!["rows", 208]), weight(graph, "w", DType::I8, &[208, 40], 128.0)?);
+    Ok(x.cast(DType::I32).matmul(&w.cast(DType::I32)).cast(dtype))
 }
 
 fn per_head(graph: &Graph, dtype: DType) -> Result<Value> {
