@@ -177,6 +177,17 @@ CASES = {
         F.nll_loss(x[0], classes[0], reduction="none"), F.cross_entropy(x.T[None], classes[None]), F.mse_loss(x, y),
         F.l1_loss(x, y), F.smooth_l1_loss(x, y), F.huber_loss(x, y), F.binary_cross_entropy_with_logits(x, y.sigmoid()),
     ], X, Y, IDS[1]),
+    "entropies": (lambda p: [
+        torch.xlogy(p, p.flip(0)), torch.special.entr(p), F.kl_div(p.log(), p.detach().round(), reduction="sum"),
+    ], FRACTIONS),
+    "entropies at their limits": (lambda x: [
+        torch.xlogy(x[:, None], x), torch.special.entr(x), torch.logaddexp(x[:, None], x), x.count_nonzero()
+    ], torch.tensor([0, -1, 2, math.inf, -math.inf, math.nan])),
+    "all pairs": (lambda x, y: [
+        torch.cdist(x, y), torch.cdist(x, x, 1), torch.cdist(x, y[None], compute_mode="use_mm_for_euclid_dist"),
+        F.cosine_similarity(x[:, None], y, -1), F.cosine_similarity(x, y[:, :1], eps=3), torch.logaddexp(x[:, None], x),
+        (x @ y.T).fill_diagonal_(-9), (x @ y.T).diag(), x.trace(),
+    ], TIES, Y),
     "losses on their margin": (lambda x, classes, labels: [
         F.multi_margin_loss(x, classes), F.multi_margin_loss(x, classes, 2, 2, x[0].detach(), reduction="none"),
         F.multi_margin_loss(x[0], classes[0], reduction="sum"), F.multilabel_margin_loss(x, labels),

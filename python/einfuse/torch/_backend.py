@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import fx
 
-from . import _nodes, _reports
+from . import _flex, _nodes, _reports
 from ._partition import CompiledGraph
 
 # Whether each of `torch.compile`'s modes tunes. Every mode replays launches that repeat as a CUDA graph.
@@ -44,6 +44,7 @@ class Backend:
 
         _reports.add_graph_breaks()
         _nodes.inline_regions(module)
+        _flex.spell_out(module)
         if _nodes.uses_transform(module):
             fall_back("a graph under `torch.func` or forward-mode differentiation", "einfuse lacks those transforms")
             return module.forward

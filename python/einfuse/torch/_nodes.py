@@ -63,7 +63,7 @@ def attribute(node: fx.Node) -> Any:
 
 
 def call(node: fx.Node, args: Any, kwargs: Any) -> Any:
-    if node.op == "call_method":
+    if node.op == "call_method" and node.target not in SUBSTITUTES:
         return getattr(args[0], node.target)(*args[1:], **kwargs)
     return SUBSTITUTES.get(node.target, node.target)(*args, **kwargs)
 

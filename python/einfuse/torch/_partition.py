@@ -169,7 +169,10 @@ class Partition:
 
     def _take_input(self, node: fx.Node, example: Any) -> None:
         if node.op == "get_attr":
-            self._copies[node] = self._attach(node.name, _nodes.attribute(node))
+            attribute = _nodes.attribute(node)
+            self._copies[node] = self._attach(node.name, attribute)
+            # A graph within the graph is traced by whatever calls it.
+            example = attribute if isinstance(attribute, fx.GraphModule) else example
         self._record(node, self._fresh(example))
         if node.op == "placeholder":
             self._private.add(id(self._values[node]))

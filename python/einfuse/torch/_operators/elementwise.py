@@ -168,6 +168,22 @@ def _power(c: Call, base: Operand, exponent: Operand) -> Value:
     return x**y
 
 
+@spells("xlogy")
+def _weighted_logarithm(c: Call, a: Operand, b: Operand) -> Value:
+    x, y = c.value(a).widen(), c.value(b).widen()
+    return x * y.unless(x.equals(0) & ((y <= 0) | y.equals(math.inf)), 1).op("Log")
+
+
+spells("special_entr")(lambda c, x: (-_weighted_logarithm(c, x, x)).unless(c.value(x) < 0, -math.inf))
+
+
+@spells("logaddexp")
+def _log_add_exp(c: Call, a: Value, b: Value) -> Value:
+    x, y = c.value(a).widen(), c.value(b).widen()
+    greater, less = x.where(x >= y, y), y.where(x >= y, x)
+    return greater + (less - greater).unless(x.equals(y) & _is_infinite(x), 0).op("Exp").op("Log1p")
+
+
 def _extreme(x: Value, operator: str, y: Value) -> Value:
     result = x.op(operator, y)
     # At a tie PyTorch gives half the gradient even if the other operand takes none.

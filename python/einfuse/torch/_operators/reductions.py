@@ -41,6 +41,11 @@ _reduction("amin min.default", "ReduceMin")
 _reduction("logsumexp", "ReduceLogSumExp")
 
 
+spells("count_nonzero")(
+    lambda c, x, dim=None: fold(c.value(x.to(torch.bool)), "ReduceSum", _axes(x, dim)).reshape(c.shape)
+)
+
+
 def _quantifier(name: str, operator: str) -> None:
     @spells(name)
     def quantify(c: Call, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
@@ -130,6 +135,22 @@ def _norm(
     if order not in operators:
         raise Unsupported(f"it is a norm of order {order}")
     return fold(wide.op("Abs"), operators[order], axes).reshape(c.shape)
+
+
+@spells("_euclidean_dist")
+def _distances_by_product(c: Call, a: Value, b: Value) -> Value:
+    """What `cdist` calls for all but a few points. Rounding may leave a square below 0."""
+    transposed = b.permute([*range(b.rank - 2), b.rank - 1, b.rank - 2])
+    squares = fold(a.widen(), "ReduceSumSquare", [-1]) + fold(transposed.widen(), "ReduceSumSquare", [-2])
+    return _root((squares - a.op("MatMul", transposed).widen() * 2).op("Relu"))
+
+
+@spells("_cdist_forward")
+def _distances(c: Call, a: Value, b: Value, order: Number, compute_mode: int | None) -> Value:
+    if order not in (1, 2):
+        raise Unsupported(f"it is a distance of order {order}")
+    differences = a.op("Unsqueeze", [-2]) - b.op("Unsqueeze", [-3])
+    return _norm(c, differences.reshape([*c.shape, a.shape[-1]]), order, -1)
 
 
 @spells("_softmax")

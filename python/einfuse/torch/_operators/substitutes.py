@@ -25,6 +25,28 @@ def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool
     return F.dropout(input, p, True, inplace) if training and train and p != 0 else input
 
 
+def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """Eager code broadcasts before it normalises, which would hide the product in a matrix of all pairs."""
+    shape, dtype = torch.broadcast_shapes(x1.shape, x2.shape), torch.result_type(x1, x2)
+
+    def unit(x: Tensor) -> Tensor:
+        lengths = [length if axis == dim % len(shape) else -1 for axis, length in enumerate(shape)]
+        x = x[(None,) * (len(shape) - x.dim())].to(dtype).expand(lengths)
+        norm = torch.linalg.vector_norm(x, 2, dim, keepdim=True)
+        # A norm that is raised to `eps` keeps its gradient.
+        return x / torch.where(norm < eps, norm - norm.detach() + eps, norm)
+
+    return (unit(x1) * unit(x2)).sum(dim)
+
+
+def _fill_diagonal(x: Tensor, fill_value: float, wrap: bool = False) -> Tensor:
+    """As a mask, which a kernel can apply to scores that it never stores."""
+    if x.dim() != 2 or wrap:
+        return x.fill_diagonal_(fill_value, wrap)
+    rows, columns = (torch.arange(length, device=x.device) for length in x.shape)
+    return x.masked_fill_(rows[:, None] == columns, fill_value)
+
+
 def _rounded_factors(image: Tensor, lengths: Sequence[int], mode: str) -> tuple[int, ...]:
     """If an axis grows by one of these, the kernel that eager code picks ignores the scale that was asked for."""
     if mode in ("linear", "bilinear", "trilinear"):
@@ -106,8 +128,11 @@ def _multilabel_margin_loss(
     return _reduced(hinges.mean(2).sum(1).reshape(input.shape[:-1]), size_average, reduce, reduction)
 
 
+# By function, or by the name of a method.
 SUBSTITUTES: dict[Any, Callable[..., Tensor]] = {
     **dict.fromkeys([F.dropout, torch.dropout, torch.ops.aten.dropout, torch.ops.aten.dropout.default], _dropout),
+    F.cosine_similarity: _cosine_similarity,
+    "fill_diagonal_": _fill_diagonal,
     F.one_hot: _one_hot,
     F.interpolate: _interpolate,
     F.multi_margin_loss: _multi_margin_loss,

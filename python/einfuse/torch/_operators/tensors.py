@@ -12,7 +12,8 @@ from .table import Call, is_single, spells
 
 _BEFORE_THE_START = -(2**63)
 
-spells("clone _to_copy lift_fresh lift_fresh_copy")(lambda c, x, **options: x)
+# Under `vmap`, what is converted may be a number.
+spells("clone _to_copy lift_fresh lift_fresh_copy")(lambda c, x, **options: c.value(x))
 spells("copy")(lambda c, x, source, non_blocking=False: c.value(source).expand(c.shape))
 spells("zeros zeros_like new_zeros zero")(lambda c, *shape, **options: c.full(0))
 spells("empty.memory_format empty_like empty_strided new_empty new_empty_strided")(

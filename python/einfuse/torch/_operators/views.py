@@ -71,7 +71,7 @@ def _unfold(c: Call, x: Value, dim: int, size: int, step: int) -> Value:
     return windows.permute([*(other for other in range(x.rank + 1) if other != axis + 1), axis + 1])
 
 
-@spells("diagonal.default")
+@spells("diagonal.default diagonal_copy.default")
 def _diagonal(c: Call, x: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
     axes = [axis_of(x, dim1), axis_of(x, dim2)]
     rows, columns = (x.shape[axis] for axis in axes)
@@ -80,6 +80,11 @@ def _diagonal(c: Call, x: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) 
     )
     start = offset if offset >= 0 else -offset * columns
     return flat.op("Gather", c.graph.arange(c.shape[-1]) * (columns + 1) + start, axis=-1)
+
+
+spells("trace")(
+    lambda c, x: _diagonal(replace(c, shape=(torch.sym_min(*x.shape),)), c.value(x)).op("ReduceSum", keepdims=0)
+)
 
 
 def _written_through(name: str, view: Callable[..., Value]) -> None:
