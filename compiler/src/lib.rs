@@ -7,6 +7,7 @@
 //! candidate. With debug assertions, `verify` checks the result of each.
 
 mod arguments;
+mod draft;
 mod gradient;
 mod lower;
 mod options;
@@ -127,17 +128,15 @@ impl<'a> Recognised<'a> {
             let mut sizes = request.sizes.clone();
             let (stated, journal) = prepare::in_place::apply(stated, &request, &mut sizes);
             verify::graph_after("writing in place", &stated, &sizes);
-            let (egraph, saturation) = rewrite::saturate(&stated, !wrt.is_empty());
+            let (egraph, saturation) = rewrite::saturate(&stated, !wrt.is_empty(), options, &sizes);
             let extraction = Extraction::new(&egraph, &stated, options, &sizes);
             verify::graph_after("rewriting", &extraction.graph, &sizes);
             let widths = symbolic_head_widths(&extraction.graph);
             if options.target == Target::Cpu || widths.is_empty() {
                 let findings = Findings::new(egraph, &extraction, saturation);
-                let fused = if wrt.is_empty() {
-                    extraction.graph
-                } else {
-                    prepare::before_gradients(&extraction.graph)
-                };
+                let fused = prepare::folds::arrange(extraction.graph, options, &sizes, wrt);
+                verify::graph_after("arranging folds", &fused, &sizes);
+                let fused = if wrt.is_empty() { fused } else { prepare::before_gradients(&fused) };
                 return Ok(Self {
                     options,
                     sizes,
@@ -157,7 +156,7 @@ impl<'a> Recognised<'a> {
     pub fn compile(mut self) -> Result<Compiled> {
         if !self.wrt.is_empty() {
             for graph in [&mut self.stated, &mut self.fused] {
-                gradient::differentiate(graph, self.wrt, self.options.allow_unused)?;
+                gradient::differentiate(graph, self.wrt, self.options)?;
                 verify::graph_after("differentiating", graph, &self.sizes);
             }
         }
@@ -179,7 +178,7 @@ impl<'a> Recognised<'a> {
     /// Makes a forward plan, which has the extra outputs `saved.N`, and a backward plan.
     pub fn split(mut self) -> Result<(Compiled, Backward)> {
         let mut whole = self.fused.clone();
-        gradient::differentiate(&mut whole, self.wrt, self.options.allow_unused)?;
+        gradient::differentiate(&mut whole, self.wrt, self.options)?;
         verify::graph_after("differentiating", &whole, &self.sizes);
         let (forward, graph) = gradient::split(&self.fused, &whole);
         [&forward, &graph].into_iter().for_each(|half| verify::graph_after("splitting", half, &self.sizes));

@@ -26,7 +26,6 @@ pub struct Tf32 {
     pub convolutions: bool,
 }
 
-#[allow(dead_code)]
 #[derive(Clone, Copy)]
 pub(crate) enum FoldFeature {
     SumWithValues,
@@ -41,7 +40,6 @@ impl Options {
     }
 
     /// Whether the back end runs this kind of fold, both ways. Any does while `EINFUSE_FOLDS` is set.
-    #[allow(dead_code)]
     pub(crate) fn runs(&self, feature: FoldFeature) -> bool {
         use FoldFeature::*;
         let is_cpu = self.target == Target::Cpu;
@@ -59,6 +57,12 @@ impl Options {
         has_landed || std::env::var_os("EINFUSE_FOLDS").is_some()
     }
 
+    /// Whether a fold's gradient may sum those of vectors, or of tables. A GPU adds to a table in no fixed order.
+    pub(crate) fn reduces_in_folds(&self, has_table: bool) -> bool {
+        self.runs(FoldFeature::Reductions)
+            && (!has_table || self.target == Target::Cpu || !self.deterministic)
+    }
+
     /// The arithmetic for a contraction or an attention.
     pub(crate) fn math_of(&self, graph: &Graph, id: NodeId) -> Math {
         let node = &graph[id];
@@ -67,7 +71,7 @@ impl Options {
 
     /// The same, from the operation and its types. An attention's operands of two 16-bit types meet in `f32`.
     pub(crate) fn math(&self, op: &Op, dtype: DType, operands: impl Iterator<Item = DType>) -> Math {
-        let operands: Vec<DType> = operands.take(3).collect();
+        let operands: Vec<DType> = operands.take(op.fold().map_or(2, |fold| fold.matrices())).collect();
         if operands == Math::I8.operands() {
             return Math::I8;
         }

@@ -90,9 +90,10 @@ pub enum Part {
     Winner,
     /// The row sum at this position.
     Sum(usize),
-    /// The gradient of the operand at this position, before any sum over its repeats. That of a vector has been summed
-    /// along the side, of queries or keys, that the vector does not vary along.
+    /// The gradient of the operand at this position, before any sum over its repeats.
     Grad(usize),
+    /// The same for a vector, summed over the queries if it varies along the keys, and else over the keys.
+    Total(usize),
     /// The whole gradient of the table at this position, which has the table's length.
     TableGrad(usize),
 }
@@ -126,6 +127,11 @@ impl Attention {
         self.fold == FoldKind::Softmax && self.has_values
     }
 
+    /// Whether a key whose score is hidden counts in none of the sums.
+    pub fn may_skip(&self) -> bool {
+        self.sums.iter().all(|sum| sum.is_weighted && matches!(self.code[sum.term].0, ScoreOp::Number(_)))
+    }
+
     /// Whether an operand varies along the queries, and along the keys.
     pub fn sides_of(&self, operand: usize) -> [bool; 2] {
         [&self.queries, &self.keys]
@@ -141,6 +147,7 @@ impl Attention {
             Part::Grad(1) => [&self.keys, &self.depth],
             Part::Grad(2) if self.has_values => [&self.keys, &self.width],
             Part::Grad(_) => [&self.queries, &self.keys],
+            Part::Total(operand) if self.sides_of(operand)[1] => [&self.keys, &[]],
             _ => [&self.queries, &[]],
         };
         let mut digits = [&self.batch, outer, inner].concat();

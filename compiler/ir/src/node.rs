@@ -113,6 +113,15 @@ pub struct Addressing {
 }
 
 impl Op {
+    /// The forward pass, in a streamed fold or its gradient.
+    pub fn fold(&self) -> Option<&Attention> {
+        match self {
+            Self::Attention(fold) => Some(fold),
+            Self::AttentionGrad(gradient) => Some(&gradient.forward),
+            _ => None,
+        }
+    }
+
     /// Every length, stride and offset in the operation.
     pub fn dims(&self) -> Vec<&Dim> {
         fn of_read<'a>(index: &'a Affine, bounds: &'a [Bound]) -> impl Iterator<Item = &'a Dim> {

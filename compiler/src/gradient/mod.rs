@@ -1,6 +1,6 @@
 //! Reverse-mode differentiation. It runs after recognition, so an attention gives a fused gradient.
 
-mod attention;
+mod fold;
 mod lookups;
 mod partials;
 mod products;
@@ -20,6 +20,7 @@ pub use self::prune::prune;
 use self::slices::Slice;
 pub use self::split::split;
 use self::views::Backflow;
+use crate::options::Options;
 use crate::uses::Uses;
 
 /// What the name of an output's gradient starts with.
@@ -27,12 +28,19 @@ pub const OUTPUT_GRADIENT: &str = "grad_output.";
 
 /// Adds an input `grad_output.Y` for each float output `Y`, and an output `grad.A` for each of `wrt`.
 ///
-/// One that no output depends on is an error or, with `allow_unused`, is left out.
-pub fn differentiate(graph: &mut Graph, wrt: &[Symbol], allow_unused: bool) -> Result<()> {
+/// One that no output depends on is an error or, if the options allow that, is left out.
+pub fn differentiate(graph: &mut Graph, wrt: &[Symbol], options: &Options) -> Result<()> {
     let (uses, count) = (Uses::new(graph), graph.node_count());
     let (live, (parts, slices)) = (uses.live.clone(), Default::default());
-    let mut tape =
-        Tape { graph, uses, adjoints: vec![None; count], is_wanted: vec![false; count], parts, slices };
+    let mut tape = Tape {
+        graph,
+        options,
+        uses,
+        adjoints: vec![None; count],
+        is_wanted: vec![false; count],
+        parts,
+        slices,
+    };
     let variables: Vec<Binding> =
         wrt.iter().map(|&name| variable(tape.graph, name)).collect::<Result<_>>()?;
     for variable in &variables {
@@ -67,7 +75,7 @@ pub fn differentiate(graph: &mut Graph, wrt: &[Symbol], allow_unused: bool) -> R
         let adjoint = tape.adjoints[node].filter(|_| !tape.graph[node].len.is_zero());
         let Some(node) = adjoint.or_else(|| has_empty_port.then(|| tape.number(node, 0.0))) else {
             ensure!(
-                allow_unused,
+                options.allow_unused,
                 "`{name}` has no gradient: no float output depends on it in a differentiable way"
             );
             continue;
@@ -108,6 +116,7 @@ fn splat(graph: &mut Graph, dtype: DType, len: Dim, value: f64) -> NodeId {
 
 struct Tape<'g> {
     graph: &'g mut Graph,
+    options: &'g Options,
     /// Of the forward graph.
     uses: Uses,
     /// By node of the forward graph: the gradient gathered so far.
@@ -180,7 +189,7 @@ impl Tape<'_> {
         let node = self.graph[id].clone();
         self.join_slices(id);
         if let Op::Attention(attention) = &node.op {
-            self.through_attention(id, attention);
+            self.through_streamed_fold(id, attention);
         }
         let (Some(gradient), args) = (self.adjoints[id].filter(|_| !node.len.is_zero()), &node.args[..])
         else {

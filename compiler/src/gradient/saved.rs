@@ -67,7 +67,7 @@ fn stored_anyway(graph: &Graph, uses: &Uses) -> Vec<bool> {
     for &id in uses.live.iter().rev() {
         let args = &graph[id].args;
         let operands = match &graph[id].op {
-            Op::Attention(_) => &args[..3],
+            Op::Attention(fold) => &args[..fold.matrices()],
             Op::Contract(_) => args,
             Op::View(_) if is_stored[id] => args,
             Op::View(view) if view.broadcasts() && !uses.readers(id).iter().any(is_attention) => args,

@@ -156,7 +156,12 @@ impl Emitter<'_, '_> {
         }
     }
 
-    fn load(&mut self, from: Operand, lookups: Vec<Lookup>, fill: Option<Scalar>) -> Result<Reg, Refusal> {
+    pub fn load(
+        &mut self,
+        from: Operand,
+        lookups: Vec<Lookup>,
+        fill: Option<Scalar>,
+    ) -> Result<Reg, Refusal> {
         self.require_stored(from.buffer)?;
         let dtype = self.graph[from.buffer].dtype.computed();
         let fill = fill.map_or(Scalar::of(dtype, 0.0), |fill| fill.cast(dtype, dtype));

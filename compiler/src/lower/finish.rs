@@ -77,8 +77,10 @@ impl Lowering<'_> {
         for mut group in std::mem::take(&mut self.groups).into_iter().rev() {
             group.stores.retain(|store| is_read[self.memory_of(store.buffer)]);
             if let Kind::Kernel(Kernel::Attention(kernel)) = &mut group.kind {
-                kernel.row_max.take_if(|to| !is_read[to.buffer]);
-                kernel.row_log_sum.take_if(|to| !is_read[to.buffer]);
+                for statistic in [&mut kernel.row_max, &mut kernel.row_log_sum, &mut kernel.row_argmax] {
+                    statistic.take_if(|to| !is_read[to.buffer]);
+                }
+                kernel.row_sums.retain(|sum| is_read[sum.to.buffer]);
             }
             let mut step = self.step(group);
             step.buffers_mut().into_iter().for_each(|buffer| *buffer = self.memory_of(*buffer));

@@ -1,20 +1,24 @@
 //! Lets attention skip the keys that a mask hides when the mask is data, as in language models.
 //!
-//! One small step finds each row's first and last key that is not hidden. Layers that share a mask share it.
+//! One small step finds each row's first and last key that is not hidden. Layers that share a mask share it. For the
+//! hidden tiles between those keys, the fold is given the mask's condition.
 
 use einfuse_plan::{
     Affine, Attention, Axis, Buffer, BufferId, DType, Dim, Func, Grads, Inst, Kernel, KeyRange, Loop, Op,
-    Operand, Place, Plan, Reduction, Reg, Sizes, Step, Store, Symbol,
+    Operand, Place, Plan, Program, Reduction, Reg, RowSum, Sizes, Step, Store, Symbol,
 };
 use rustc_hash::FxHashMap;
 
 use super::code::Code;
+use super::hiding;
 use super::masks::{HIDDEN, Layer, Layers};
 
 /// With no more keys than this, too few tiles can be skipped to pay for a step that serves one attention.
 const FEW_KEYS: i64 = 256;
 /// One tile: nothing can be skipped at all.
 const ONE_TILE: i64 = 64;
+/// From this many keys on, it pays to look for hidden tiles among those in range.
+const MANY_KEYS: i64 = 1024;
 /// A key whose bias is above this outweighs every hidden one.
 const SURELY_VISIBLE: f64 = -1e30;
 
@@ -40,8 +44,31 @@ pub fn add_key_ranges(plan: &mut Plan, sizes: &Sizes) {
             let [first, last] = ends.map(|buffer| Operand::new(buffer, row.clone()));
             kernel.key_range = Some(KeyRange { first, last });
         }
+        if let Some(visible) = visible_tiles(&step, sizes)
+            && let Some(kernel) = step.kernel.attention_mut()
+        {
+            kernel.visible = Some(visible);
+        }
         plan.steps.push(step);
     }
+}
+
+/// The fold of a step, if that may skip hidden keys.
+fn skipping(step: &Step) -> Option<&Attention> {
+    let stores_matrix = matches!(&step.kernel, Kernel::AttentionGrad(gradient)
+        if matches!(&gradient.grads, Grads::Queries { operands, .. } if !operands.is_empty()));
+    let is_normaliser =
+        |sum: &RowSum| sum.is_weighted && matches!(sum.term.insts[..], [Inst { op: Op::Const(_), .. }]);
+    step.kernel.attention().filter(|kernel| !stores_matrix && kernel.row_sums.iter().all(is_normaliser))
+}
+
+fn visible_tiles(step: &Step, sizes: &Sizes) -> Option<Program> {
+    let kernel = skipping(step).filter(|kernel| step.extent(&kernel.keys).eval(sizes) >= MANY_KEYS)?;
+    let mut code = Code::default();
+    let condition = hiding::visibility(&mut code, kernel)?;
+    let program = code.program(Vec::new(), Some(condition));
+    let varies = |side: &[Axis]| program.varies_along(side).pop() == Some(true);
+    (varies(&kernel.queries) && varies(&kernel.keys)).then_some(program)
 }
 
 fn add_step(plan: &mut Plan, mut step: Step, rows: Dim) -> [BufferId; 2] {
@@ -62,29 +89,18 @@ fn add_step(plan: &mut Plan, mut step: Step, rows: Dim) -> [BufferId; 2] {
 }
 
 fn finder(step: &Step) -> Option<Finder> {
-    let kernel = step.kernel.attention()?;
-    if let Kernel::AttentionGrad(gradient) = &step.kernel
-        && matches!(&gradient.grads, Grads::Queries { operands, .. } if !operands.is_empty())
-    {
-        return None;
-    }
+    let kernel = skipping(step).filter(|kernel| kernel.key_range.is_none())?;
     let keys = step.extent(&kernel.keys);
     (keys.generous() > ONE_TILE).then_some(())?;
-    let Layers { mut code, layers, core } = Layers::new(&kernel.score);
-    let key = code.index(Affine::row_major(kernel.keys.iter().map(|&axis| (axis, &step.extents[axis]))));
-    // A bias that is worked out from positions, as ALiBi is, hides nothing, and searching it would cost a pass.
-    let may_hide = |inst: &Inst| match &inst.op {
-        Op::Const(number) => number.to_f64().abs() >= -HIDDEN,
-        Op::Load { from, .. } => kernel.keys.iter().any(|&axis| from.varies_along(axis)),
-        _ => false,
+    let (mut code, layers) = if kernel.is_softmax_attention() {
+        outer_layers(kernel)?
+    } else {
+        let mut code = Code::default();
+        let visible = hiding::visibility(&mut code, kernel)?;
+        code.program(Vec::new(), Some(visible)).varies_along(&kernel.keys).pop()?.then_some(())?;
+        (code, vec![Layer::Mask { visible, fill: f64::NEG_INFINITY, adds: false }])
     };
-    kernel.score.insts.iter().any(may_hide).then_some(())?;
-    // A key masked by the lowest float is negligible only beside a visible key. Another mask, inside the core where
-    // the search cannot see it, could hide that visible key.
-    let is_exact =
-        |layer: &Layer| matches!(layer, Layer::Scale(_) | Layer::Mask { fill: f64::NEG_INFINITY, .. });
-    (layers.iter().all(is_exact) || !code.program(Vec::new(), Some(core)).insts.iter().any(may_hide))
-        .then_some(())?;
+    let key = code.index(Affine::row_major(kernel.keys.iter().map(|&axis| (axis, &step.extents[axis]))));
     let (may_count, surely_counts) = visibility(&mut code, kernel, &layers, key)?;
 
     // A row without a key that surely counts may be uniform or NaN, so it keeps all of them.
@@ -110,6 +126,24 @@ fn finder(step: &Step) -> Option<Finder> {
         Loop { rows: (0..rows.len()).collect(), columns: (rows.len()..axes.len()).collect(), program };
     let extents = axes.iter().map(|&axis| step.extents[axis].clone()).collect();
     Some(Finder { step: Step { extents, kernel: Kernel::Loop(search), sources: Vec::new() }, row })
+}
+
+/// The masks and biases of softmax attention, if they may hide keys, and nothing else does.
+fn outer_layers(kernel: &Attention) -> Option<(Code, Vec<Layer>)> {
+    let Layers { code, layers, core } = Layers::new(&kernel.score);
+    // A bias that is worked out from positions, as ALiBi is, hides nothing, and searching it would cost a pass.
+    let may_hide = |inst: &Inst| match &inst.op {
+        Op::Const(number) => number.to_f64().abs() >= -HIDDEN,
+        Op::Load { from, .. } => kernel.keys.iter().any(|&axis| from.varies_along(axis)),
+        _ => false,
+    };
+    kernel.score.insts.iter().any(may_hide).then_some(())?;
+    // A key masked by the lowest float is negligible only beside a visible key. Another mask, inside the core where
+    // the search cannot see it, could hide that visible key.
+    let is_exact =
+        |layer: &Layer| matches!(layer, Layer::Scale(_) | Layer::Mask { fill: f64::NEG_INFINITY, .. });
+    (layers.iter().all(is_exact) || !code.program(Vec::new(), Some(core)).insts.iter().any(may_hide))
+        .then_some((code, layers))
 }
 
 /// Whether a key may have any weight, and whether it surely outweighs all those that have none.

@@ -152,7 +152,7 @@ fn is_never_empty(band: &Band, key: Axis, space: &Space) -> bool {
 }
 
 /// Narrows the band by what `condition = truth` implies. Returns whether the band then says all of it.
-fn narrow(code: &Code, condition: Reg, truth: bool, key: Axis, band: &mut Band) -> bool {
+pub fn narrow(code: &Code, condition: Reg, truth: bool, key: Axis, band: &mut Band) -> bool {
     match code.op(condition) {
         Op::Apply(Func::Not, args) => narrow(code, args[0], !truth, key, band),
         Op::Apply(func @ (Func::And | Func::Or), args) if (*func == Func::And) == truth => {

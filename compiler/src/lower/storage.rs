@@ -4,6 +4,7 @@ use einfuse_ir::{Graph, NodeId, Op, Part, SEED_INPUT};
 use einfuse_plan::{DType, Func, Symbol};
 
 use super::recompute::Recomputation;
+use crate::draft::reads_overlap;
 use crate::uses::{Uses, only_widens};
 
 /// The most nodes that one root recomputes. It bounds both a kernel's size and the depth of recursion.
@@ -121,14 +122,31 @@ fn demands(graph: &Graph, uses: &Uses, spreads_along_rows: &[bool]) -> Vec<Deman
             let repeats = matches!(&node.op, Op::View(view)
                 if view.broadcasts() || node.len.generous() > graph[id].len.generous());
             demand.is_repeated |= (is_view && outer.is_repeated) || (repeats && !spreads_along_rows[reader]);
+            let is_spread = is_spread_by_fold(graph, id, reader);
+            demand.is_repeated |= is_spread;
             demand.is_in_score |= match node.op {
-                Op::Attention(_) | Op::AttentionGrad(_) => !node.args[..3].contains(&id),
+                _ if let Some(fold) = node.op.fold() => {
+                    !is_spread && !node.args[..fold.matrices()].contains(&id)
+                }
                 Op::View(_) | Op::Map(_) => outer.is_in_score && outer.readers == 1,
                 _ => false,
             };
         }
     }
     demands
+}
+
+/// Whether a node is a vector or a table that a fold reads for many scores, and should find in memory. Softmax attention
+/// computes cheap vectors in place, so that the masks among them can be told from biases.
+fn is_spread_by_fold(graph: &Graph, id: NodeId, reader: NodeId) -> bool {
+    let Some(fold) = graph[reader].op.fold() else { return false };
+    let is_dear =
+        matches!(graph[id].op, Op::Gather(_)) || matches!(graph[id].op, Op::Map(func) if is_costly(func));
+    let mut reads = (fold.matrices()..fold.reads.len()).filter(|&n| graph[reader].args[n] == id);
+    reads.any(|n| {
+        let is_vector = fold.sides_of(n) != [true; 2] && !graph[id].len.is_one();
+        reads_overlap(fold, n, &graph[id].len) || (is_vector && (is_dear || !fold.is_softmax_attention()))
+    })
 }
 
 /// Whether a node turns floats into bytes.

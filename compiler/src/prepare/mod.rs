@@ -2,12 +2,13 @@
 
 mod conv_scale;
 mod detach;
-pub mod in_place;
+pub mod folds;
 mod images;
+pub mod in_place;
 mod operands;
 mod picks;
-mod row_factors;
 pub mod quantised;
+mod row_factors;
 mod siblings;
 mod sums;
 

@@ -16,8 +16,11 @@ pub fn convert(graph: &Graph, options: &Options) -> Graph {
         let node = &graph[id];
         let operands = match &node.op {
             Op::Contract(_) => vec![0, 1],
-            Op::Attention(_) => vec![0, 1, 2],
-            Op::AttentionGrad(gradient) => vec![0, 1, 2, gradient.forward.reads.len()],
+            Op::Attention(fold) if fold.has_values => vec![0, 1, 2],
+            Op::AttentionGrad(gradient) if gradient.forward.has_values => {
+                vec![0, 1, 2, gradient.forward.reads.len()]
+            }
+            Op::Attention(_) | Op::AttentionGrad(_) => vec![0, 1],
             _ => return None,
         };
         // A product of constants is done once, so it keeps its precision.

@@ -2,9 +2,11 @@
 
 use egg::Id;
 use einfuse_ir::{Graph, NodeId};
+use einfuse_plan::Target;
 
 use super::rules::RULES;
 use super::saturate::saturate;
+use crate::options::{Options, enlarged};
 
 /// Two nodes that the rules found equal.
 #[derive(Clone, Debug)]
@@ -28,7 +30,8 @@ impl Equalities {
     }
 
     pub fn of(source: &Graph) -> Self {
-        let (egraph, _) = saturate(source, false);
+        let sizes = enlarged(&source.dims.iter().map(|&name| (name, 1)).collect());
+        let (egraph, _) = saturate(source, false, &Options::new(Target::Cpu), &sizes);
         let oldest = |class: Id| usize::from(egraph.class(class).members[0]);
         let (mut graph, mut nodes, mut equalities) = (source.empty_like(), Vec::new(), Vec::new());
         for member in (0..egraph.size()).map(|id| egraph.member(id.into())) {

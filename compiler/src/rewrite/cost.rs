@@ -110,13 +110,20 @@ impl Pricer<'_> {
             Op::Softmax(_) => generated(len, SOFTMAX_FLOPS, 2, 1),
             Op::Scan(..) | Op::Scatter(..) => generated(len, 1, 2, 1),
             Op::Contract(product) => self.contraction(member, product),
+            // Its rule has found that it pays, and it shares its product and its launch with the row's other folds.
+            Op::Attention(fold) if !fold.has_values => generated(self.scores(fold), 1, 0, 0),
             Op::Attention(attention) => {
                 let scores = self.scores(attention);
                 let [depth, width] =
                     [&attention.depth, &attention.width].map(|role| self.points(&attention.extents, role));
                 let loads = self.loads(member, &attention.extents, &attention.reads[..3]);
                 self.product(member, scores.saturating_mul(depth.saturating_add(width)), loads)
-                    + generated(scores, SOFTMAX_FLOPS, 0, 0)
+                    + generated(
+                        scores,
+                        if attention.is_softmax_attention() { SOFTMAX_FLOPS } else { 0 },
+                        0,
+                        0,
+                    )
             }
         }
     }

@@ -6,9 +6,11 @@ use egg::{Analysis, DidMerge, Id, Language};
 use einfuse_ir::limits::Limit;
 use einfuse_ir::{Graph, NodeId, Op, Origin};
 use einfuse_plan::{DType, Dim, Func, Symbol};
-use indexmap::IndexSet;
+use indexmap::{IndexMap, IndexSet};
 use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
+
+use super::streaming::Streaming;
 
 /// A node without its operands.
 #[derive(Debug, PartialEq, Eq, Hash)]
@@ -101,7 +103,6 @@ pub struct Member {
     pub args: SmallVec<[Id; 3]>,
 }
 
-#[derive(Default)]
 pub struct EGraph {
     inner: egg::EGraph<ENode, Operations>,
     history: Vec<History>,
@@ -109,12 +110,15 @@ pub struct EGraph {
     pub outputs: Vec<Id>,
     /// Whether what is extracted will be differentiated.
     pub is_for_gradients: bool,
+    pub streaming: Streaming,
+    /// For each e-node that streams a product: the classes that it is meant to do away with.
+    pub streamed: IndexMap<Id, Vec<Id>, FxBuildHasher>,
     /// As in the graph that was imported.
     pub limit_reached: Option<(Limit, Option<Origin>)>,
 }
 
 impl EGraph {
-    pub fn import(graph: &Graph) -> Self {
+    pub fn import(graph: &Graph, streaming: Streaming) -> Self {
         let live = graph.live();
         let mut readers: Vec<SmallVec<[NodeId; 2]>> = vec![SmallVec::new(); graph.node_count()];
         live.iter().for_each(|&id| graph[id].args.iter().for_each(|&arg| readers[arg].push(id)));
@@ -122,7 +126,10 @@ impl EGraph {
         let sole_reader = |id: NodeId| if let [reader] = readers[id][..] { Some(reader) } else { None };
         let only_reorders = |id: NodeId| matches!(&graph[id].op, Op::View(view) if !view.is_padded() && view.len() == graph[graph[id].args[0]].len);
 
-        let mut egraph = Self { limit_reached: graph.limit_reached, ..Self::default() };
+        let (inner, history, outputs, is_for_gradients, streamed) = Default::default();
+        let limit_reached = graph.limit_reached;
+        let mut egraph =
+            Self { inner, history, outputs, is_for_gradients, streaming, streamed, limit_reached };
         let mut classes = vec![Id::default(); graph.node_count()];
         for id in live {
             let node = &graph[id];

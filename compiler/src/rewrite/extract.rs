@@ -4,6 +4,9 @@
 //! from the outputs, and so knows the exact change in total cost that a swap makes. It starts from the most
 //! rewritten forms, which switches all the results of a kernel at once, and swaps back what does not pay at
 //! large sizes. Then it makes the swaps that pay at the request's sizes and are safe at all others.
+//!
+//! A product is streamed through all of its readers or none. Were it stored as well, a fold would only compute it again,
+//! and with other rounding.
 
 use egg::Id;
 use einfuse_ir::{Binding, Graph, NodeId, Op};
@@ -34,6 +37,8 @@ struct Chooser<'a> {
     choice: Vec<Option<Id>>,
     references: Vec<u32>,
     component: Vec<usize>,
+    /// By e-node: whether it needs a fold of a product that is stored anyway.
+    is_barred: Vec<bool>,
 }
 
 impl Extraction {
@@ -46,11 +51,17 @@ impl Extraction {
             .filter(|&&id| egraph.class(id).members.len() > 1)
             .map(|&id| egraph.find(id))
             .collect();
-        open.iter().for_each(|&class| chooser.take_most_rewritten(class));
-        chooser.count(&egraph.outputs, 1);
-        chooser.search(&open, Cost::is_lower);
-        if !source.dims.is_empty() {
-            chooser.search(&open, Cost::is_lower_now);
+        loop {
+            open.iter().for_each(|&class| chooser.take_most_rewritten(class));
+            chooser.references.fill(0);
+            chooser.count(&egraph.outputs, 1);
+            chooser.search(&open, Cost::is_lower);
+            if !source.dims.is_empty() {
+                chooser.search(&open, Cost::is_lower_now);
+            }
+            if !chooser.bar_needless_folds() {
+                break;
+            }
         }
         chooser.build(source)
     }
@@ -65,10 +76,6 @@ impl<'a> Chooser<'a> {
         let size = egraph.size();
         let members: Vec<Member> = (0..size).map(|id| egraph.member(id.into())).collect();
         let slot = |id: Id| usize::from(egraph.find(id));
-        // An e-node's operands existed before it, so the oldest members form no cycle.
-        let mut choice = vec![None; size];
-        members.iter().rev().for_each(|member| choice[slot(member.id)] = Some(member.id));
-
         let edges = members
             .iter()
             .flat_map(|member| member.args.iter().map(|&arg| (slot(member.id) as u32, slot(arg) as u32)));
@@ -77,7 +84,40 @@ impl<'a> Chooser<'a> {
             classes.into_iter().for_each(|class| component[class.index()] = number);
         }
         let costs = costs(egraph, &members, options, sizes);
-        Self { egraph, members, costs, choice, references: vec![0; size], component }
+        let (choice, references, is_barred) = (vec![None; size], vec![0; size], vec![false; size]);
+        let mut chooser = Self { egraph, members, costs, choice, references, component, is_barred };
+        chooser.take_oldest();
+        chooser
+    }
+
+    /// An e-node's operands existed before it, so the oldest members form no cycle.
+    fn take_oldest(&mut self) {
+        for member in self.members.iter().rev() {
+            self.choice[usize::from(self.egraph.find(member.id))] = Some(member.id);
+        }
+    }
+
+    /// Bars the folds whose scores are stored after all. If any was chosen, all must be chosen again.
+    fn bar_needless_folds(&mut self) -> bool {
+        let mut was_chosen = false;
+        for (&fold, replaced) in &self.egraph.streamed {
+            let is_live = |class: Id| self.references[self.slot(class)] > 0;
+            if !self.is_barred[usize::from(fold)] && replaced.iter().copied().any(is_live) {
+                was_chosen |= is_live(fold);
+                self.is_barred[usize::from(fold)] = true;
+            }
+        }
+        if was_chosen {
+            for member in &self.members {
+                let is_lost = |&class: &Id| {
+                    self.egraph.class(class).members.iter().all(|&id| self.is_barred[usize::from(id)])
+                };
+                let needs_barred = member.args.iter().any(is_lost);
+                self.is_barred[usize::from(member.id)] |= needs_barred;
+            }
+            self.take_oldest();
+        }
+        was_chosen
     }
 
     fn slot(&self, class: Id) -> usize {
@@ -91,7 +131,11 @@ impl<'a> Chooser<'a> {
 
     /// The members that could be chosen now, oldest first.
     fn candidates(&self, class: Id) -> Vec<Id> {
-        let usable = |&id: &Id| !self.egraph.history(id).is_superseded && !self.closes_cycle(class, id);
+        let usable = |&id: &Id| {
+            !self.is_barred[usize::from(id)]
+                && !self.egraph.history(id).is_superseded
+                && !self.closes_cycle(class, id)
+        };
         self.egraph.class(class).members.iter().copied().filter(usable).collect()
     }
 

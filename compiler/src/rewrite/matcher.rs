@@ -6,7 +6,7 @@
 use egg::Id;
 use einfuse_ir::limits::Limit;
 use einfuse_ir::{Facts, Fold, Op, Read, Space};
-use einfuse_plan::{Affine, Axis, DType, Dim, Form, Func};
+use einfuse_plan::{Affine, Axis, DType, Dim, Form, Func, Scalar};
 use smallvec::SmallVec;
 
 use super::egraph::{EGraph, Member};
@@ -191,6 +191,15 @@ impl<'a> Matcher<'a> {
     /// The number, if every element is that one.
     pub fn as_number(&self, at: &At) -> Option<f64> {
         self.egraph.as_number(at.class)
+    }
+
+    /// The element as a function of the coordinates, if it is a range or a whole number.
+    pub fn as_index(&mut self, at: &At) -> Option<Affine> {
+        self.forms(at).into_iter().find_map(|form| match form.op() {
+            Op::Index(access) => Some(self.space.pull(&form.index, access)?.0),
+            Op::Scalar(Scalar::Int(number)) => Some(Affine::constant(*number)),
+            _ => None,
+        })
     }
 
     /// Whether every element is one value that depends on no input, such as a number or a length.

@@ -2,11 +2,14 @@
 
 use egg::Id;
 use einfuse_ir::{Facts, Graph};
+use einfuse_plan::Sizes;
 
 use super::egraph::EGraph;
 use super::matcher::Matcher;
 use super::rule::Rule;
 use super::rules::RULES;
+use super::streaming::Streaming;
+use crate::options::Options;
 
 /// Real models grow by a fraction and settle in two passes, so these only stop a runaway.
 const GROWTH_LIMIT: usize = 16;
@@ -27,8 +30,13 @@ pub struct Saturation {
 ///
 /// E-nodes are visited in the model's order, and what a rule adds is visited before moving on, so a chain of
 /// rules usually completes in one pass. There is no time limit: a plan must not depend on the machine.
-pub fn saturate(graph: &Graph, is_for_gradients: bool) -> (EGraph, Saturation) {
-    let mut egraph = EGraph::import(graph);
+pub fn saturate(
+    graph: &Graph,
+    is_for_gradients: bool,
+    options: &Options,
+    sizes: &Sizes,
+) -> (EGraph, Saturation) {
+    let mut egraph = EGraph::import(graph, Streaming::new(options, sizes));
     egraph.is_for_gradients = is_for_gradients;
     let imported_nodes = egraph.size();
     let node_limit = imported_nodes * GROWTH_LIMIT + SPARE_NODES;

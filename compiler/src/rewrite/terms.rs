@@ -30,6 +30,14 @@ impl Matcher<'_> {
         At { class, index: Affine::default() }
     }
 
+    /// A function of the coordinates, as an `i64`.
+    pub fn index(&mut self, value: &Affine) -> At {
+        let digits = self.space.by_stride(value);
+        let class =
+            self.add(Op::Index(self.space.access(&digits, value)), &[], DType::I64, self.space.size(&digits));
+        At { class, index: self.space.position(&digits) }
+    }
+
     /// The digits that any of the elements varies along, in the memory order of the one that has most.
     pub fn joint_support(&mut self, elements: &[At]) -> Vec<Axis> {
         let bases: Vec<At> = elements.iter().map(|at| self.base(at)).collect();

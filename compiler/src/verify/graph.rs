@@ -1,6 +1,6 @@
 //! Checks each live node of a graph against its operands.
 
-use einfuse_ir::{Addressing, Attention, Graph, Node, NodeId, Op};
+use einfuse_ir::{Addressing, Graph, Node, NodeId, Op, Part};
 use einfuse_plan::{DType, Dim, Sizes};
 
 use super::bounds::Points;
@@ -65,16 +65,9 @@ fn arity(op: &Op) -> Option<usize> {
         Op::Gather(addressing) => 1 + addressing.axes.len(),
         Op::Scatter(addressing, _) => 2 + addressing.axes.len(),
         Op::Attention(attention) => attention.reads.len(),
-        Op::Concat(_) | Op::Decode(_) | Op::AttentionGrad(_) => return None,
+        Op::AttentionGrad(gradient) => gradient.forward.reads.len() + gradient.given.len(),
+        Op::Concat(_) | Op::Decode(_) => return None,
     })
-}
-
-fn attention_of(op: &Op) -> Option<&Attention> {
-    match op {
-        Op::Attention(attention) => Some(attention),
-        Op::AttentionGrad(gradient) => Some(&gradient.forward),
-        _ => None,
-    }
 }
 
 fn expected_len(node: &Node, args: &[&Node], sizes: &Sizes) -> Checked<i64> {
@@ -89,7 +82,7 @@ fn expected_len(node: &Node, args: &[&Node], sizes: &Sizes) -> Checked<i64> {
         Ok(len(arg) / run)
     };
     Ok(match &node.op {
-        Op::Input(_) | Op::Attention(_) | Op::AttentionGrad(_) => len(node),
+        Op::Input(_) | Op::Attention(_) | Op::AttentionGrad(_) | Op::Get(Part::TableGrad(_)) => len(node),
         Op::Const(stored) => stored.0.len() as i64,
         Op::Decode(encoding) => {
             let parts: Vec<(DType, i64)> = args.iter().map(|arg| (arg.dtype, len(arg))).collect();
@@ -106,7 +99,7 @@ fn expected_len(node: &Node, args: &[&Node], sizes: &Sizes) -> Checked<i64> {
         Op::Scatter(addressing, _) => {
             all_of(&args[1..], product(&addressing.base.extents, sizes)).map(|_| len(args[0]))?
         }
-        Op::Get(part) => attention_of(&args[0].op).map_or(0, |attention| {
+        Op::Get(part) => args[0].op.fold().map_or(0, |attention| {
             product(attention.digits_of(*part).iter().map(|&digit| &attention.extents[digit]), sizes)
         }),
     })
@@ -132,14 +125,16 @@ fn expected_type(node: &Node, args: &[&Node]) -> Checked<DType> {
             same(&types, node.dtype)
         }
         Op::Contract(_) => alike(&types),
-        Op::Attention(_) | Op::AttentionGrad(_) => alike(&types[..3]),
+        Op::Attention(_) | Op::AttentionGrad(_) => {
+            alike(&types[..node.op.fold().map_or(0, |fold| fold.matrices())])
+        }
         Op::Gather(_) => same(&types[1..], DType::I64).and(Ok(types[0])),
         Op::Scatter(..) => same(&types[2..], DType::I64).and(same(&types[..2], node.dtype)),
     }
 }
 
 fn check_bounds(node: &Node, args: &[&Node], sizes: &Sizes) -> Checked {
-    match (&node.op, attention_of(&node.op)) {
+    match (&node.op, node.op.fold()) {
         (Op::View(view), _) => {
             Points::new(&view.extents, sizes).check(&view.index, &view.bounds, &[], &args[0].len)
         }

@@ -134,6 +134,10 @@ impl<'a> StepChecker<'a> {
             .chain(&kernel.v)
             .try_for_each(|operand| self.read(operand, sum))?;
         require!(kernel.score.insts.last().is_some_and(|inst| inst.dtype == sum), "the score is not {sum}");
+        let is_condition =
+            |program: &Program| program.insts.last().is_some_and(|inst| inst.dtype == DType::Bool);
+        require!(kernel.visible.iter().all(is_condition), "what is visible is not a condition");
+        require!(kernel.v.is_some() || kernel.width.is_empty(), "it has a width but no values");
         require!(kernel.band.is_none() || kernel.keys.len() == 1, "a band needs one axis of keys");
         let mut ends = kernel.key_range.iter().flat_map(|range| [&range.first, &range.last]);
         ends.try_for_each(|end| self.read(end, DType::I32))?;

@@ -94,7 +94,9 @@ pub(super) fn part_of<'a>(fold: &Attention, part: Part, all: &'a [Scalar], sizes
         Part::ArgMax => 2,
         Part::Sum(n) => 3 + n,
         Part::Output => 3 + fold.sums.len(),
-        Part::Grad(_) | Part::TableGrad(_) => unreachable!("the reference has no fused gradients"),
+        Part::Grad(_) | Part::Total(_) | Part::TableGrad(_) => {
+            unreachable!("the reference has no fused gradients")
+        }
     };
     &all[before * len(Part::RowMax)..][..len(part)]
 }

@@ -10,7 +10,9 @@
 pub mod attention;
 mod choices;
 pub mod conv;
+mod depths;
 mod exponentials;
+pub mod folds;
 mod gelu;
 mod guards;
 pub mod heads;
@@ -18,6 +20,7 @@ pub mod norms;
 mod parts;
 mod probabilities;
 mod products;
+mod scores;
 mod softmax;
 mod stacks;
 
@@ -53,5 +56,12 @@ pub static RULES: &[&Rule] = &[
     &stacks::SHIFTED_SUM,
     &conv::CONV,
     &heads::HEAD_MATMUL,
+    &depths::JOIN_DEPTHS,
     &attention::ATTENTION,
+    &folds::FOLD_VALUES,
+    &folds::FOLD_SUM,
+    &folds::FOLD_LOG_SUM_EXP,
+    &folds::FOLD_EXTREME,
+    &folds::FOLD_PICK,
+    &folds::FOLD_SLICE,
 ];

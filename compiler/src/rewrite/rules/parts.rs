@@ -31,8 +31,6 @@ pub static SOFTMAX_BY_PARTS: Rule = Rule::new(
 );
 
 fn softmax_by_parts(m: &mut Matcher, root: &Found) -> Outcome {
-    // The backward kernels have no gradient for a row's maximum.
-    (!m.egraph.is_for_gradients).or_miss()?;
     let product = m.open(root, None).or_miss()?;
     either_side(|side| {
         let probability = as_probability(m, &product.operands[side])
@@ -89,11 +87,14 @@ fn part_lengths(m: &mut Matcher, softmax: &Found, length: &Dim) -> Option<Vec<Di
     widths.iter().map(|width| width.div_exact(&inner)).collect()
 }
 
-/// The statistics are spelled as the rule `attention` looks for them, so that its kernel can supply them.
+/// The statistics are spelled as the rule `attention` looks for them, so that its kernel can supply them. The maximum is
+/// only a shift, so the whole gradient goes through the log-sum.
 fn part(m: &mut Matcher, scores: &At, row: &Affine, key: Axis, value: Option<At>) -> Part {
     let (rows, dtype, length) = (m.space.by_stride(row), m.dtype(scores), m.space.extent(key).clone());
     if length.is_one() {
-        return Part { max: scores.clone(), log_sum: m.number(dtype, 0.0), sum: value };
+        let max = as_shift(m, scores.clone());
+        let log_sum = if max == *scores { m.number(dtype, 0.0) } else { m.combine(Func::Sub, scores, &max) };
+        return Part { max, log_sum, sum: value };
     }
     let digits = [&rows[..], &[key]].concat();
     let (count, len, all) = (m.space.size(&rows), m.space.size(&digits), m.lay_out(scores, &digits));
@@ -101,17 +102,29 @@ fn part(m: &mut Matcher, scores: &At, row: &Affine, key: Axis, value: Option<At>
         class: m.add(Op::Reduce(fold, length.clone()), &[of], dtype, count.clone()),
         index: m.space.position(&rows),
     };
-    let max = fold(m, Fold::MAX, all);
+    let greatest = fold(m, Fold::MAX, all);
+    let max = as_shift(m, greatest.clone());
     let spread = m.lay_out(&max, &digits);
     let shifted = m.add(Op::Map(Func::Sub), &[all, spread], dtype, len.clone());
     let log_sum = fold(m, Fold::LogSumExp, shifted);
     let sum = value.map(|value| {
         let class = m.add(Op::Softmax(length), &[all], dtype, len);
-        let probability = m.convert(&At { class, index: m.space.position(&digits) }, m.dtype(&value));
+        let mut probability = At { class, index: m.space.position(&digits) };
+        // The NaN of a part that is hidden throughout would reach the gradients.
+        if m.egraph.is_for_gradients {
+            let [zero, hidden] = [0.0, f64::NEG_INFINITY].map(|number| m.number(dtype, number));
+            let is_hidden = m.combine(Func::Eq, &greatest, &hidden);
+            probability = m.apply(Func::Select, &[is_hidden, zero, probability]);
+        }
+        let probability = m.convert(&probability, m.dtype(&value));
         let value = within_piece(m, &value).unwrap_or(value);
         m.contract(&[m.whole], &Product { summed: vec![key], operands: [probability, value] }, Form::Plain)
     });
     Part { max, log_sum, sum }
+}
+
+fn as_shift(m: &mut Matcher, max: At) -> At {
+    if m.egraph.is_for_gradients { m.apply(Func::Detach, &[max]) } else { max }
 }
 
 /// A part that is −∞ throughout has NaN for its statistics and its sum, but no weight.
@@ -124,11 +137,11 @@ fn merge(m: &mut Matcher, parts: &[Part]) -> Option<At> {
     for (Part { log_sum, sum, .. }, max) in parts.iter().zip(maxima) {
         let (gap, is_hidden) = (m.combine(Func::Sub, &max, &top), m.combine(Func::Eq, &max, &hidden));
         let exponent = m.combine(Func::Add, &gap, log_sum);
+        let exponent = m.apply(Func::Select, &[is_hidden.clone(), hidden.clone(), exponent]);
         let weight = m.apply(Func::Exp, &[exponent]);
         let term = sum.as_ref().map(|sum| m.combine(Func::Mul, &weight, sum));
-        let mut unless_hidden = |x: At| m.apply(Func::Select, &[is_hidden.clone(), zero.clone(), x]);
-        terms.extend(term.map(&mut unless_hidden));
-        weights.push(unless_hidden(weight));
+        terms.extend(term.map(|term| m.apply(Func::Select, &[is_hidden, zero.clone(), term])));
+        weights.push(weight);
     }
     let [numerator, total] =
         [terms, weights].map(|all| all.into_iter().reduce(|a, b| m.combine(Func::Add, &a, &b)));

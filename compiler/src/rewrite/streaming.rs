@@ -1,0 +1,108 @@
+//! Decides which products are large enough, beside their operands, to be streamed rather than stored.
+
+use egg::Id;
+use einfuse_ir::{Attention, Contraction, Op};
+use einfuse_plan::{Dim, Form, Sizes};
+
+use super::egraph::EGraph;
+use crate::options::{FoldFeature, Options, enlarged};
+
+/// Fewer scores than this stay in the nearest cache.
+const FEWEST_SCORES: i64 = 1 << 12;
+/// A kernel keeps a depth or a width of up to this in registers.
+const NARROW: i64 = 256;
+/// From this many scores on, their memory matters more than the product that a gradient does again.
+const VAST: i64 = 1 << 25;
+/// The most that the hidden width of an MLP is taken to be, as a multiple of its input's.
+const MLP_RATIO: i64 = 8;
+/// The most classes that the search for a product visits.
+const SEARCHED: usize = 128;
+
+#[derive(Clone)]
+pub struct Streaming {
+    options: Options,
+    now: Sizes,
+    large: Sizes,
+}
+
+/// The sizes of a product, as a fold would see it.
+struct Shape {
+    scores: i64,
+    queries: i64,
+    keys: i64,
+    /// The depth, or the width of the values if that is more.
+    inner: i64,
+}
+
+impl Shape {
+    fn pays(&self, has_values: bool) -> bool {
+        let Self { scores, queries, keys, inner } = *self;
+        let is_narrow = inner <= NARROW && scores >= FEWEST_SCORES && queries >= 2 * inner;
+        keys >= inner.saturating_mul(2) && (is_narrow || (!has_values && scores >= VAST))
+    }
+}
+
+impl Streaming {
+    pub fn new(options: &Options, sizes: &Sizes) -> Self {
+        Self { options: *options, now: sizes.clone(), large: enlarged(sizes) }
+    }
+
+    /// Whether some fold of a product might pay, if it has at most this many keys.
+    pub fn may_pay(&self, product: &Contraction, most_keys: Option<&Dim>) -> bool {
+        let Contraction { extents, kept, reads, form } = product;
+        let size = |is_counted: &dyn Fn(usize) -> bool| {
+            let counted = (0..extents.len()).filter(|&digit| is_counted(digit));
+            counted.fold(1_i64, |size, digit| size.saturating_mul(extents[digit].eval(&self.large)))
+        };
+        let [a, b] = [1, 0].map(|other| size(&|digit| digit < *kept && !reads[other].varies_along(digit)));
+        let (scores, inner) = (size(&|digit| digit < *kept), size(&|digit| digit >= *kept));
+        let most_keys = most_keys.map_or(i64::MAX, |keys| keys.eval(&self.large));
+        let pays =
+            |queries, keys: i64| Shape { scores, queries, keys: keys.min(most_keys), inner }.pays(false);
+        *form == Form::Plain && inner > 1 && (pays(a, b) || pays(b, a))
+    }
+
+    /// Whether a fold pays. A weight is packed for the product that it is in, so with one the sizes at hand decide.
+    pub fn pays(&self, fold: &Attention, has_weight: bool) -> bool {
+        let sizes = if has_weight { &self.now } else { &self.large };
+        let [queries, keys, depth, width] =
+            [&fold.queries, &fold.keys, &fold.depth, &fold.width].map(|role| fold.size(role).eval(sizes));
+        let shape = Shape { scores: fold.scores().eval(sizes), queries, keys, inner: depth.max(width) };
+        // An MLP has the form of a sum with values, but too few keys to share its gradient among processors.
+        let is_mlp = fold.has_values
+            && fold
+                .size(&fold.keys)
+                .as_const()
+                .is_some_and(|keys| keys <= shape.inner.saturating_mul(MLP_RATIO))
+            && fold.queries.iter().all(|&digit| fold.extents[digit] != fold.size(&fold.keys));
+        let feature = match fold.has_values {
+            true => FoldFeature::SumWithValues,
+            false if depth > NARROW => FoldFeature::WideDepth,
+            false => FoldFeature::NoValues,
+        };
+        shape.pays(fold.has_values) && !is_mlp && self.options.runs(feature)
+    }
+}
+
+/// Whether a class is a pointwise function, or a softmax, of a product that is wanted. It needs no index arithmetic, so
+/// it is how a rule for folds declines nearly every node.
+pub fn leads_to_product(egraph: &EGraph, class: Id, is_wanted: impl Fn(&Contraction) -> bool) -> bool {
+    let (mut classes, mut next) = (vec![egraph.find(class)], 0);
+    while let Some(&class) = classes.get(next).filter(|_| next < SEARCHED) {
+        for id in egraph.behind_views(class) {
+            match &egraph.operation(id).op {
+                Op::Contract(product) if is_wanted(product) => return true,
+                Op::Map(_) | Op::Softmax(_) => {
+                    for arg in egraph.member(id).args {
+                        if !egraph.class(arg).is_fixed && !classes.contains(&arg) {
+                            classes.push(arg);
+                        }
+                    }
+                }
+                _ => {}
+            }
+        }
+        next += 1;
+    }
+    false
+}
