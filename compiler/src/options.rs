@@ -44,10 +44,10 @@ impl Options {
         use FoldFeature::*;
         let is_cpu = self.target == Target::Cpu;
         let has_landed = match feature {
-            SumWithValues if is_cpu => false,
-            NoValues if is_cpu => false,
-            WideDepth if is_cpu => false,
-            Reductions if is_cpu => false,
+            SumWithValues if is_cpu => true,
+            NoValues if is_cpu => true,
+            WideDepth if is_cpu => true,
+            Reductions if is_cpu => true,
 
             SumWithValues => false,
             NoValues => false,

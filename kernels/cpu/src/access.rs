@@ -108,6 +108,21 @@ impl<'a> Space<'a> {
         self.access(operand.buffer, &operand.index, &operand.bounds, 0..0)
     }
 
+    /// Binds an access that has lookups with these extents and strides, and gives those at these sizes too.
+    pub fn looked_up<'d>(
+        &self,
+        buffer: BufferId,
+        index: &Affine,
+        bounds: &[Bound],
+        lookups: impl Iterator<Item = (&'d Dim, &'d Dim)>,
+    ) -> Result<(Access, Vec<(i64, i64)>), Error> {
+        let lookups: Vec<_> =
+            lookups.map(|(extent, stride)| (self.eval(extent) as i64, self.eval(stride) as i64)).collect();
+        let reaches = lookups.iter().map(|&(extent, stride)| ((extent - 1).max(0) * stride) as isize);
+        let slack = reaches.fold(0..0, |slack, reach| slack.start + reach.min(0)..slack.end + reach.max(0));
+        Ok((self.access(buffer, index, bounds, slack)?, lookups))
+    }
+
     /// Binds an access, to which lookups may add from `slack.start` to `slack.end`. Unless it has bounds, it is
     /// checked against its buffer.
     pub fn access(

@@ -3,7 +3,9 @@
 //! It has two stages, because a plan is loaded once and then serves many sizes. [`Choice::of`] settles what loading
 //! must know, and `Choice::at` picks among the kernels that can then run.
 
-use einfuse_plan::{DType, Hardware, Kernel, LaunchSummary, Math, Matmul, Plan, Sizes, Step, Target, Work};
+use einfuse_plan::{
+    DType, FoldKind, Hardware, Kernel, LaunchSummary, Math, Matmul, Plan, Sizes, Step, Target, Work,
+};
 
 use crate::access::{Space, extents};
 use crate::attention::{gradient, panels, rows};
@@ -87,16 +89,14 @@ impl Choice {
             Kernel::Loop(_) => (Method::Loop, "each operation is one vectorised call on a tile"),
             Kernel::Scan(_) => (Method::Scan, "each row is folded from its start"),
             Kernel::Matmul(kernel) => product(plan, step, kernel),
-            Kernel::Attention(_) => {
-                (Method::RowAttention, "few queries, or f64: the lanes lie along the keys")
-            }
+            Kernel::Attention(_) => (Method::RowAttention, "few queries: the lanes lie along the keys"),
             Kernel::AttentionGrad(_) if gradient::deferred(plan, position).is_some() => {
                 (Method::Deferred, "the next step finds all the gradients")
             }
             Kernel::AttentionGrad(_) if position > 0 && gradient::deferred(plan, position - 1).is_some() => {
                 (Method::GradientsInTurn, "a pass for dQ and then one for dK and dV, whose axes differ")
             }
-            Kernel::AttentionGrad(_) => (Method::Gradient, "one pass that recomputes the probabilities"),
+            Kernel::AttentionGrad(_) => (Method::Gradient, "one pass that recomputes the scores"),
         };
         Self { method, reason }
     }
@@ -123,16 +123,23 @@ impl Choice {
                 )
             }
             (Method::RowAttention, Kernel::Attention(kernel))
-                if kernel.math.accumulator() == DType::F32
-                    && 2 * space.count(&kernel.queries) > tile.lanes =>
+                if 2 * space.count(&kernel.queries) > tile.lanes =>
             {
                 (Method::PanelAttention, "many queries: the lanes lie along them")
             }
+            (Method::RowAttention, Kernel::Attention(kernel)) if kernel.fold == FoldKind::Max => (
+                Method::PanelAttention,
+                "the lanes lie along the queries, so the gradient finds the same ties",
+            ),
             (Method::GradientsInTurn, Kernel::AttentionGrad(kernel))
                 if gradient::deferred(plan, position - 1)
                     .is_some_and(|before| gradient::can_share_pass(kernel, space, before)) =>
             {
-                (Method::MergedGradients, "one pass for dQ, dK and dV takes five products instead of seven")
+                let reason = match kernel.forward.v {
+                    Some(_) => "one pass for dQ, dK and dV takes five products instead of seven",
+                    None => "one pass for dQ and dK takes three products instead of four",
+                };
+                (Method::MergedGradients, reason)
             }
             _ => return self,
         };
@@ -186,10 +193,14 @@ impl Schedule {
     ) -> Self {
         let launch = |(position, mut choice): (usize, Choice)| {
             let (step, size) = (&plan.steps[position], &|name| sizes.get(name).unwrap_or(1));
+            let mut in_blocks = false;
             let tasks = extents(step, size).ok().map(|extents| {
                 let space = Space { buffers: &plan.buffers, size, extents: &extents, roles: [&[]; 3] };
                 choice = choice.at(plan, position, space, processor);
-                tasks(choice.method, step, space, processor)
+                if let Kernel::AttentionGrad(kernel) = &step.kernel {
+                    in_blocks = gradient::goes_in_blocks(kernel, space, processor.threads());
+                }
+                tasks(choice.method, plan, position, space, processor)
             });
             let (mut work, mut fallback) = (Work::of(plan, step, sizes), None);
             if let Method::Winograd(_) = choice.method {
@@ -199,7 +210,7 @@ impl Schedule {
                 work.math = Math::I8;
             }
             let floor_us = processor.hardware.floor_us(work, tasks.map(|tasks| tasks as i64));
-            Some(Launch { name: name(choice.method, step)?, choice, fallback, tasks, floor_us })
+            Some(Launch { name: name(choice.method, step, in_blocks)?, choice, fallback, tasks, floor_us })
         };
         Self(choices.enumerate().map(launch).collect())
     }
@@ -220,7 +231,8 @@ impl Schedule {
     }
 }
 
-fn name(method: Method, step: &Step) -> Option<&'static str> {
+fn name(method: Method, step: &Step, in_blocks: bool) -> Option<&'static str> {
+    let is_attention = step.kernel.attention().is_some_and(|kernel| kernel.is_softmax_attention());
     Some(match method {
         Method::Loop | Method::Scan => step.kind(),
         Method::DotProducts => "dot_products",
@@ -232,15 +244,28 @@ fn name(method: Method, step: &Step) -> Option<&'static str> {
         Method::Unpacking { rounds: false } => "unpacking_gemm",
         Method::Unpacking { rounds: true } => "rounding_gemm",
         Method::Winograd(_) => "winograd",
-        Method::PanelAttention | Method::RowAttention => "flash_attention",
-        Method::Gradient | Method::MergedGradients | Method::GradientsInTurn => "flash_attention_backward",
+        Method::PanelAttention | Method::RowAttention => {
+            if is_attention {
+                "flash_attention"
+            } else {
+                "flash_fold"
+            }
+        }
+        Method::Gradient | Method::MergedGradients | Method::GradientsInTurn => {
+            match (is_attention, in_blocks) {
+                (true, _) => "flash_attention_backward",
+                (false, false) => "flash_fold_backward",
+                (false, true) => "blocked_fold_backward",
+            }
+        }
         Method::Deferred => return None,
     })
 }
 
 /// Binding divides a kernel's work by these same functions, so the count is what runs.
-fn tasks(method: Method, step: &Step, space: Space, processor: &Processor) -> usize {
-    let (TileWidth { lanes, panel }, threads) = (processor.tile_for(step), processor.threads());
+fn tasks(method: Method, plan: &Plan, position: usize, space: Space, processor: &Processor) -> usize {
+    let step = &plan.steps[position];
+    let (tile @ TileWidth { panel, .. }, threads) = (processor.tile_for(step), processor.threads());
     match &step.kernel {
         Kernel::Loop(kernel) => loops::tasks(kernel, &step.extents, space, threads),
         Kernel::Scan(_) => scan::tasks(space, threads),
@@ -257,6 +282,9 @@ fn tasks(method: Method, step: &Step, space: Space, processor: &Processor) -> us
             panels::split(kernel, space, panel, threads).1
         }
         Kernel::Attention(kernel) => rows::split(kernel, space, threads)[2],
-        Kernel::AttentionGrad(kernel) => gradient::split(kernel, space, lanes, threads)[2],
+        Kernel::AttentionGrad(kernel) => {
+            let merged = (method == Method::MergedGradients).then(|| gradient::deferred(plan, position - 1));
+            gradient::tasks(kernel, merged.flatten(), space, tile, threads)
+        }
     }
 }

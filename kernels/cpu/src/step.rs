@@ -38,11 +38,11 @@ pub enum Method {
         rounds: bool,
     },
     Winograd(WinogradAxes),
-    /// Attention whose lanes are queries.
+    /// A fold whose lanes are queries.
     PanelAttention,
-    /// Attention whose lanes are keys.
+    /// A fold whose lanes are keys.
     RowAttention,
-    /// One pass, for this step's gradients of attention.
+    /// One pass, for this step's gradients of a fold.
     Gradient,
     /// One pass, for the gradients of this step and of the deferred one before it.
     MergedGradients,

@@ -1,4 +1,4 @@
-//! Attention for a few queries, as in decoding: keys and values are read once, in place.
+//! A fold for a few queries, as in decoding: keys and values are read once, in place.
 //!
 //! When there are too few heads to occupy the threads, each takes a part of the keys, and the parts are merged.
 
@@ -7,13 +7,13 @@ use std::slice;
 
 use einfuse_plan::Attention;
 
-use super::softmax::{Float, raise, within};
+use super::fold::{Fold, State, mix};
+use super::kernels::{Float, Scores};
+use super::sight::Sight;
 use super::{BoundAttention, worthwhile_tasks};
 use crate::Error;
 use crate::access::{Space, Tile, chunks, share};
 use crate::multiply::{Ahead, Before, Finish, Left, Product};
-use crate::program::Routine;
-use crate::program::fold::Direction;
 use crate::reader::Reader;
 use crate::scratch::Scratch;
 use crate::step::{Binder, Bound, Run};
@@ -23,12 +23,10 @@ const QUERY_BLOCK: usize = 8;
 const KEY_BLOCK: usize = 128;
 
 struct Rows<T> {
-    common: BoundAttention<T>,
+    fold: Fold<T>,
     q: Reader,
     k: Reader,
-    v: Reader,
-    score: Option<Routine>,
-    dropout: Option<Routine>,
+    v: Option<Reader>,
     /// The width, rounded up to whole vectors.
     pitch: usize,
     /// Blocks of queries, in all batches.
@@ -41,18 +39,14 @@ struct Rows<T> {
     keys: usize,
     values: usize,
     scores: usize,
-    partials: usize,
+    states: usize,
+    outputs: usize,
 }
 
-/// The online softmax of a block of queries, over some of the keys.
+/// The fold of a block of queries, over some of the keys.
 struct Partial<'a, T> {
-    maxima: &'a mut [T],
-    sums: &'a mut [T],
+    state: State<'a, T>,
     outputs: &'a mut [T],
-}
-
-fn partial_len(pitch: usize) -> usize {
-    QUERY_BLOCK * (pitch + 2)
 }
 
 /// The blocks of queries, the parts of the keys for each, and the tasks.
@@ -64,40 +58,27 @@ pub(crate) fn split(kernel: &Attention, space: Space, threads: usize) -> [usize;
 }
 
 pub(super) fn bind<T: Float>(
-    common: BoundAttention<T>,
+    fold: Fold<T>,
     space: Space,
     binder: &mut Binder,
 ) -> Result<Box<dyn Bound>, Error> {
-    let BoundAttention { ref loaded, depth, width, .. } = common;
-    let (kernel, layout, pitch) = (&loaded.kernel, &mut binder.scratch, loaded.multiplier.padded(width));
-    let mut reader = |operand, rows, columns, capacity| {
-        Reader::new(
-            space.with(&kernel.batch, rows, columns),
-            operand,
-            kernel.math.accumulator(),
-            loaded.isa,
-            capacity,
-            layout,
-        )
-    };
-    let q = reader(&kernel.q, &kernel.queries, &kernel.depth, QUERY_BLOCK * depth)?;
-    let k = reader(&kernel.k, &kernel.keys, &kernel.depth, KEY_BLOCK * depth)?;
-    let v = reader(kernel.v.as_ref().unwrap(), &kernel.keys, &kernel.width, KEY_BLOCK * width)?;
-    let score_space = space.with(&kernel.batch, &kernel.queries, &kernel.keys);
-    let [score, dropout] = [&loaded.score, &loaded.dropout]
-        .map(|code| code.as_ref().map(|code| code.bind(score_space, Direction::Along, layout)).transpose());
-
+    let common @ &BoundAttention { ref loaded, depth, width, .. } = &fold.common;
+    let (kernel, pitch) = (&loaded.kernel, loaded.arithmetic.multiplier.padded(width));
     let [units, splits, tasks] = split(kernel, space, binder.threads);
-    let partials = match splits {
-        1 => layout.reserve::<T>(partial_len(pitch)),
-        _ => binder.common.reserve::<T>(units * splits * partial_len(pitch)),
-    };
+    let (layout, parts) =
+        if splits == 1 { (&mut binder.scratch, 1) } else { (&mut binder.common, units * splits) };
+    let states = layout.reserve::<usize>(parts * fold.state_len(QUERY_BLOCK));
+    let outputs = layout.reserve::<T>(parts * QUERY_BLOCK * pitch);
+
+    let layout = &mut binder.scratch;
+    let v = kernel
+        .v
+        .as_ref()
+        .map(|v| common.reader(v, [&kernel.keys, &kernel.width], KEY_BLOCK * width, space, layout));
     Ok(Box::new(Rows {
-        q,
-        k,
-        v,
-        score: score?,
-        dropout: dropout?,
+        v: v.transpose()?,
+        q: common.reader(&kernel.q, [&kernel.queries, &kernel.depth], QUERY_BLOCK * depth, space, layout)?,
+        k: common.reader(&kernel.k, [&kernel.keys, &kernel.depth], KEY_BLOCK * depth, space, layout)?,
         pitch,
         units,
         splits,
@@ -106,54 +87,57 @@ pub(super) fn bind<T: Float>(
         keys: layout.reserve::<T>(KEY_BLOCK * depth),
         values: layout.reserve::<T>(KEY_BLOCK * pitch),
         scores: layout.reserve::<T>(QUERY_BLOCK * KEY_BLOCK),
-        partials,
-        common,
+        states,
+        outputs,
+        fold,
     }))
 }
 
 impl<T: Float> Rows<T> {
-    /// A unit's batch and queries, with the width for columns.
-    fn tile_of(&self, unit: usize) -> Tile {
-        let BoundAttention { queries, width, .. } = self.common;
+    unsafe fn sight_of(&self, run: &Run, unit: usize) -> Sight {
+        let BoundAttention { queries, ref masks, .. } = self.fold.common;
         let (batch, block) = (unit / queries.div_ceil(QUERY_BLOCK), unit % queries.div_ceil(QUERY_BLOCK));
-        Tile::new(batch, block * QUERY_BLOCK..queries.min((block + 1) * QUERY_BLOCK), 0..width)
+        // SAFETY: the caller vouches for the run.
+        unsafe { masks.sight(run, batch, block * QUERY_BLOCK..queries.min((block + 1) * QUERY_BLOCK)) }
     }
 
-    /// No one else may be using the same part.
-    unsafe fn partial<'a>(&self, run: &Run, scratch: Scratch, part: usize) -> Partial<'a, T> {
-        let len = partial_len(self.pitch);
-        let start = if self.splits == 1 {
-            scratch.at::<T>(self.partials)
-        } else {
-            run.common.at::<T>(self.partials).wrapping_add(part * len)
-        };
-        // SAFETY: binding reserved it.
-        let (outputs, statistics) =
-            unsafe { slice::from_raw_parts_mut(start, len) }.split_at_mut(QUERY_BLOCK * self.pitch);
-        let (maxima, sums) = statistics.split_at_mut(QUERY_BLOCK);
-        Partial { maxima, sums, outputs }
+    /// The room for a part's state, and its sums of values. No one else may be using the same part.
+    unsafe fn room<'a>(
+        &self,
+        run: &Run,
+        scratch: Scratch,
+        part: usize,
+        queries: usize,
+    ) -> (*mut usize, &'a mut [T]) {
+        let (memory, part) = if self.splits == 1 { (scratch, 0) } else { (run.common, part) };
+        // SAFETY: binding reserved both.
+        unsafe {
+            let outputs = memory.at::<T>(self.outputs).add(part * QUERY_BLOCK * self.pitch);
+            let state = memory.at::<usize>(self.states).add(part * self.fold.state_len(QUERY_BLOCK));
+            (state, slice::from_raw_parts_mut(outputs, queries * self.pitch))
+        }
     }
 
     unsafe fn part(&self, run: &Run, scratch: Scratch, part: usize) -> Result<(), Error> {
-        let BoundAttention { ref loaded, depth, .. } = self.common;
-        let tile = self.tile_of(part / self.splits);
+        let BoundAttention { ref loaded, ref masks, depth, .. } = self.fold.common;
         // SAFETY: every tile lies within the step's axes, and binding reserved room for the largest.
         unsafe {
-            let mut partial = self.partial(run, scratch, part);
-            partial.maxima.fill(T::of(f64::NEG_INFINITY));
-            partial.sums.fill(T::default());
-            partial.outputs[..tile.rows * self.pitch].fill(T::default());
-            let q = scratch.at::<T>(self.queries);
-            self.q.read(run.base(self.q.access.buffer), scratch, Tile { columns: depth, ..tile }, q, depth);
+            let sight = self.sight_of(run, part / self.splits);
+            let (state, outputs) = self.room(run, scratch, part, sight.queries.len());
+            outputs.fill(T::default());
+            let mut partial = Partial { state: self.fold.start(state, QUERY_BLOCK), outputs };
+            let (q, tile) =
+                (scratch.at::<T>(self.queries), Tile::new(sight.batch, sight.queries.clone(), 0..depth));
+            self.q.read(run.base(self.q.access.buffer), scratch, tile, q, depth);
             let q = slice::from_raw_parts_mut(q, tile.rows * depth);
-            (loaded.kernels.scale)(q, loaded.scale);
+            (loaded.arithmetic.scale)(q, self.fold.scale);
 
-            let seen = self.common.keys_seen(run, tile.outer, tile.row..tile.row + tile.rows);
-            let mine = share(seen.len(), self.splits, part % self.splits);
-            for keys in chunks(seen.start + mine.start..seen.start + mine.end, KEY_BLOCK) {
-                self.attend(run, scratch, tile, q, keys, &mut partial)?;
+            let (first, mine) = (sight.seen.start, share(sight.seen.len(), self.splits, part % self.splits));
+            for keys in masks.needed(run, &sight, &(first + mine.start..first + mine.end)) {
+                chunks(keys, KEY_BLOCK)
+                    .try_for_each(|keys| self.attend(run, scratch, &sight, q, keys, &mut partial))?;
             }
-            if self.splits == 1 { self.finish(run, scratch, tile, partial) } else { Ok(()) }
+            if self.splits == 1 { self.finish(run, scratch, &sight, partial) } else { Ok(()) }
         }
     }
 
@@ -161,50 +145,54 @@ impl<T: Float> Rows<T> {
         &self,
         run: &Run,
         scratch: Scratch,
-        tile: Tile,
+        sight: &Sight,
         q: &[T],
         keys: Range<usize>,
         partial: &mut Partial<T>,
     ) -> Result<(), Error> {
-        let BoundAttention { ref loaded, depth, width, .. } = self.common;
-        let count = keys.len();
+        let BoundAttention { ref loaded, depth, width, .. } = self.fold.common;
+        let (arithmetic, count) = (&loaded.arithmetic, keys.len());
         // SAFETY: as for the part.
         unsafe {
             let block = |reader: &Reader, room: usize, columns: usize, padded: usize| {
                 let (base, tile) =
-                    (run.base(reader.access.buffer), Tile::new(tile.outer, keys.clone(), 0..columns));
+                    (run.base(reader.access.buffer), Tile::new(sight.batch, keys.clone(), 0..columns));
                 let in_place = reader.view(base, tile).filter(|_| padded == columns);
                 in_place
                     .unwrap_or_else(|| reader.read_padded::<T>(base, scratch, tile, scratch.at(room), padded))
             };
-            let (k, v) =
-                (block(&self.k, self.keys, depth, depth), block(&self.v, self.values, width, self.pitch));
-            let scores = scratch.at::<T>(self.scores);
-            let row_of = |query: usize| slice::from_raw_parts_mut(scores.add(query * count), count);
-            q.chunks(depth).enumerate().for_each(|(query, q)| (loaded.kernels.dots)(q, k, row_of(query)));
-            let modify = |routine: &Routine| {
-                let tile = Tile { column: keys.start, columns: count, ..tile };
-                routine.run_on::<T>(run, scratch, tile, View::rows(scores, count))
-            };
-            self.score.iter().try_for_each(modify)?;
-            for (query, output) in partial.outputs.chunks_mut(self.pitch).enumerate().take(tile.rows) {
-                let (row, band) =
-                    (row_of(query), within(&self.common.band_of(tile.outer, tile.row + query), &keys));
-                row[..band.start].fill(T::of(f64::NEG_INFINITY));
-                row[band.end..].fill(T::of(f64::NEG_INFINITY));
-                (loaded.kernels.scale)(
-                    output,
-                    (loaded.kernels.softmax)(row, &mut partial.maxima[query], &mut partial.sums[query]),
-                );
+            let k = block(&self.k, self.keys, depth, depth);
+            let scores =
+                Scores { start: scratch.at::<T>(self.scores), keys: count, queries: sight.queries.len() };
+            let rows = slice::from_raw_parts_mut(scores.start, scores.queries * count).chunks_mut(count);
+            q.chunks(depth).zip(rows).for_each(|(q, row)| (arithmetic.dots)(q, k, row));
+            let mut factors = [T::default(); QUERY_BLOCK];
+            let scales = self.fold.absorb(
+                run,
+                scratch,
+                sight,
+                keys.clone(),
+                scores,
+                &mut partial.state,
+                &mut factors,
+            )?;
+
+            let Some(v) = &self.v else { return Ok(()) };
+            let v = block(v, self.values, width, self.pitch);
+            if scales {
+                partial
+                    .outputs
+                    .chunks_mut(self.pitch)
+                    .zip(factors)
+                    .for_each(|(row, by)| (arithmetic.scale)(row, by));
             }
-            self.dropout.iter().try_for_each(modify)?;
-            for columns in chunks(0..width, loaded.multiplier.panel) {
+            for columns in chunks(0..width, arithmetic.multiplier.panel) {
                 let outputs = View::rows(partial.outputs.as_mut_ptr().add(columns.start), self.pitch);
-                loaded.multiplier.multiply(&Product {
-                    rows: tile.rows,
+                arithmetic.multiplier.multiply(&Product {
+                    rows: scores.queries,
                     columns: columns.len(),
                     run: count,
-                    a: Left::Strided { start: scores, row: count as isize, step: 1 },
+                    a: Left::Strided { start: scores.start, row: count as isize, step: 1 },
                     b: v.from(0, columns.start, size_of::<T>()),
                     before: Before::Sums(outputs),
                     finish: Finish::to(outputs),
@@ -218,52 +206,53 @@ impl<T: Float> Rows<T> {
 
     /// Folds the other parts of a unit into its first.
     unsafe fn merge(&self, run: &Run, scratch: Scratch, unit: usize) -> Result<(), Error> {
-        let tile = self.tile_of(unit);
-        // SAFETY: every part is done, and they do not overlap.
-        let total = unsafe { self.partial(run, scratch, unit * self.splits) };
-        for part in unit * self.splits + 1..(unit + 1) * self.splits {
-            // SAFETY: as above.
-            let other = unsafe { self.partial(run, scratch, part) };
-            for query in 0..tile.rows {
-                let (_, mine) = raise(&mut total.maxima[query], other.maxima[query]);
-                let (_, theirs) = raise(&mut other.maxima[query], total.maxima[query]);
-                let mix = |a: &mut T, b: T| *a = a.times_plus(mine, b.times_plus(theirs, T::default()));
-                mix(&mut total.sums[query], other.sums[query]);
-                (query * self.pitch..(query + 1) * self.pitch)
-                    .for_each(|i| mix(&mut total.outputs[i], other.outputs[i]));
+        // SAFETY: the caller vouches for the run. Every part is done, and they do not overlap.
+        unsafe {
+            let sight = self.sight_of(run, unit);
+            let partial = |part| {
+                let (state, outputs) =
+                    self.room(run, scratch, unit * self.splits + part, sight.queries.len());
+                Partial { state: self.fold.state(state, QUERY_BLOCK), outputs }
+            };
+            let mut total = partial(0);
+            for later in (1..self.splits).map(partial) {
+                for query in 0..sight.queries.len() {
+                    let factors = self.fold.merge(&mut total.state, &later.state, query);
+                    for i in query * self.pitch..(query + 1) * self.pitch {
+                        total.outputs[i] = mix([total.outputs[i], later.outputs[i]], factors);
+                    }
+                }
             }
+            self.finish(run, scratch, &sight, total)
         }
-        // SAFETY: the caller vouches for the run.
-        unsafe { self.finish(run, scratch, tile, total) }
     }
 
     unsafe fn finish(
         &self,
         run: &Run,
         scratch: Scratch,
-        tile: Tile,
+        sight: &Sight,
         partial: Partial<T>,
     ) -> Result<(), Error> {
-        let (common, Partial { maxima, sums, outputs }) = (&self.common, partial);
-        for (query, output) in outputs.chunks_mut(self.pitch).enumerate().take(tile.rows) {
-            if maxima[query].into().is_finite() {
-                (common.loaded.kernels.scale)(output, T::of(sums[query].into().recip()));
-            } else {
-                output.fill(common.no_softmax(maxima[query]));
-            }
-        }
+        let tile = Tile::new(sight.batch, sight.queries.clone(), 0..self.fold.common.width);
+        let values = Scores { start: partial.outputs.as_mut_ptr(), keys: self.pitch, queries: tile.rows };
         // SAFETY: there is a row of outputs for each query.
         unsafe {
-            common.store_statistics(run, tile, maxima, sums);
-            common.epilogue.run_on::<T>(run, scratch, tile, View::rows(outputs.as_mut_ptr(), self.pitch))
+            self.fold.finish(run, sight, &partial.state, values);
+            if self.v.is_none() {
+                return Ok(());
+            }
+            self.fold.epilogue.run_on::<T>(run, scratch, tile, View::rows(values.start, self.pitch))
         }
     }
 }
 
 impl<T: Float> Bound for Rows<T> {
     unsafe fn run(&self, run: &Run) -> Result<(), Error> {
+        // SAFETY: the caller vouches for the run.
+        unsafe { self.fold.common.masks.survey(run)? };
         run.each(self.tasks, &|task, scratch| {
-            // SAFETY: the caller vouches for the run.
+            // SAFETY: as above.
             share(self.units * self.splits, self.tasks, task)
                 .try_for_each(|part| unsafe { self.part(run, scratch, part) })
         })?;

@@ -2,14 +2,16 @@
 
 use super::fold::Direction;
 use super::kernel::Call;
-use super::{Action, Function, Instruction, MAX_TILE, Node, Routine, SLOT_BYTES, TILE, Value};
+use super::{
+    Action, Function, Instruction, KEPT_BYTES, MAX_KEPT, MAX_TILE, Node, Routine, SLOT_BYTES, TILE, Value,
+};
 use crate::Error;
 use crate::access::{Tile, chunks};
 use crate::scratch::Scratch;
 use crate::step::Run;
 use crate::view::View;
 
-/// A routine at work on one tile. Its unsafe methods rely on what [`Routine::run_pass`] was promised.
+/// A routine at work on one tile. Its unsafe methods rely on what [`Routine::run_pass`] is promised.
 pub(super) struct Frame<'a> {
     pub routine: &'a Routine,
     pub run: &'a Run<'a>,
@@ -20,6 +22,8 @@ pub(super) struct Frame<'a> {
     views: *mut View,
     slots: *mut u8,
     totals: *mut f64,
+    /// The first kept tile, and the element of each where this tile starts.
+    kept: (*mut u8, usize),
 }
 
 impl Routine {
@@ -31,14 +35,16 @@ impl Routine {
         tile: Tile,
         product: View,
     ) -> Result<(), Error> {
+        assert!(self.code.kept == 0 || tile.rows * product.row as usize <= MAX_KEPT);
         let width = tile.columns.min(TILE);
         for rows in chunks(0..tile.rows, TILE / width) {
             for columns in chunks(0..tile.columns, width) {
+                let corner = rows.start.wrapping_mul(product.row as usize).wrapping_add(columns.start);
                 let product = product.from(rows.start, columns.start, size_of::<T>());
                 let (row, column) = (tile.row + rows.start, tile.column + columns.start);
                 let part = Tile { outer: tile.outer, row, rows: rows.len(), column, columns: columns.len() };
                 // SAFETY: the part lies within the tile that the caller vouches for.
-                unsafe { self.run_pass(run, scratch, part, product, 0, true)? };
+                unsafe { self.frame(run, scratch, part, product, corner, true).run_pass(0)? };
             }
         }
         Ok(())
@@ -55,9 +61,24 @@ impl Routine {
         pass: usize,
         first: bool,
     ) -> Result<(), Error> {
+        // SAFETY: the caller's promise.
+        unsafe { self.frame(run, scratch, tile, product, 0, first).run_pass(pass) }
+    }
+
+    #[inline(always)]
+    fn frame<'a>(
+        &'a self,
+        run: &'a Run,
+        scratch: Scratch,
+        tile: Tile,
+        product: View,
+        corner: usize,
+        first: bool,
+    ) -> Frame<'a> {
         assert!(tile.rows * tile.columns <= MAX_TILE);
-        let (views, slots) = (scratch.at(self.views), scratch.at(self.slots));
-        let frame = Frame {
+        let (views, slots, totals) =
+            (scratch.at(self.views), scratch.at(self.slots), self.totals(scratch).cast());
+        Frame {
             routine: self,
             run,
             tile,
@@ -65,15 +86,14 @@ impl Routine {
             first,
             views,
             slots,
-            totals: self.totals(scratch).cast(),
-        };
-        for instruction in &self.code.passes[pass] {
-            // SAFETY: the caller vouches for the frame, and the schedule makes each value before its readers.
-            let (view, kept) = unsafe { (frame.execute(instruction)?, &mut *views.add(instruction.value)) };
-            // Field by field: a wide copy of values that were just written waits for all earlier stores.
-            (kept.start, kept.row, kept.column) = (view.start, view.row, view.column);
+            totals,
+            kept: (self.kept(scratch, 0), corner),
         }
-        Ok(())
+    }
+
+    /// A value that the code keeps, as [`run_on`](Self::run_on) last left it. Its rows have the product's pitch.
+    pub fn kept<T>(&self, scratch: Scratch, number: usize) -> *mut T {
+        scratch.at(self.kept + number * KEPT_BYTES)
     }
 
     /// The running sums of one total after another. Passes add to them, and nothing here clears them.
@@ -110,6 +130,27 @@ impl Routine {
 }
 
 impl Frame<'_> {
+    unsafe fn run_pass(&self, pass: usize) -> Result<(), Error> {
+        for instruction in &self.routine.code.passes[pass] {
+            // SAFETY: the caller vouches for the frame, and the schedule makes each value before its readers.
+            let (view, kept) =
+                unsafe { (self.execute(instruction)?, &mut *self.views.add(instruction.value)) };
+            // Field by field: a wide copy of values that were just written waits for all earlier stores.
+            (kept.start, kept.row, kept.column) = (view.start, view.row, view.column);
+        }
+        Ok(())
+    }
+
+    /// Where a keep or a yield puts its value.
+    #[inline(always)]
+    fn result(&self, node: &Node) -> View {
+        let Action::Keep { number } = node.action else { return self.product };
+        View {
+            start: self.kept.0.wrapping_add(number * KEPT_BYTES + self.kept.1 * node.dtype.size()),
+            ..self.product
+        }
+    }
+
     pub unsafe fn view(&self, value: Value) -> View {
         // SAFETY: the value has been made.
         let view = unsafe { &*self.views.add(value) };
@@ -139,7 +180,7 @@ impl Frame<'_> {
                 let access = &self.routine.accesses[site];
                 access.view(self.run.base(access.buffer), part).unwrap_or(room)
             }
-            _ => self.product,
+            _ => self.result(&self.routine.code.nodes[store]),
         };
         (if target.column == 1 && (target.row != 0 || part.rows == 1) { target } else { room }, part)
     }
@@ -208,10 +249,10 @@ impl Frame<'_> {
                     totals.iter_mut().zip(parts).for_each(|(total, &part)| *total += f64::from(part));
                     x
                 }
-                Action::Yield => {
-                    let value = self.view(node.args[0]);
-                    if value.start != self.product.start {
-                        (node.copy)(self.product, value, tile.rows, tile.columns);
+                Action::Keep { .. } | Action::Yield => {
+                    let (value, to) = (self.view(node.args[0]), self.result(node));
+                    if value.start != to.start {
+                        (node.copy)(to, value, tile.rows, tile.columns);
                     }
                     value
                 }

@@ -26,6 +26,17 @@ pub(crate) enum Ending {
 }
 
 pub(crate) fn lower(program: &Program, buffers: &[Buffer], isa: Isa, ending: Ending) -> Arc<Code> {
+    lower_keeping(program, &[], buffers, isa, ending)
+}
+
+/// Code that also leaves each of some values in a [tile of its own](super::Routine::kept).
+pub(crate) fn lower_keeping(
+    program: &Program,
+    kept: &[Reg],
+    buffers: &[Buffer],
+    isa: Isa,
+    ending: Ending,
+) -> Arc<Code> {
     let kernels = dispatch!(isa, V => &Kernels::<V>(PhantomData) as &dyn KernelSet);
     let code = Code {
         nodes: Vec::new(),
@@ -34,6 +45,7 @@ pub(crate) fn lower(program: &Program, buffers: &[Buffer], isa: Isa, ending: End
         sites: Vec::new(),
         indices: Vec::new(),
         totals: program.totals.len(),
+        kept: kept.len(),
     };
     let mut lowering = Lowering {
         program,
@@ -53,6 +65,9 @@ pub(crate) fn lower(program: &Program, buffers: &[Buffer], isa: Isa, ending: End
             _ => inst.op.args().iter().map(|&arg| levels[arg]).max().unwrap_or(0),
         };
         let value = lowering.inst(inst, level);
+        for (number, _) in kept.iter().enumerate().filter(|kept| *kept.1 == levels.len()) {
+            lowering.push(Action::Keep { number }, &[value], lowering.code.nodes[value].dtype);
+        }
         lowering.values.push(value);
         levels.push(level + usize::from(inst.op.is_reduction()));
     }

@@ -22,10 +22,11 @@ use smallvec::SmallVec;
 
 use self::fold::Direction;
 use self::kernel::Kernel;
-pub(crate) use self::lower::{Ending, lower};
+pub(crate) use self::lower::{Ending, lower, lower_keeping};
 pub(crate) use self::unroll::unroll;
 use crate::Error;
 use crate::access::{Access, Map, Space};
+use crate::multiply::{MAX_PANEL, TILE_ROWS};
 use crate::scratch::Layout;
 use crate::view::{Copier, View};
 
@@ -35,6 +36,9 @@ pub(crate) const MAX_TILE: usize = 4096;
 pub(crate) const TILE: usize = 2048;
 /// Room for one value. The odd lines keep slots out of each other's cache sets.
 const SLOT_BYTES: usize = MAX_TILE * 8 + 5 * 64;
+/// The most elements in a tile whose values are kept: whole register tiles, which stay in the first-level cache.
+pub(crate) const MAX_KEPT: usize = 11 * TILE_ROWS * MAX_PANEL;
+const KEPT_BYTES: usize = MAX_KEPT * 8 + 5 * 64;
 /// The first slots hold what an operation needs only while it runs.
 const SPARE_SLOTS: usize = 3;
 
@@ -50,6 +54,7 @@ pub(crate) struct Code {
     sites: Vec<Site>,
     indices: Vec<Affine>,
     totals: usize,
+    kept: usize,
 }
 
 struct Node {
@@ -110,6 +115,10 @@ enum Action {
         number: usize,
         fold: Kernel,
     },
+    /// Leaves the argument in the kept tile with this number.
+    Keep {
+        number: usize,
+    },
     /// Replaces the product by the argument.
     Yield,
 }
@@ -125,7 +134,7 @@ struct Combine {
 struct Instruction {
     value: Value,
     slot: usize,
-    /// The store or yield that this may write for, to save a copy.
+    /// The store, keep or yield that this may write for, to save a copy.
     writes_for: Option<Value>,
 }
 
@@ -144,9 +153,10 @@ pub(crate) struct Routine {
     lookups: Vec<(usize, Vec<(i64, i64)>)>,
     indices: Vec<Map>,
     direction: Direction,
-    /// Where the views of the values are in scratch memory, and the slots.
+    /// Where the views of the values are in scratch memory, the slots, and the kept tiles.
     views: usize,
     slots: usize,
+    kept: usize,
     /// Where the running sums of the totals are, in `f64`, and how many each total has.
     totals: (usize, usize),
 }
@@ -164,14 +174,10 @@ impl Code {
     ) -> Result<Routine, Error> {
         let (mut accesses, mut all_lookups) = (Vec::with_capacity(self.sites.len()), Vec::new());
         for (site, Site { operand, lookups }) in self.sites.iter().enumerate() {
-            let lookups: Vec<_> = lookups
-                .iter()
-                .map(|(extent, stride)| (space.eval(extent) as i64, space.eval(stride) as i64))
-                .collect();
-            let reaches = lookups.iter().map(|&(extent, stride)| ((extent - 1).max(0) * stride) as isize);
-            let slack =
-                reaches.fold(0..0, |slack, reach| slack.start + reach.min(0)..slack.end + reach.max(0));
-            accesses.push(space.access(operand.buffer, &operand.index, &operand.bounds, slack)?);
+            let lookups = lookups.iter().map(|(extent, stride)| (extent, stride));
+            let (access, lookups) =
+                space.looked_up(operand.buffer, &operand.index, &operand.bounds, lookups)?;
+            accesses.push(access);
             if !lookups.is_empty() {
                 all_lookups.push((site, lookups));
             }
@@ -186,6 +192,7 @@ impl Code {
             direction,
             views: layout.reserve::<View>(self.nodes.len()),
             slots: layout.reserve::<u8>(self.slots * SLOT_BYTES),
+            kept: layout.reserve::<u8>(self.kept * KEPT_BYTES),
         })
     }
 }

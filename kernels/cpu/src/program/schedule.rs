@@ -12,7 +12,10 @@ impl Action {
     }
 
     fn has_effect(&self) -> bool {
-        matches!(self, Self::Store { .. } | Self::Scatter { .. } | Self::Total { .. } | Self::Yield)
+        matches!(
+            self,
+            Self::Store { .. } | Self::Scatter { .. } | Self::Total { .. } | Self::Keep { .. } | Self::Yield
+        )
     }
 }
 
@@ -53,7 +56,7 @@ pub(super) fn schedule(code: &mut Code) {
                 }
             }
             let writes_for = order[position + 1..].iter().copied().find(|&later| match nodes[later].action {
-                Action::Store { .. } => nodes[later].args[0] == value,
+                Action::Store { .. } | Action::Keep { .. } => nodes[later].args[0] == value,
                 Action::Yield => nodes[later].args[0] == value && order[position + 1] == later,
                 _ => false,
             });

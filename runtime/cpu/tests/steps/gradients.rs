@@ -13,9 +13,9 @@ use crate::case::Case;
 
 /// Which of the gradients of the queries, keys and values to ask for, and whether that of a bias too.
 #[derive(Clone, Copy)]
-struct Wanted([bool; 3], bool);
+pub struct Wanted(pub [bool; 3], pub bool);
 
-const ALL: Wanted = Wanted([true; 3], false);
+pub const ALL: Wanted = Wanted([true; 3], false);
 
 fn constant(case: &mut Case, dtype: DType, value: f64) -> Program {
     case.constant(dtype, value);
@@ -23,7 +23,21 @@ fn constant(case: &mut Case, dtype: DType, value: f64) -> Program {
 }
 
 /// Adds the forward step and its gradients' steps. The score is the case's program, unless that is empty.
-fn differentiate(case: &mut Case, mut kernel: Attention, slope: Option<Program>, wanted: Wanted) {
+pub fn differentiate(case: &mut Case, kernel: Attention, slope: Option<Program>, wanted: Wanted) {
+    differentiate_with(case, kernel, slope, wanted, Default::default());
+}
+
+/// The same, with the reductions of the launch for queries and of that for keys.
+pub fn differentiate_with(
+    case: &mut Case,
+    mut kernel: Attention,
+    slope: Option<Program>,
+    wanted: Wanted,
+    reductions: [Program; 2],
+) {
+    let (has_values, is_attention) = (kernel.v.is_some(), kernel.is_softmax_attention());
+    let reduces = reductions.each_ref().map(|program| program.writes().next().is_some());
+    let [of_queries, of_keys] = reductions;
     let (Wanted([q, k, v], operand), dtype) = (wanted, kernel.math.accumulator());
     if !case.program.insts.is_empty() {
         kernel.score = case.take_program();
@@ -35,7 +49,7 @@ fn differentiate(case: &mut Case, mut kernel: Attention, slope: Option<Program>,
     let (q, k, v) = (
         output(q, &[batch, queries, depth]),
         output(k, &[shared, keys, depth]),
-        output(v, &[shared, keys, width]),
+        output(v && has_values, &[shared, keys, width]),
     );
     let operands: Vec<_> =
         output(operand, &[batch, queries, keys]).map(|to| (slope.clone(), to)).into_iter().collect();
@@ -44,26 +58,33 @@ fn differentiate(case: &mut Case, mut kernel: Attention, slope: Option<Program>,
             epilogue: Program::default(),
             row_max: None,
             row_log_sum: None,
+            row_argmax: None,
+            row_sums: Vec::new(),
             ..kernel.clone()
         },
         slope,
-        output_grad: Some(case.input(math.storage(), &[batch, queries, width])),
-        row_max: kernel.row_max.clone(),
-        row_log_sum: kernel.row_log_sum.clone(),
-        row_dot: Some(case.input(dtype, &[batch, queries])),
-        reductions: Program::default(),
+        output_grad: has_values.then(|| case.input(math.storage(), &[batch, queries, width])),
+        row_max: kernel.row_max.clone().filter(|_| is_attention),
+        row_log_sum: kernel.row_log_sum.clone().filter(|_| is_attention),
+        row_dot: (is_attention || (has_values && case.below(2) == 0))
+            .then(|| case.input(dtype, &[batch, queries])),
+        reductions: of_queries,
         output: None,
         grads: Grads::Queries { q: q.clone(), operands },
     };
-    let mut for_keys =
-        AttentionGrad { grads: Grads::Keys { k: k.clone(), v: v.clone() }, ..for_queries.clone() };
+    let mut for_keys = AttentionGrad {
+        grads: Grads::Keys { k: k.clone(), v: v.clone() },
+        reductions: of_keys,
+        ..for_queries.clone()
+    };
     // With the groups innermost, the two steps meet the queries in different orders.
     let order = case.pick(&[[groups, queries], [groups, queries], [queries, groups]]);
     (for_keys.forward.batch, for_keys.forward.queries) = (shared.into(), order.concat());
 
     let mut kernels = vec![Kernel::Attention(Box::new(kernel))];
-    kernels.extend((q.is_some() || operand).then(|| Kernel::AttentionGrad(Box::new(for_queries))));
-    kernels.extend(k.or(v).map(|_| Kernel::AttentionGrad(Box::new(for_keys))));
+    kernels
+        .extend((q.is_some() || operand || reduces[0]).then(|| Kernel::AttentionGrad(Box::new(for_queries))));
+    kernels.extend((k.or(v).is_some() || reduces[1]).then(|| Kernel::AttentionGrad(Box::new(for_keys))));
     let extents = case.extents.clone();
     for kernel in kernels {
         case.extents.clone_from(&extents);

@@ -5,6 +5,7 @@ mod case;
 mod compiled;
 mod definition;
 mod engine;
+mod folds;
 mod functions;
 mod gradients;
 mod loops;

@@ -1,7 +1,8 @@
-//! The work of attention's gradients between the products. A tile has a row for each key, and lanes are queries.
+//! The work of a fold's gradients between the products. A tile has a row for each key, and lanes are queries.
 //!
 //! A probability of 0 passes no gradient, whatever it is multiplied by. So skipping a tile changes nothing.
 
+use crate::attention::sight::Bands;
 use crate::multiply::MAX_PANEL;
 use crate::simd::math::softmax_exp;
 use crate::simd::{Vector, inlined};
@@ -12,13 +13,6 @@ pub(super) struct Statistics<T> {
     pub maxima: [T; MAX_PANEL],
     pub log_sums: [T; MAX_PANEL],
     pub dots: [T; MAX_PANEL],
-    pub is_cleared: [bool; MAX_PANEL],
-}
-
-/// For each query, the rows `start..end` of a tile that it sees.
-pub(super) struct Bands {
-    pub starts: [f32; MAX_PANEL],
-    pub ends: [f32; MAX_PANEL],
 }
 
 /// Tiles of one shape. `queries` is whole vectors, and is the pitch.
@@ -34,16 +28,19 @@ pub(super) struct Tiles<'a, T> {
     pub bands: Option<&'a Bands>,
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct GradientKernels<T> {
     /// Takes a gradient back through the softmax. The tiles must be valid.
     pub softmax: unsafe fn(Tiles<T>, &Statistics<T>),
+    /// `subtract(grads, dots)` takes each query's dot from its column. Both are whole vectors.
+    pub subtract: fn(&mut [T], &[T]),
     /// `chain(slopes, grads)` multiplies slopes by the scores' gradients. Both are whole vectors.
     pub chain: fn(&mut [T], &[T]),
 }
 
 impl GradientKernels<f32> {
     pub fn new<V: Vector>() -> Self {
-        Self { softmax: softmax::<V>, chain: chain::<V> }
+        Self { softmax: softmax::<V>, subtract: subtract::<V>, chain: chain::<V> }
     }
 }
 
@@ -54,7 +51,10 @@ impl GradientKernels<f64> {
                 *slope = if grad == 0.0 { 0.0 } else { *slope * grad };
             }
         };
-        Self { softmax: softmax_of_doubles, chain }
+        let subtract = |grads: &mut [f64], dots: &[f64]| {
+            grads.iter_mut().zip(dots.iter().cycle()).for_each(|(grad, dot)| *grad -= dot);
+        };
+        Self { softmax: softmax_of_doubles, subtract, chain }
     }
 }
 
@@ -103,6 +103,17 @@ unsafe fn softmax_of_doubles(tiles: Tiles<f64>, statistics: &Statistics<f64>) {
         *grad =
             if probability == 0.0 { 0.0 } else { probability * (*grad * factor - statistics.dots[query]) };
     }
+}
+
+fn subtract<V: Vector>(grads: &mut [f32], dots: &[f32]) {
+    // SAFETY: every chunk is a whole vector.
+    V::enable(inlined!(move || unsafe {
+        for row in grads.chunks_exact_mut(dots.len()) {
+            for (grads, dots) in row.chunks_exact_mut(V::LANES).zip(dots.chunks_exact(V::LANES)) {
+                V::load(grads.as_ptr()).sub(V::load(dots.as_ptr())).store(grads.as_mut_ptr());
+            }
+        }
+    }))
 }
 
 fn chain<V: Vector>(slopes: &mut [f32], grads: &[f32]) {

@@ -1,30 +1,34 @@
-//! The gradients of attention, from probabilities that are recomputed a tile at a time.
+//! The gradients of a fold, from scores that are recomputed a tile at a time.
 //!
 //! One [`pass`] over the queries and keys gives any of the gradients. A plan has a step for the queries' and
 //! another for the keys' and values', as a GPU needs. Here the two are one pass: five products instead of seven.
+//! Where the sums of the keys' gradients are too large for each thread to have its own, it goes in [`blocks`].
 
+mod blocks;
+mod chain;
 mod kernels;
 mod pass;
+mod reductions;
 mod tile;
 
 use std::sync::Arc;
 
 use einfuse_plan::{
-    Affine, AttentionGrad, Buffer, DType, Dim, Grads, Kernel, Op, Operand, Place, Plan, Program, Scalar, Step,
+    Affine, AttentionGrad, Buffer, DType, Dim, FoldKind, Grads, Kernel, Op, Operand, Place, Plan, Program,
+    Scalar, Step,
 };
 
+use self::chain::Derivatives;
 use self::kernels::GradientKernels;
-pub(crate) use self::pass::split;
-use super::LoadedAttention;
-use super::softmax::{Float, RowKernels};
+use self::reductions::LoadedReductions;
+use super::kernels::Float;
+use super::{LoadedAttention, group};
 use crate::Error;
 use crate::access::Space;
-use crate::multiply::Multiplier;
+use crate::multiply::TileWidth;
 use crate::program::{Code, Ending, lower};
-use crate::simd::portable::Portable;
 use crate::simd::{Isa, dispatch};
 use crate::step::{Binder, Bound, Loaded, Method, Run};
-use crate::view::{Copier, copier};
 
 /// One of the plan's two steps: the one for the queries, or the one for the keys and values.
 struct GradientHalf<T> {
@@ -32,16 +36,12 @@ struct GradientHalf<T> {
     extents: Vec<Dim>,
     forward: Arc<LoadedAttention<T>>,
     kernels: GradientKernels<T>,
-    copy: Copier,
-    /// `None` if it is a constant, which the stores then apply.
-    slope: Option<Arc<Code>>,
-    dropout: Option<Arc<Code>>,
+    derivatives: Derivatives,
+    reductions: Option<LoadedReductions>,
     // The stores of the gradients that are wanted.
     q: Option<Arc<Code>>,
     k: Option<Arc<Code>>,
     v: Option<Arc<Code>>,
-    /// For each operand of the score, its derivative and its store.
-    operands: Vec<[Arc<Code>; 2]>,
 }
 
 struct LoadedGradient<T> {
@@ -49,6 +49,9 @@ struct LoadedGradient<T> {
     /// The step before, if it has left its work to this one.
     queries: Option<Arc<GradientHalf<T>>>,
 }
+
+type GradientStep<'a> = (&'a Step, &'a AttentionGrad);
+type HalfInSpace<'a, T> = (&'a Arc<GradientHalf<T>>, Space<'a>);
 
 /// Loads a step, and the deferred one before it if there is one.
 pub(crate) fn load(
@@ -58,111 +61,156 @@ pub(crate) fn load(
     isa: Isa,
 ) -> Box<dyn Loaded> {
     if own.1.forward.math.accumulator() == DType::F64 {
-        Box::new(LoadedGradient::new(own, before, |step, kernel| {
-            let (multiplier, rows) = (Multiplier::new::<Portable<f64>>(), RowKernels::of_doubles());
-            let forward = LoadedAttention::new(&kernel.forward, buffers, isa, multiplier, rows);
-            GradientHalf::new(step, kernel, buffers, forward, GradientKernels::of_doubles())
-        }))
+        Box::new(LoadedGradient::new(own, before, buffers, isa, GradientKernels::of_doubles()))
     } else {
-        Box::new(LoadedGradient::new(own, before, |step, kernel| {
-            let (multiplier, rows, kernels) = dispatch!(isa, V =>
-                (Multiplier::new::<V>(), RowKernels::new::<V>(), GradientKernels::new::<V>()));
-            let forward = LoadedAttention::new(&kernel.forward, buffers, isa, multiplier, rows);
-            GradientHalf::new(step, kernel, buffers, forward, kernels)
-        }))
+        let kernels = dispatch!(isa, V => GradientKernels::new::<V>());
+        Box::new(LoadedGradient::new(own, before, buffers, isa, kernels))
     }
 }
 
-type GradientStep<'a> = (&'a Step, &'a AttentionGrad);
-
-/// The step at `position`, if it gives only the gradient of queries, and the next gives that of their keys.
+/// The step at `position`, if it is the launch for queries and can leave its work to the one for keys.
 ///
 /// The work goes to the later step, because only then does the arena hold the buffers of both.
 pub(crate) fn deferred(plan: &Plan, position: usize) -> Option<GradientStep<'_>> {
-    let [first, second, later @ ..] = &plan.steps[position..] else { return None };
-    let (Kernel::AttentionGrad(queries), Kernel::AttentionGrad(keys)) = (&first.kernel, &second.kernel)
+    let [first, later @ ..] = &plan.steps[position..] else { return None };
+    let (Kernel::AttentionGrad(queries), Kernel::AttentionGrad(keys)) =
+        (&first.kernel, &later.first()?.kernel)
     else {
         return None;
     };
-    let (Grads::Queries { q: Some(q), operands }, Grads::Keys { .. }) = (&queries.grads, &keys.grads) else {
+    let (Grads::Queries { operands, .. }, Grads::Keys { .. }) = (&queries.grads, &keys.grads) else {
         return None;
     };
-    let outlives = !matches!(plan.buffers[q.buffer].place, Place::Arena)
-        || later.iter().any(|step| step.reads().contains(&q.buffer));
-    (operands.is_empty() && first.reads() == second.reads() && outlives).then_some((first, queries))
+    let outlives = |buffer: usize| {
+        !matches!(plan.buffers[buffer].place, Place::Arena)
+            || later.iter().any(|step| step.reads().contains(&buffer))
+    };
+    let is_awaited = first.writes().iter().any(|buffer| later[0].reads().contains(buffer));
+    let can_wait = !is_awaited && first.reads().into_iter().chain(first.writes()).all(outlives);
+    (operands.is_empty() && can_wait).then_some((first, queries))
 }
 
-/// Whether a deferred step meets the same queries as the next, and the same columns of the keys, in the same order.
-/// Grouped heads may be a batch axis in one and a query axis in the other.
+/// Whether a deferred step meets the same scores as the next, in the same order. Grouped heads may be a batch axis in
+/// one and a query axis in the other.
 pub(crate) fn can_share_pass(own: &AttentionGrad, space: Space, (step, deferred): GradientStep) -> bool {
-    let order = |AttentionGrad { forward, row_max, .. }: &AttentionGrad, space: Space| {
-        let rows = [&forward.batch[..], &forward.queries].concat();
-        let along =
-            |role: &[usize], index: &Affine| (space.count(role), space.with(&[], role, &[]).map(index));
-        [along(&rows, &row_max.as_ref().unwrap().index), along(&forward.depth, &forward.k.index)]
+    // What a step computes at each score, with its functions of the axes set apart as functions of the flat roles.
+    let meaning = |kernel: &AttentionGrad, space: Space| {
+        let grads = Grads::Keys { k: None, v: None };
+        let mut bare =
+            AttentionGrad { grads, reductions: Program::default(), output: None, ..kernel.clone() };
+        let forward = &mut bare.forward;
+        let [batch, queries, keys, depth, width] = [
+            &mut forward.batch,
+            &mut forward.queries,
+            &mut forward.keys,
+            &mut forward.depth,
+            &mut forward.width,
+        ]
+        .map(std::mem::take);
+        let (rows, columns) = ([batch, queries].concat(), [&depth[..], &width].concat());
+        let map = |affine: &mut Affine| space.with(&rows, &keys, &columns).map(&std::mem::take(affine));
+        let band = forward.band.iter_mut().flat_map(|band| band.first.iter_mut().chain(&mut band.last));
+        let mut maps: Vec<_> = band.map(map).collect();
+        let mut bare = Kernel::AttentionGrad(Box::new(bare));
+        maps.extend(bare.affines_mut().into_iter().map(map));
+        (bare, maps, [&rows, &keys, &depth, &width].map(|role| space.count(role)))
     };
     let extents: Vec<_> = step.extents.iter().map(|extent| space.eval(extent) as usize).collect();
-    order(own, space) == order(deferred, Space { extents: &extents, ..space })
+    meaning(own, space) == meaning(deferred, Space { extents: &extents, ..space })
 }
 
-impl<T> LoadedGradient<T> {
+/// Whether a step goes in blocks. A maximum has a pass whenever it can, since that visits only each row's winner.
+pub(crate) fn goes_in_blocks(kernel: &AttentionGrad, space: Space, threads: usize) -> bool {
+    let forward = &kernel.forward;
+    let sums = space.count(&forward.keys) * space.count(&forward.depth) * forward.math.accumulator().size();
+    let is_large = forward.v.is_none() && sums.saturating_mul(threads) > pass::SUMS_BUDGET;
+    group::is_wide(forward, space) || (is_large && forward.fold != FoldKind::Max)
+}
+
+/// The tasks of a step, which may do the work of a deferred one too.
+pub(crate) fn tasks(
+    kernel: &AttentionGrad,
+    deferred: Option<GradientStep>,
+    space: Space,
+    tile: TileWidth,
+    threads: usize,
+) -> usize {
+    let mut halves = deferred.iter().map(|step| step.1).chain([kernel]);
+    let reduces = halves.any(|half| half.reductions.writes().next().is_some());
+    if goes_in_blocks(kernel, space, threads) {
+        blocks::split(&kernel.forward, space, tile.panel, threads, reduces).1
+    } else {
+        pass::split(kernel, space, tile.lanes, threads, reduces)[2]
+    }
+}
+
+impl<T: Float> LoadedGradient<T> {
     fn new(
         own: GradientStep,
         before: Option<GradientStep>,
-        half: impl Fn(&Step, &AttentionGrad) -> GradientHalf<T>,
+        buffers: &[Buffer],
+        isa: Isa,
+        kernels: GradientKernels<T>,
     ) -> Self {
-        let half = |(step, kernel)| Arc::new(half(step, kernel));
+        let half = |step| Arc::new(GradientHalf::new(step, buffers, isa, kernels));
         Self { own: half(own), queries: before.map(half) }
     }
 }
 
 impl<T: Float> GradientHalf<T> {
-    fn new(
-        step: &Step,
-        kernel: &AttentionGrad,
-        buffers: &[Buffer],
-        forward: Arc<LoadedAttention<T>>,
-        kernels: GradientKernels<T>,
-    ) -> Self {
-        let (isa, dtype) = (forward.isa, kernel.forward.math.accumulator());
-        let yielding = |program: &Program| lower(program, buffers, isa, Ending::Yields);
-        let storing = |to: &Operand, factor: Option<f64>| {
-            lower(&Program::store_product(dtype, factor.map(Scalar::Float), to), buffers, isa, Ending::Stores)
+    fn new((step, kernel): GradientStep, buffers: &[Buffer], isa: Isa, kernels: GradientKernels<T>) -> Self {
+        let storing = |to: &Option<Operand>, factor: Option<f64>| {
+            let program = Program::store_product(
+                kernel.forward.math.accumulator(),
+                factor.map(Scalar::Float),
+                to.as_ref()?,
+            );
+            Some(lower(&program, buffers, isa, Ending::Stores))
         };
+        // With values, a constant slope is left to the stores.
         let constant = match kernel.slope.insts.last().map(|inst| &inst.op) {
-            Some(Op::Const(slope)) => Some(slope.to_f64()),
+            Some(Op::Const(slope)) if kernel.forward.v.is_some() => Some(slope.to_f64()),
             _ => None,
         };
         let (q, k, v, operands) = match &kernel.grads {
             Grads::Queries { q, operands } => (q, &None, &None, &operands[..]),
             Grads::Keys { k, v } => (&None, k, v, &[][..]),
         };
+        let derivatives = Derivatives::new(kernel, constant.is_none(), operands, buffers, isa);
         Self {
             kernel: kernel.clone(),
             extents: step.extents.clone(),
-            forward,
+            forward: LoadedAttention::new(&kernel.forward, buffers, isa),
             kernels,
-            copy: copier(isa, size_of::<T>()),
-            slope: constant.is_none().then(|| yielding(&kernel.slope)),
-            dropout: kernel.forward.dropout.as_ref().map(yielding),
-            q: q.as_ref().map(|to| storing(to, constant)),
-            k: k.as_ref().map(|to| storing(to, constant)),
-            v: v.as_ref().map(|to| storing(to, None)),
-            operands: operands.iter().map(|(slope, to)| [yielding(slope), storing(to, None)]).collect(),
+            reductions: LoadedReductions::new(&kernel.reductions, derivatives.scale, buffers, isa),
+            derivatives,
+            q: storing(q, constant),
+            k: storing(k, constant),
+            v: storing(v, None),
         }
+    }
+}
+
+/// Binds one pass for the work of one or both halves, of which the last says how it goes.
+fn bind<T: Float>(halves: &[HalfInSpace<T>], binder: &mut Binder) -> Result<Box<dyn Bound>, Error> {
+    let (half, space) = halves[halves.len() - 1];
+    if goes_in_blocks(&half.kernel, space, binder.threads) {
+        blocks::bind(halves, binder)
+    } else {
+        pass::bind(halves, binder)
     }
 }
 
 impl<T: Float> Loaded for LoadedGradient<T> {
     fn bind(&self, space: Space, binder: &mut Binder) -> Result<Box<dyn Bound>, Error> {
         let own = (&self.own, space);
-        let Some(queries) = &self.queries else { return pass::bind(own, own, binder) };
+        let Some(queries) = &self.queries else { return bind(&[own], binder) };
         let extents: Vec<_> = queries.extents.iter().map(|extent| space.eval(extent) as usize).collect();
         let before = (queries, Space { extents: &extents, ..space });
         if binder.method == Method::MergedGradients {
-            return pass::bind(own, before, binder);
+            return bind(&[before, own], binder);
         }
-        let passes = [before, own].map(|half| pass::bind(half, half, binder));
+        let passes = [before, own].map(|half| bind(&[half], binder));
         Ok(Box::new(Sequence(passes.into_iter().collect::<Result<_, _>>()?)))
     }
 }
