@@ -50,7 +50,7 @@ mod shapes;
 mod tensor;
 mod tensors;
 
-pub use einfuse_compiler::{AttentionSpec, ConvSpec, HeadMatmulSpec, Mask, Region};
+pub use einfuse_compiler::{AttentionSpec, ConvSpec, FoldOp, FoldSpec, HeadMatmulSpec, Mask, Region};
 pub use einfuse_plan::{DType, Symbol};
 use einfuse_runtime::lock;
 pub use einfuse_runtime::{Counters, Profile, interruptible};

@@ -144,7 +144,7 @@ impl Plan {
         self.lowered.kinds().into_iter().filter(|&other| other == kind).count()
     }
 
-    /// The attentions, per-head products and convolutions that were recognised.
+    /// The attentions, other folds, per-head products and convolutions that were recognised.
     pub fn regions(&self) -> Vec<Region> {
         self.compiled.inner.report.regions(&self.sizes)
     }
@@ -165,7 +165,8 @@ impl Plan {
         Ok(self.listing()?.print(Language::Ptx)?)
     }
 
-    /// For each candidate region, what it became and by which rules, or why it did not.
+    /// For each candidate region, what it became and by which rules, or why it did not. A large intermediate that is
+    /// stored and then only reduced is given with its size.
     pub fn explain(&self) -> String {
         self.compiled.inner.report.to_text(&self.sizes)
     }

@@ -27,7 +27,7 @@ pub use self::gradient::OUTPUT_GRADIENT;
 pub use self::options::{Options, Tf32};
 pub use self::prepare::in_place::Journal;
 use self::report::Findings;
-pub use self::report::{AttentionSpec, ConvSpec, HeadMatmulSpec, Mask, Reason, Region, Report, Verdict};
+pub use self::report::{AttentionSpec, ConvSpec, FoldOp, FoldSpec, HeadMatmulSpec, Mask, Reason, Region, Report, Verdict};
 use self::rewrite::Extraction;
 pub use self::rewrite::{Equalities, Equality, Saturation};
 pub use self::verify::{verify_graph, verify_plan};
@@ -185,7 +185,9 @@ impl<'a> Recognised<'a> {
         (self.fused, self.wrt) = (forward, &[]);
         let (options, sizes) = (*self.options, self.sizes.clone());
         let backward = Backward { plan: Arc::new(plan(&graph, &options, &sizes)), graph, options, sizes };
-        Ok((self.compile()?, backward))
+        let mut forward = self.compile()?;
+        forward.report.backward = Some(backward.plan.clone());
+        Ok((forward, backward))
     }
 }
 

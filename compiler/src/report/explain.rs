@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::fused::Fused;
 use super::unfused::Unfused;
-use super::{Mask, Region, Report};
+use super::{FoldOp, FoldSpec, Mask, Region, Report};
 
 /// What became of some candidates that are alike, and why, in words.
 pub struct Reason {
@@ -51,16 +51,19 @@ impl Report {
                     first.rules.is_empty().then(|| ("rules", "none needed: the model states it".into())),
                 );
                 let each = if steps.len() > 1 { " each" } else { "" };
-                facts.push(("saves", format!("{} of memory traffic{each}", human_bytes(bytes_saved))));
+                let saves = format!("{} of memory traffic{each}", human_bytes(bytes_saved));
+                facts.extend((bytes_saved > 0 || first.kind != "fold").then_some(("saves", saves)));
                 let heading = format!("{}{}", first.kind, place(first.origin, steps.len()));
                 Reason { heading, facts, verdict: Verdict::Fused(steps) }
             });
-        let unfused = self.refusals().into_iter().map(|alike| {
-            let Unfused { what, origin, reason, culprit } = alike[0];
+        let unfused = self.refusals(sizes).into_iter().map(|alike| {
+            let Unfused { what, origin, reason, culprit, bytes, .. } = &alike[0];
+            let each = if alike.len() > 1 { " each" } else { "" };
+            let stores = bytes.map(|bytes| ("stores", format!("{}{each}", human_bytes(bytes))));
             let culprit = culprit.map(|origin| format!(" (see {})", node(origin))).unwrap_or_default();
             Reason {
                 heading: format!("{what}{}", place(*origin, alike.len())),
-                facts: vec![("because", format!("{reason}{culprit}"))],
+                facts: [("because", format!("{reason}{culprit}"))].into_iter().chain(stores).collect(),
                 verdict: Verdict::Unfused(alike.iter().filter_map(|each| Some(each.origin?.name)).collect()),
             }
         });
@@ -88,7 +91,7 @@ impl Report {
         text + &format!(
             "{} fused, {} not fused; the e-graph grew from {} to {} nodes in {} iterations\n",
             self.fused.len(),
-            self.unfused.len(),
+            self.unfused(sizes).len(),
             saturation.imported_nodes,
             saturation.nodes,
             saturation.passes
@@ -114,8 +117,8 @@ impl Report {
                 details.into_iter().for_each(|(label, value)| entry[label] = value.into());
                 entry
             });
-        let unfused = self.refusals().into_iter().map(|alike| {
-            let unfused = alike[0];
+        let unfused = self.refusals(sizes).into_iter().map(|alike| {
+            let unfused = &alike[0];
             json!({
                 "kind": unfused.what,
                 "count": alike.len(),
@@ -123,6 +126,7 @@ impl Report {
                 "module": module(unfused.origin),
                 "reason": unfused.reason,
                 "see": name(unfused.culprit),
+                "bytes": unfused.bytes,
             })
         });
         let found = self.named.iter().map(|(kind, &(origin, count))| {
@@ -159,8 +163,11 @@ impl Report {
     fn entries(&self, sizes: &Sizes) -> Vec<Entry<'_>> {
         let mut entries: IndexMap<_, Entry> = IndexMap::new();
         for ((step, first), region) in self.fused.iter().zip(self.regions(sizes)) {
-            let ((roles, details), bytes_saved) =
+            let ((roles, mut details), bytes_saved) =
                 (describe(&region), first.bytes_saved.eval(sizes).unsigned_abs());
+            if first.kind == "fold" && self.has_streamed_gradient(*step) {
+                details.push(("gradient", "streamed too".into()));
+            }
             let key = (
                 first.kind,
                 details.clone(),
@@ -173,12 +180,23 @@ impl Report {
         entries.into_values().collect()
     }
 
-    fn refusals(&self) -> Vec<Vec<&Unfused>> {
+    fn has_streamed_gradient(&self, fold: usize) -> bool {
+        let sources = &self.plan.steps[fold].sources;
+        let mut steps = self.backward.as_ref().unwrap_or(&self.plan).steps.iter();
+        steps.any(|step| {
+            step.kind() == "fold_backward" && step.sources.iter().any(|name| sources.contains(name))
+        })
+    }
+
+    fn refusals(&self, sizes: &Sizes) -> Vec<Vec<Unfused>> {
         let mut entries: IndexMap<_, Vec<_>> = IndexMap::new();
-        for unfused in &self.unfused {
+        for unfused in self.unfused(sizes) {
             let operators =
                 [unfused.origin, unfused.culprit].map(|origin| origin.map(|origin| origin.operator));
-            entries.entry((unfused.what, &unfused.reason, operators)).or_default().push(unfused);
+            entries
+                .entry((unfused.what, unfused.reason.clone(), unfused.bytes, operators))
+                .or_default()
+                .push(unfused);
         }
         entries.into_values().collect()
     }
@@ -216,21 +234,9 @@ fn describe(region: &Region) -> (String, Vec<(&'static str, String)>) {
                 "{} heads{grouped}, {} queries, {} keys, width {}{values}",
                 spec.heads, spec.queries, spec.keys, spec.width
             );
-            let relative = |offset: i64| {
-                if offset == 0 {
-                    "query".into()
-                } else {
-                    format!("query {} {}", if offset < 0 { '-' } else { '+' }, offset.abs())
-                }
-            };
             let mask = match spec.mask {
                 Mask::None if spec.has_bias => "none, unless the bias is one".into(),
-                Mask::None => "none".into(),
-                Mask::Causal { offset } => format!("causal: key <= {}", relative(offset)),
-                Mask::Window { first, last } => {
-                    format!("window: {} <= key <= {}", relative(first), relative(last))
-                }
-                Mask::Other => "by a tensor or condition".into(),
+                mask => describe_mask(mask),
             };
             let mut details =
                 vec![("shape", shape), ("scale", (spec.scale as f32).to_string()), ("mask", mask)];
@@ -240,6 +246,7 @@ fn describe(region: &Region) -> (String, Vec<(&'static str, String)>) {
             details.extend((!extras.is_empty()).then(|| ("score", extras.join(", then "))));
             (format!("Q = {}, K = {}, V = {} -> {}", spec.q, spec.k, spec.v, spec.out), details)
         }
+        Region::Fold(spec) => describe_fold(spec),
         Region::HeadMatmul(spec) => {
             let shape = format!("{} rows, {} heads of {} -> {}", spec.m, spec.heads, spec.a, spec.b);
             (format!("X = {}, W = {} -> {}", spec.x, spec.w, spec.out), vec![("shape", shape)])
@@ -263,4 +270,44 @@ fn describe(region: &Region) -> (String, Vec<(&'static str, String)>) {
             )
         }
     }
+}
+
+fn describe_mask(mask: Mask) -> String {
+    let relative = |offset: i64| match offset {
+        0 => "query".into(),
+        _ => format!("query {} {}", if offset < 0 { '-' } else { '+' }, offset.abs()),
+    };
+    match mask {
+        Mask::None => "none".into(),
+        Mask::Causal { offset } => format!("causal: key <= {}", relative(offset)),
+        Mask::Window { first, last } => format!("window: {} <= key <= {}", relative(first), relative(last)),
+        Mask::Other => "by a tensor or condition".into(),
+    }
+}
+
+fn describe_fold(spec: &FoldSpec) -> (String, Vec<(&'static str, String)>) {
+    let (fold, counted) = match spec.op {
+        FoldOp::Sum if spec.v.is_some() && spec.row_sums > 0 => {
+            ("sum of weighted values, with its normaliser", 1)
+        }
+        FoldOp::Sum if spec.v.is_some() => ("sum of weighted values", 0),
+        FoldOp::Sum => ("sum", 1),
+        FoldOp::LogSumExp => ("log-sum-exp", 0),
+        FoldOp::Max => ("max", 0),
+    };
+    let sums = match spec.row_sums.saturating_sub(counted) {
+        0 => String::new(),
+        1 => ", beside another sum along each row".into(),
+        count => format!(", beside {count} other sums along each row"),
+    };
+    let argmax = if spec.has_argmax { " and argmax" } else { "" };
+    let heads = if spec.heads > 1 { format!("{} heads, ", spec.heads) } else { String::new() };
+    let mut shape = format!("{heads}{} queries, {} keys, width {}", spec.queries, spec.keys, spec.width);
+    if ![0, spec.width].contains(&spec.value_width) {
+        _ = write!(shape, " ({} for values)", spec.value_width);
+    }
+    let mut details = vec![("fold", format!("{fold}{argmax}{sums}")), ("shape", shape)];
+    details.extend((spec.mask != Mask::None).then(|| ("mask", describe_mask(spec.mask))));
+    let values = spec.v.map(|v| format!(", V = {v}")).unwrap_or_default();
+    (format!("Q = {}, K = {}{values}", spec.q, spec.k), details)
 }

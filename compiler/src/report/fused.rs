@@ -3,12 +3,14 @@
 use egg::Id;
 use einfuse_ir::{Graph, NodeId, Op, Origin, Part};
 use einfuse_plan::{Dim, Form, Symbol};
+use indexmap::{IndexMap, IndexSet};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::rewrite::Extraction;
 use crate::rewrite::egraph::EGraph;
 use crate::rewrite::rule::Rule;
 use crate::rewrite::rules::RULES;
+use crate::rewrite::rules::association::ASSOCIATE;
 use crate::rewrite::rules::attention::ATTENTION;
 use crate::rewrite::rules::conv::CONV;
 use crate::rewrite::rules::heads::HEAD_MATMUL;
@@ -18,7 +20,7 @@ pub struct Fused {
     /// The kind of its step.
     pub kind: &'static str,
     pub origin: Option<Origin>,
-    /// The operands', then the result's.
+    /// The operands', then the result's. A fold has none here, and takes those of its step's buffers.
     pub names: Vec<Symbol>,
     /// The model's nodes, in its order.
     pub sources: Vec<Symbol>,
@@ -36,7 +38,9 @@ pub fn find(egraph: &EGraph, extraction: &Extraction, mut chosen: Vec<(Id, NodeI
 
     let regions = chosen.into_iter().filter_map(|(member, id)| {
         let (kind, rule, operands) = match &graph[id].op {
-            Op::Get(Part::Output) => ("attention", &ATTENTION, &graph[graph[id].args[0]].args[..3]),
+            Op::Get(Part::Output) if graph[graph[id].args[0]].op.fold()?.is_softmax_attention() => {
+                ("attention", &ATTENTION, &graph[graph[id].args[0]].args[..3])
+            }
             Op::Contract(product) if product.form == Form::PerHead => {
                 ("head_matmul", &HEAD_MATMUL, &graph[id].args[..])
             }
@@ -45,13 +49,44 @@ pub fn find(egraph: &EGraph, extraction: &Extraction, mut chosen: Vec<(Id, NodeI
         };
         let names = operands.iter().map(|&operand| name(graph, under_views(graph, operand)));
         let names = names.chain([outputs.get(&id).copied().unwrap_or_else(|| name(graph, id))]).collect();
-        let (sources, mut rules, bytes_saved) = replaced(egraph, extraction, member, &terms(graph, id));
-        rules
-            .retain(|other| [&ATTENTION, &CONV, &HEAD_MATMUL].iter().all(|kernel| kernel.name != other.name));
+        let (sources, mut rules, bytes_saved) = replaced(egraph, extraction, &[member], &terms(graph, id));
+        rules.retain(|other| !streams(other.name));
         rules.extend(egraph.history(member).parent.map(|_| rule));
         Some(Fused { kind, origin: graph.origin_of(id), names, sources, rules, bytes_saved })
     });
     regions.collect()
+}
+
+/// The folds of each product together, since they may yet be merged, with the names of the nodes that made them.
+pub fn find_folds(
+    egraph: &EGraph,
+    extraction: &Extraction,
+    chosen: &[(Id, NodeId)],
+) -> Vec<(Vec<Symbol>, Fused)> {
+    let graph = &extraction.graph;
+    let mut products: IndexMap<[NodeId; 2], Vec<(Id, NodeId)>> = IndexMap::new();
+    for &(member, id) in chosen.iter().filter(|(_, id)| matches!(graph[*id].op, Op::Get(_))) {
+        let fold = &graph[graph[id].args[0]];
+        if fold.op.fold().is_some_and(|fold| !fold.is_softmax_attention()) {
+            let (q, k) = (fold.args[0], fold.args[1]);
+            products.entry([q.min(k), q.max(k)]).or_default().push((member, id));
+        }
+    }
+    let regions = products.into_values().map(|results| {
+        let (members, results): (Vec<Id>, Vec<NodeId>) = results.into_iter().unzip();
+        let makers =
+            results.iter().flat_map(|&id| [id, graph[id].args[0]]).filter_map(|id| graph.origin_of(id));
+        let (sources, rules, bytes_saved) = replaced(egraph, extraction, &members, &terms(graph, results[0]));
+        let origin = graph.origin_of(results[0]);
+        let region = Fused { kind: "fold", origin, names: Vec::new(), sources, rules, bytes_saved };
+        (makers.map(|origin| origin.name).collect(), region)
+    });
+    regions.collect()
+}
+
+/// Whether a rule makes a fold other than attention.
+pub fn streams(rule: &str) -> bool {
+    rule.starts_with("fold-")
 }
 
 /// How many terms a kernel's products have.
@@ -69,7 +104,7 @@ fn terms(graph: &Graph, id: NodeId) -> Vec<Dim> {
     }
 }
 
-fn under_views(graph: &Graph, mut id: NodeId) -> NodeId {
+pub fn under_views(graph: &Graph, mut id: NodeId) -> NodeId {
     while let Op::View(_) = graph[id].op {
         id = graph[id].args[0];
     }
@@ -89,12 +124,14 @@ fn name(graph: &Graph, mut id: NodeId) -> Symbol {
 fn replaced(
     egraph: &EGraph,
     extraction: &Extraction,
-    kernel: Id,
+    results: &[Id],
     terms: &[Dim],
 ) -> (Vec<Symbol>, Vec<&'static Rule>, Dim) {
-    let ancestors = std::iter::successors(Some(kernel), |&member| egraph.history(member).parent);
-    let mut pending: Vec<Id> = ancestors.map(|member| egraph.find(member)).collect();
-    let mut seen: FxHashSet<Id> = pending.iter().copied().collect();
+    let ancestors =
+        |&result: &Id| std::iter::successors(Some(result), |&member| egraph.history(member).parent);
+    let mut seen = FxHashSet::default();
+    let mut pending: Vec<Id> = results.iter().flat_map(ancestors).map(|member| egraph.find(member)).collect();
+    pending.retain(|&class| seen.insert(class));
     let (mut imported, mut rules, mut bytes_saved) = (Vec::new(), Vec::new(), Dim::ZERO);
     while let Some(class) = pending.pop() {
         rules.extend_from_slice(&egraph.class(class).rewritten_by);
@@ -114,8 +151,11 @@ fn replaced(
         }
     }
     imported.sort_unstable();
-    let sources: indexmap::IndexSet<Symbol> =
+    let sources: IndexSet<Symbol> =
         imported.iter().filter_map(|&id| Some(egraph.history(id).origin?.name)).collect();
+    // Another kernel, or another grouping, was only an alternative.
+    rules
+        .retain(|&rule| [&ATTENTION, &CONV, &HEAD_MATMUL, &ASSOCIATE].iter().all(|other| other.name != rule));
     (
         sources.into_iter().collect(),
         RULES.iter().copied().filter(|rule| rules.contains(&rule.name)).collect(),

@@ -1,6 +1,6 @@
 //! Recognised regions as public values. The `einfuse` crate re-exports them, so they are stable.
 
-use einfuse_plan::{Affine, Attention, Axis, Form, Kernel, Sizes, Step, Symbol, Window};
+use einfuse_plan::{Affine, Attention, Axis, FoldKind, Form, Kernel, Plan, Sizes, Symbol, Window};
 
 use crate::lower::summarise;
 
@@ -14,6 +14,8 @@ pub enum Region {
     HeadMatmul(HeadMatmulSpec),
     /// A convolution.
     Conv(ConvSpec),
+    /// A product that is streamed through some other fold than attention.
+    Fold(FoldSpec),
 }
 
 /// `Y[t][h·b + r] = Σₑ X[t][h·a + e] · W[h·a + e][r]`.
@@ -69,6 +71,48 @@ pub struct AttentionSpec {
     pub has_bias: bool,
     /// Whether anything else is done to the scores, such as a soft cap.
     pub has_custom_score: bool,
+}
+
+/// For each head and query, a fold over the keys of some function of `Q·Kᵀ`, which is never stored.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FoldSpec {
+    /// What it does with each row.
+    pub op: FoldOp,
+    /// The queries.
+    pub q: Symbol,
+    /// The keys.
+    pub k: Symbol,
+    /// The values that a sum weights, if any.
+    pub v: Option<Symbol>,
+    /// The number of heads, over the whole batch.
+    pub heads: usize,
+    /// The queries of one head.
+    pub queries: usize,
+    /// The keys of one head.
+    pub keys: usize,
+    /// The width of a query or key.
+    pub width: usize,
+    /// The width of a value; 0 without values.
+    pub value_width: usize,
+    /// The keys that a query sees.
+    pub mask: Mask,
+    /// How many sums it gives for each row, such as a normaliser, a picked column or an entropy.
+    pub row_sums: usize,
+    /// Whether it gives the position of each row's greatest score.
+    pub has_argmax: bool,
+}
+
+/// What a fold does with a row of scores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum FoldOp {
+    /// Adds them up, or weights values by them.
+    Sum,
+    /// Finds the statistics of their softmax.
+    LogSumExp,
+    /// Finds the greatest. A minimum is that of their negations.
+    Max,
 }
 
 /// The keys `j` that query `i` sees.
@@ -127,7 +171,8 @@ pub struct ConvSpec {
 
 impl Region {
     /// `names` are the operands', then the result's.
-    pub(super) fn of(step: &Step, names: &[Symbol], sizes: &Sizes) -> Option<Self> {
+    pub(super) fn of(plan: &Plan, step: usize, names: &[Symbol], sizes: &Sizes) -> Option<Self> {
+        let step = &plan.steps[step];
         let size = |role: &[Axis]| step.extent(role).eval(sizes) as usize;
         Some(match (&step.kernel, names) {
             (Kernel::Attention(kernel), &[q, k, v, out]) => {
@@ -151,6 +196,24 @@ impl Region {
                     has_custom_score: score.is_custom,
                 })
             }
+            (Kernel::Attention(kernel), []) => Self::Fold(FoldSpec {
+                op: match kernel.fold {
+                    FoldKind::Sum => FoldOp::Sum,
+                    FoldKind::Softmax => FoldOp::LogSumExp,
+                    FoldKind::Max => FoldOp::Max,
+                },
+                q: plan.buffers[kernel.q.buffer].name,
+                k: plan.buffers[kernel.k.buffer].name,
+                v: kernel.v.as_ref().map(|v| plan.buffers[v.buffer].name),
+                heads: size(&kernel.batch),
+                queries: size(&kernel.queries),
+                keys: size(&kernel.keys),
+                width: size(&kernel.depth),
+                value_width: kernel.v.as_ref().map_or(0, |_| size(&kernel.width)),
+                mask: if kernel.key_range.is_some() { Mask::Other } else { band_as_mask(kernel, sizes) },
+                row_sums: kernel.row_sums.len(),
+                has_argmax: kernel.row_argmax.is_some(),
+            }),
             (Kernel::Matmul(kernel), &[x, w, out]) => {
                 let [heads, m, a, b] =
                     [&kernel.batch, &kernel.rows, &kernel.depth, &kernel.columns].map(|role| size(role));

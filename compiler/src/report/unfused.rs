@@ -5,9 +5,12 @@ use einfuse_ir::{Graph, NodeId, Op, Origin};
 use einfuse_plan::{Form, Func};
 use rustc_hash::FxHashMap;
 
+use super::fused::streams;
+use super::obstacles::Attempts;
 use crate::rewrite::egraph::EGraph;
 use crate::rewrite::matcher::Matcher;
 use crate::rewrite::rule::{Miss, Rule};
+use crate::rewrite::rules::attention::ATTENTION;
 use crate::rewrite::rules_at;
 use crate::uses::Uses;
 
@@ -19,17 +22,39 @@ pub struct Unfused {
     pub reason: String,
     /// The other node that the reason speaks of.
     pub culprit: Option<Origin>,
+    /// The size of the large intermediate that is stored because of it.
+    pub bytes: Option<u64>,
+    /// In the graph that was extracted.
+    pub node: Option<NodeId>,
+    /// Whether the reason is a rule's own.
+    pub is_near_miss: bool,
+}
+
+impl Unfused {
+    pub fn new(what: &'static str, origin: Option<Origin>, reason: String) -> Self {
+        Self { what, origin, reason, culprit: None, bytes: None, node: None, is_near_miss: false }
+    }
 }
 
 /// How far past its limits a rule is tried again. Each step may be a level of recursion.
 const SPARE_STEPS: usize = 256;
 
-pub fn find(egraph: &mut EGraph, graph: &Graph, chosen: &[(Id, NodeId)]) -> Vec<Unfused> {
+pub fn find(egraph: &mut EGraph, graph: &Graph, chosen: &[(Id, NodeId)]) -> (Vec<Unfused>, Attempts) {
+    let is_streamable = |member: Id| {
+        egraph.class(member).rewritten_by.iter().any(|&rule| streams(rule) || rule == ATTENTION.name)
+    };
+    let streamable =
+        chosen.iter().filter(|(member, _)| is_streamable(*member)).map(|&(_, node)| node).collect();
     let mut misses: Vec<(Id, String, NodeId)> = Vec::new();
+    // Why a fold was not made matters only if its scores turn out to be stored, and to be large.
+    let mut objections = Vec::new();
     for &(member, node) in chosen {
-        for rule in rules_at(egraph, member) {
+        for rule in rules_at(egraph, member).into_iter().filter(|rule| !rule.is_last) {
             if let Some(Miss::Near { subject, reason }) = miss(rule, egraph, graph, member) {
-                misses.push((subject, reason, node));
+                match streams(rule.name) {
+                    true => objections.push((node, reason)),
+                    false => misses.push((subject, reason, node)),
+                }
             }
         }
     }
@@ -40,6 +65,7 @@ pub fn find(egraph: &mut EGraph, graph: &Graph, chosen: &[(Id, NodeId)]) -> Vec<
     let uses = Uses::new(graph);
     let unfused = chosen.iter().filter_map(|&(member, id)| {
         let miss = misses.remove(&egraph.find(member)).map(|(reason, other)| (reason, Some(other)));
+        let is_near_miss = miss.is_some();
         let (what, (reason, other)) = match &graph[id].op {
             Op::Softmax(_) => ("softmax", miss.unwrap_or_else(|| why_stored(graph, &uses, id))),
             Op::Contract(product) if product.form == Form::Plain => ("product", miss?),
@@ -52,12 +78,17 @@ pub fn find(egraph: &mut EGraph, graph: &Graph, chosen: &[(Id, NodeId)]) -> Vec<
         let culprit = other
             .and_then(|other| graph.origin_of(other))
             .filter(|&other| Some(other) != graph.origin_of(id));
-        Some(Unfused { what, origin: graph.origin_of(id), reason, culprit })
+        Some(Unfused {
+            culprit,
+            node: Some(id),
+            is_near_miss,
+            ..Unfused::new(what, graph.origin_of(id), reason)
+        })
     });
     // Products come last, because a softmax that did not fuse matters more than the products around it.
     let mut unfused: Vec<Unfused> = unfused.collect();
     unfused.sort_by_key(|unfused| unfused.what == "product");
-    unfused
+    (unfused, Attempts { graph: graph.clone(), streaming: egraph.streaming.clone(), streamable, objections })
 }
 
 /// Why a rule does not apply at an e-node, if it does not.

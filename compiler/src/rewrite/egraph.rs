@@ -110,6 +110,8 @@ pub struct EGraph {
     pub outputs: Vec<Id>,
     /// Whether what is extracted will be differentiated.
     pub is_for_gradients: bool,
+    /// How many e-nodes there were before the last rules ran.
+    pub settled: usize,
     pub streaming: Streaming,
     /// For each e-node that streams a product: the classes that it is meant to do away with.
     pub streamed: IndexMap<Id, Vec<Id>, FxBuildHasher>,
@@ -126,10 +128,10 @@ impl EGraph {
         let sole_reader = |id: NodeId| if let [reader] = readers[id][..] { Some(reader) } else { None };
         let only_reorders = |id: NodeId| matches!(&graph[id].op, Op::View(view) if !view.is_padded() && view.len() == graph[graph[id].args[0]].len);
 
-        let (inner, history, outputs, is_for_gradients, streamed) = Default::default();
+        let (inner, history, outputs, is_for_gradients, settled, streamed) = Default::default();
         let limit_reached = graph.limit_reached;
         let mut egraph =
-            Self { inner, history, outputs, is_for_gradients, streaming, streamed, limit_reached };
+            Self { inner, history, outputs, is_for_gradients, settled, streaming, streamed, limit_reached };
         let mut classes = vec![Id::default(); graph.node_count()];
         for id in live {
             let node = &graph[id];

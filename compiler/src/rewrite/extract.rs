@@ -152,6 +152,7 @@ impl<'a> Chooser<'a> {
     fn take_most_rewritten(&mut self, class: Id) {
         // A product that was rewritten as something else may hold an attention, which one swap could not reach.
         let rank = |id: Id| match self.egraph.operation(id).op {
+            _ if usize::from(id) >= self.egraph.settled => 3,
             Op::Get(_) => 2,
             Op::Contract(_) => 0,
             _ => u8::from(self.egraph.history(id).parent.is_some()),

@@ -8,7 +8,7 @@ pub mod matcher;
 pub mod rule;
 pub mod rules;
 mod saturate;
-mod streaming;
+pub mod streaming;
 mod terms;
 
 pub use self::audit::{Equalities, Equality};

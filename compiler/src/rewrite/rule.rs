@@ -17,6 +17,8 @@ pub struct Rule {
     pub rewrite: fn(&mut Matcher, &Found) -> Outcome,
     /// Whether the left side must never be chosen over the right, whatever they cost.
     pub supersedes: bool,
+    /// Whether it waits until the others have finished.
+    pub is_last: bool,
 }
 
 impl Rule {
@@ -26,12 +28,17 @@ impl Rule {
         starts_at: fn(&Op) -> bool,
         rewrite: fn(&mut Matcher, &Found) -> Outcome,
     ) -> Self {
-        Self { name, identity, starts_at, rewrite, supersedes: false }
+        Self { name, identity, starts_at, rewrite, supersedes: false, is_last: false }
     }
 
     /// For a rule whose left side can overflow or lose digits, or is always slower in a way that costs do not see.
     pub const fn superseding(self) -> Self {
         Self { supersedes: true, ..self }
+    }
+
+    /// For a rule whose results no kernel should be built on, since the model's own spelling makes a better one.
+    pub const fn last(self) -> Self {
+        Self { is_last: true, ..self }
     }
 }
 

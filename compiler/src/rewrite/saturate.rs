@@ -47,7 +47,7 @@ pub fn saturate(
             let mut pending = vec![start];
             while let Some(id) = pending.pop().filter(|_| egraph.size() < node_limit) {
                 let before = egraph.size();
-                for rule in rules_at(&egraph, id.into()) {
+                for rule in rules_at(&egraph, id.into()).into_iter().filter(|rule| !rule.is_last) {
                     changed |= apply(rule, &mut egraph, &graph.facts, id.into());
                 }
                 pending.extend((before..egraph.size()).rev());
@@ -55,6 +55,15 @@ pub fn saturate(
         }
         egraph.rebuild();
     }
+    egraph.settled = egraph.size();
+    let mut id = 0;
+    while id < egraph.size() && egraph.size() < node_limit {
+        for rule in rules_at(&egraph, id.into()).into_iter().filter(|rule| rule.is_last) {
+            apply(rule, &mut egraph, &graph.facts, id.into());
+        }
+        id += 1;
+    }
+    egraph.rebuild();
     let saturation = Saturation { passes, imported_nodes, nodes: egraph.size(), stopped_at_limit: changed };
     (egraph, saturation)
 }

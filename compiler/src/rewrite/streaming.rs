@@ -18,9 +18,9 @@ const MLP_RATIO: i64 = 8;
 /// The most classes that the search for a product visits.
 const SEARCHED: usize = 128;
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Streaming {
-    options: Options,
+    pub options: Options,
     now: Sizes,
     large: Sizes,
 }
@@ -60,6 +60,35 @@ impl Streaming {
         let pays =
             |queries, keys: i64| Shape { scores, queries, keys: keys.min(most_keys), inner }.pays(false);
         *form == Form::Plain && inner > 1 && (pays(a, b) || pays(b, a))
+    }
+
+    /// Why no fold of a product along these keys pays, with values of this width or with none.
+    pub fn objection(
+        &self,
+        product: &Contraction,
+        keys: &Dim,
+        width: Option<Dim>,
+        has_weight: bool,
+    ) -> Option<String> {
+        let sizes = if has_weight { &self.now } else { &self.large };
+        let Contraction { extents, kept, reads, .. } = product;
+        let size = |digits: &mut dyn Iterator<Item = usize>| {
+            digits.map(|digit| &extents[digit]).product::<Dim>().eval(sizes)
+        };
+        let [a, b] =
+            [0, 1].map(|side| size(&mut (0..*kept).filter(|&digit| !reads[side].varies_along(digit))));
+        let (keys, width) =
+            (keys.eval(sizes), width.map(|width| width.eval(sizes)).filter(|&width| width > 1));
+        let (scores, inner) =
+            (size(&mut (0..*kept)), size(&mut (*kept..extents.len())).max(width.unwrap_or(1)));
+        let queries = if keys == a { b } else { a };
+        (!Shape { scores, queries, keys, inner }.pays(width.is_some())).then(|| match width {
+            _ if inner <= NARROW || keys < 2 * inner => {
+                format!("{queries} rows of {keys} are too few, beside operands that are {inner} wide, for streaming to pay")
+            }
+            Some(_) => format!("its operands are {inner} wide, and a fold with values holds at most {NARROW} in registers"),
+            None => format!("its operands are over {NARROW} wide, and then streaming pays only from {VAST} scores on"),
+        })
     }
 
     /// Whether a fold pays. A weight is packed for the product that it is in, so with one the sizes at hand decide.

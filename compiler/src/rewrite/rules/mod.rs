@@ -7,6 +7,7 @@
 //! An identity holds through views and conversions between floats, and with the operands of a sum or a product in
 //! either order. In it, `c` is a scalar or a condition, `lse` is log-sum-exp, and a factor may also be a divisor.
 
+pub mod association;
 pub mod attention;
 mod choices;
 pub mod conv;
@@ -64,4 +65,5 @@ pub static RULES: &[&Rule] = &[
     &folds::FOLD_EXTREME,
     &folds::FOLD_PICK,
     &folds::FOLD_SLICE,
+    &association::ASSOCIATE,
 ];
