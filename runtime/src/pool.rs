@@ -14,6 +14,8 @@ use crate::{Result, lock};
 /// Bounds the search for a buffer.
 const MOST_IDLE: usize = 1024;
 const MOST_INPUT_BYTES: usize = 64 << 20;
+/// This much may always be kept, so that lengths which come round again find their buffers.
+const SPARE_BYTES: usize = 16 << 20;
 
 pub struct Pool<M>(Arc<Mutex<Idle<M>>>);
 
@@ -21,7 +23,7 @@ struct Idle<M> {
     /// Oldest first.
     buffers: VecDeque<M>,
     bytes: usize,
-    /// The bytes of the last two runs' outputs. No more than their sum is kept idle.
+    /// The bytes of the last two runs' outputs. No more than their sum, or [`SPARE_BYTES`], is kept idle.
     recent: [usize; 2],
 }
 
@@ -80,7 +82,8 @@ impl<M: Memory> Idle<M> {
     fn put(&mut self, memory: M) {
         self.bytes += memory.capacity();
         self.buffers.push_back(memory);
-        while (self.bytes > self.recent[0].saturating_add(self.recent[1]) || self.buffers.len() > MOST_IDLE)
+        let most = self.recent[0].saturating_add(self.recent[1]).max(SPARE_BYTES);
+        while (self.bytes > most || self.buffers.len() > MOST_IDLE)
             && let Some(oldest) = self.buffers.pop_front()
         {
             self.bytes -= oldest.capacity();
@@ -160,8 +163,18 @@ mod tests {
     #[test]
     fn idle_memory_is_bounded_by_two_runs() {
         let pool = Pool::default();
-        (0..5).for_each(|_| pool.expect([4096].into_iter()));
-        drop((0..100).map(|_| pool.lease(4096, HostBuffer::new).unwrap()).collect::<Vec<_>>());
-        assert_eq!(lock(&pool.0).bytes, 2 * 4096);
+        (0..5).for_each(|_| pool.expect([SPARE_BYTES].into_iter()));
+        drop((0..5).map(|_| pool.lease(SPARE_BYTES, HostBuffer::new).unwrap()).collect::<Vec<_>>());
+        assert_eq!(lock(&pool.0).bytes, 2 * SPARE_BYTES);
+    }
+
+    #[test]
+    fn lengths_that_come_round_again_allocate_nothing() {
+        let (pool, mut allocated) = (Pool::default(), Vec::new());
+        for len in [5000, 9000, 1000, 20_000, 3000].repeat(3) {
+            pool.expect([len].into_iter());
+            drop(pool.lease(len, |bytes| HostBuffer::new(bytes).inspect(|_| allocated.push(len))).unwrap());
+        }
+        assert_eq!(allocated, [5000, 9000, 1000, 20_000, 3000]);
     }
 }
