@@ -53,6 +53,28 @@ impl Uses {
         }
     }
 
+    /// Whether a node is one cheap operation on an input, and is only broadcast into pointwise work, as are a bias under
+    /// autocast and a gain of `1 + w`. Repeating that costs less than a step, which would also cut a norm in two.
+    pub fn is_adjusted_input(&self, graph: &Graph, id: NodeId) -> bool {
+        let node = &graph[id];
+        let is_cheap = matches!(node.op, Op::Map(Func::Add | Func::Sub | Func::Mul | Func::Cast(_)));
+        let source = |mut id: NodeId| {
+            while matches!(graph[id].op, Op::View(_)) || only_widens(graph, id) {
+                id = graph[id].args[0];
+            }
+            &graph[id].op
+        };
+        let is_broadcast = |&view: &NodeId| {
+            matches!(&graph[view].op, Op::View(access) if access.broadcasts() && !access.is_padded())
+                && self.readers[view].iter().all(|&reader| matches!(graph[reader].op, Op::Map(_)))
+        };
+        let mut tensors = node.args.iter().map(|&arg| source(arg)).filter(|op| !matches!(op, Op::Scalar(_)));
+        is_cheap
+            && node.dtype.is_float()
+            && matches!((tensors.next(), tensors.next()), (Some(Op::Input(_)), None))
+            && self.readers[id].iter().all(is_broadcast)
+    }
+
     /// The one node that needs this one, if no output does.
     pub fn sole_reader(&self, id: NodeId) -> Option<NodeId> {
         match self.readers[id][..] {

@@ -115,6 +115,46 @@ def test_the_gradient_of_a_norm_is_one_step(norm):
     assert backward["steps"][0]["bytes"] < 3.1 * x.nbytes
 
 
+def test_a_norm_whose_gain_starts_at_zero_is_one_step_each_way():
+    x, gain = variable(20, 96, dtype=torch.float32), variable(96, dtype=torch.float32)
+    plans = check(lambda x, gain: F.rms_norm(x, [96]) * (1 + gain), x, gain, tolerance=1e-4)
+    assert [step["kind"] for plan in plans for step in plan["steps"]] == ["row", "row"]
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_attention_with_dropout_keeps_its_type_and_its_masks(is_causal):
+    q, k, v = (variable(2, heads, 9, 8, dtype=torch.float32) for heads in (4, 2, 2))
+    bias = None if is_causal else variable(9, 9, dtype=torch.float32)
+
+    def attend(q, k, v, bias):
+        with torch.autocast("cpu", torch.bfloat16):
+            return F.scaled_dot_product_attention(q, k, v, bias, 1e-9, is_causal, scale=0.2, enable_gqa=True)
+
+    plans = check(attend, q, k, v, bias, tolerance=0.05)
+    assert [step["precision"] for step in plans[0]["steps"] if step["kind"] == "attention"] == ["bf16"]
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_the_gradients_of_slices_within_slices(is_dynamic):
+    def rotate_a_part(x, angles):
+        part, rest = x[..., :4], x[..., 4:]
+        swapped = torch.cat([-part[..., 2:], part[..., :2]], -1)
+        return torch.cat([part * angles.cos() + swapped * angles.sin(), rest], -1)
+
+    arguments = variable(3, 5, 11), torch.randn(5, 4, dtype=torch.float64)
+    _, backward = check(rotate_a_part, *arguments, dynamic=is_dynamic)
+    assert [buffer["place"] for buffer in backward["buffers"]].count("arena") <= 3
+    check(lambda x: x[:, 1:].sin() * x[:, :-1] + x[:, 2:4].sum(), variable(3, 7), dynamic=is_dynamic)
+
+
+def test_a_concatenation_that_is_narrowed_is_stored_only_so():
+    def join(a, b):
+        return torch.cat([a.sin(), b.cos()], -1).bfloat16()
+
+    (plan,) = check(join, torch.randn(6, 8), torch.randn(6, 24))
+    assert "arena" not in [buffer["place"] for buffer in plan["buffers"]]
+
+
 def test_the_products_of_one_input_are_one_under_autocast():
     model, ids = llama(use_cache=False, attention_bias=True).model, torch.randint(50, (2, 9))
     weights = torch.randn(2, 9, 32)
@@ -129,9 +169,11 @@ def test_the_products_of_one_input_are_one_under_autocast():
     assert count(plans[1:], "pointwise") == 3
 
 
-def test_a_step_under_autocast_copies_no_activation():
+@pytest.mark.parametrize("dropout", [0.0, 1e-9])
+def test_a_step_under_autocast_copies_no_activation(dropout):
     sizes = {"vocab_size": 70, "n_embd": 32, "n_head": 2, "n_positions": 48, "bos_token_id": 0, "eos_token_id": 0}
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, use_cache=False, **sizes)).eval()
+    rates = {"resid_pdrop": dropout, "embd_pdrop": dropout, "attn_pdrop": dropout}
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, use_cache=False, **sizes, **rates))
     model.loss_type, ids = "ForCausalLM", torch.randint(70, (20, 48))
     expected = torch.autograd.grad(model(ids, labels=ids).loss, list(model.parameters()))
     with new_plans() as plans, torch.autocast("cpu", torch.bfloat16):

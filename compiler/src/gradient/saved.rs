@@ -70,6 +70,7 @@ fn stored_anyway(graph: &Graph, uses: &Uses) -> Vec<bool> {
             Op::Attention(fold) => &args[..fold.matrices()],
             Op::Contract(_) => args,
             Op::View(_) if is_stored[id] => args,
+            Op::View(_) if uses.is_adjusted_input(graph, args[0]) => &[],
             Op::View(view) if view.broadcasts() && !uses.readers(id).iter().any(is_attention) => args,
             _ => &[],
         };

@@ -86,37 +86,55 @@ impl Tape<'_> {
 
     /// Adds the gradients of a node's slices, which have all arrived, to its own.
     pub(super) fn join_slices(&mut self, id: NodeId) {
-        let Some(mut slices) = self.slices.remove(&id) else { return };
-        slices.sort_by_key(|slice| slice.start.generous());
+        let Some(slices) = self.slices.remove(&id) else { return };
         match self.concatenation(id, &slices) {
             Some(whole) => self.accumulate(id, |_| whole),
             None => slices.iter().for_each(|slice| self.accumulate(id, |tape| tape.unread(&slice.flow, id))),
         }
     }
 
-    /// `None` if the slices overlap, or leave gaps that are not worth writing zeros into.
+    /// A piece runs from one end of a slice to the next, so a slice with others inside it, as the part of a head that is
+    /// rotated has its halves, is cut up. `None` if slices overlap otherwise, or leave gaps that are not worth writing
+    /// zeros into.
     fn concatenation(&mut self, id: NodeId, slices: &[Slice]) -> Option<NodeId> {
         let (rows, dtype) = (&slices[0].rows, self.dtype(id));
         slices.iter().all(|slice| slice.rows == *rows).then_some(())?;
         let pitch = self.graph[id].len.div_exact(rows)?;
-        let (mut pieces, mut end, mut gaps) = (Vec::new(), Dim::ZERO, Dim::ZERO);
-        let alike = slices.chunk_by(|a, b| a.start == b.start && a.width == b.width);
-        for same in alike.map(Some).chain([None]) {
-            let gap = same.map_or(&pitch, |same| &same[0].start) - &end;
-            if !gap.is_zero() {
-                self.graph.facts.proves_less(&Dim::ZERO, &gap).then_some(())?;
-                pieces.push(self.splat(dtype, rows * &gap, 0.0));
-                gaps = gaps + gap;
-            }
-            let Some(same) = same else { break };
-            let view = |Slice { flow, digits, .. }: &Slice| {
-                self.graph.view_over(flow.gradient, &flow.extents, digits, &flow.at)
-            };
-            let terms: Vec<NodeId> = same.iter().map(view).collect();
-            pieces.extend(terms.into_iter().reduce(|sum, term| self.apply(Func::Add, &[sum, term])));
-            end = &same[0].start + &same[0].width;
+        let ends = |slice: &Slice| [slice.start.clone(), &slice.start + &slice.width];
+        let mut cuts: Vec<Dim> = slices.iter().flat_map(ends).chain([Dim::ZERO, pitch.clone()]).collect();
+        cuts.sort_by_key(Dim::generous);
+        cuts.dedup();
+        let number = |end: Dim| cuts.iter().position(|cut| *cut == end).unwrap_or_default();
+        let spans: Vec<[usize; 2]> = slices.iter().map(|slice| ends(slice).map(number)).collect();
+        let crosses = |[a, b]: [usize; 2]| spans.iter().any(|&[c, d]| a < c && c < b && b < d);
+        let is_within = cuts[0].is_zero() && cuts.last() == Some(&pitch);
+        (is_within && !spans.iter().copied().any(crosses)).then_some(())?;
+
+        let (mut pieces, mut gaps) = (Vec::new(), Dim::ZERO);
+        for (n, (start, end)) in cuts.iter().zip(&cuts[1..]).enumerate() {
+            let width = end - start;
+            (spans.contains(&[n, n + 1]) || self.graph.facts.proves_less(start, end)).then_some(())?;
+            let covering = slices.iter().zip(&spans).filter(|&(_, &[a, b])| (a..b).contains(&n));
+            let terms: Vec<NodeId> =
+                covering.map(|(slice, _)| self.columns_of(slice, start, &width)).collect();
+            let sum = terms.into_iter().reduce(|sum, term| self.apply(Func::Add, &[sum, term]));
+            pieces.push(sum.unwrap_or_else(|| {
+                gaps = &gaps + &width;
+                self.splat(dtype, rows * &width, 0.0)
+            }));
         }
         let are_gaps_small = self.adjoints[id].is_none() && gaps.generous() < pitch.generous() / 2;
         (gaps.is_zero() || are_gaps_small).then(|| self.add_like(id, Op::Concat(rows.clone()), &pieces))
+    }
+
+    /// A slice's gradient for some of the tensor's columns, which it must have.
+    fn columns_of(&mut self, slice: &Slice, start: &Dim, width: &Dim) -> NodeId {
+        let Slice { flow, digits, .. } = slice;
+        let whole = self.graph.view_over(flow.gradient, &flow.extents, digits, &flow.at);
+        if *width == slice.width {
+            return whole;
+        }
+        let index = Affine::new(start - &slice.start, [(0, slice.width.clone()), (1, Dim::ONE)]);
+        self.graph.view_over(whole, &[slice.rows.clone(), width.clone()], &[0, 1], &index)
     }
 }

@@ -87,7 +87,7 @@ impl<'g> Lowering<'g> {
         rounded: FxHashSet<NodeId>,
     ) -> Self {
         let uses = Uses::new(graph);
-        let storage = storage::decide(graph, &uses, folds_constants);
+        let storage = storage::decide(graph, &uses, options.target, folds_constants);
         let last_reader = vec![None; graph.node_count()];
         let mut lowering = Self {
             graph,

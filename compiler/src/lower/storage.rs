@@ -1,7 +1,7 @@
 //! Decides which nodes are stored, and which are recomputed inside their readers.
 
 use einfuse_ir::{Graph, NodeId, Op, Part, SEED_INPUT};
-use einfuse_plan::{DType, Func, Symbol};
+use einfuse_plan::{DType, Func, Symbol, Target};
 
 use super::recompute::Recomputation;
 use crate::draft::reads_overlap;
@@ -35,7 +35,7 @@ struct Demand {
     is_in_score: bool,
 }
 
-pub fn decide(graph: &Graph, uses: &Uses, folds_constants: bool) -> Vec<Storage> {
+pub fn decide(graph: &Graph, uses: &Uses, target: Target, folds_constants: bool) -> Vec<Storage> {
     let count = graph.node_count();
     let mut recomputation = Recomputation::new(graph, uses);
     let (demands, seed) =
@@ -75,6 +75,11 @@ pub fn decide(graph: &Graph, uses: &Uses, folds_constants: bool) -> Vec<Storage>
             Op::View(_) if can_inline => Storage::Inline,
             _ if is_arithmetic[id] => Storage::Inline,
             _ if folds_constants && uses.is_constant[id] && is_foldable => Storage::Given,
+            _ if uses.is_adjusted_input(graph, id)
+                && (target == Target::Cpu || !is_bias(graph, uses, id)) =>
+            {
+                Storage::Inline
+            }
             _ if can_inline && (!is_wasteful || only_widens(graph, id) || is_slice(graph, id)) => {
                 Storage::Inline
             }
@@ -146,6 +151,15 @@ fn is_spread_by_fold(graph: &Graph, id: NodeId, reader: NodeId) -> bool {
     reads.any(|n| {
         let is_vector = fold.sides_of(n) != [true; 2] && !graph[id].len.is_one();
         reads_overlap(fold, n, &graph[id].len) || (is_vector && (is_dear || !fold.is_softmax_attention()))
+    })
+}
+
+/// Whether a node is broadcast into a sum with a product. cuBLASLt takes a bias only from memory.
+fn is_bias(graph: &Graph, uses: &Uses, id: NodeId) -> bool {
+    let mut readers =
+        uses.readers(id).iter().flat_map(|&view| uses.readers(view)).map(|&reader| &graph[reader]);
+    readers.any(|node| {
+        node.op == Op::Map(Func::Add) && node.args.iter().any(|&arg| matches!(graph[arg].op, Op::Contract(_)))
     })
 }
 

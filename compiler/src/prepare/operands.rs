@@ -21,6 +21,7 @@ pub fn convert(graph: &Graph, options: &Options) -> Graph {
                 vec![0, 1, 2, gradient.forward.reads.len()]
             }
             Op::Attention(_) | Op::AttentionGrad(_) => vec![0, 1],
+            Op::Map(Func::Cast(_)) => return narrow_pieces(rebuild, &uses, id),
             _ => return None,
         };
         // A product of constants is done once, so it keeps its precision.
@@ -46,6 +47,18 @@ pub fn convert(graph: &Graph, options: &Options) -> Graph {
         rebuild.new.origin = graph.origin_of(id);
         Some(rebuild.new.add(node.op.clone(), &args, node.dtype, node.len.clone()))
     })
+}
+
+/// A concatenation that is wanted only in 16 bits, as one of pieces in that type. The wide one is then never stored.
+fn narrow_pieces(rebuild: &mut Rebuild, uses: &Uses, id: NodeId) -> Option<NodeId> {
+    let (old, to) = (rebuild.old, rebuild.old[id].dtype);
+    let whole = old[id].args[0];
+    let is_narrowed =
+        matches!(old[whole].op, Op::Concat(_)) && old[whole].dtype == DType::F32 && to.is_half();
+    (is_narrowed && uses.sole_reader(whole).is_some()).then_some(())?;
+    let pieces: Vec<NodeId> = old[whole].args.iter().map(|&piece| rebuild.of(piece)).collect();
+    let pieces: Vec<NodeId> = pieces.into_iter().map(|piece| cast(&mut rebuild.new, piece, to)).collect();
+    Some(rebuild.new.add(old[whole].op.clone(), &pieces, to, old[id].len.clone()))
 }
 
 /// Has each attention store its output in the order that the next product reads. The gradients then read that copy.

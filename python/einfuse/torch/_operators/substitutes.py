@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import _reduction
 from torch.nn import functional as F
 
@@ -23,6 +24,30 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, train: bool = True) -> Tensor:
     """When it is idle, eager code returns the input itself, and its expansion a copy. ATen calls the switch `train`."""
     return F.dropout(input, p, True, inplace) if training and train and p != 0 else input
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    """Eager code has no fused kernel for dropout on the CPU, and its expansion widens 16-bit operands to `float32`."""
+    operands = [query, key, value, attn_mask]
+    is_cast = torch.is_autocast_enabled("cpu") and query.dtype != torch.float64
+    dtype = torch.get_autocast_dtype("cpu") if is_cast else query.dtype
+    is_by_head = query.dim() == key.dim() == value.dim() == 4 and all(
+        statically_known_true(x.shape[0] == query.shape[0]) and statically_known_true(query.shape[1] % x.shape[1] == 0)
+        for x in (key, value)
+    )
+    if not (query.is_cpu and dropout_p and dtype.itemsize == 2 and is_by_head):
+        return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)
+    operands = [x.to(dtype) if is_cast and x is not None and x.is_floating_point() else x for x in operands]
+    fused = torch.ops.aten._scaled_dot_product_efficient_attention
+    return fused(*operands, True, dropout_p, is_causal, scale=options.get("scale"))[0].contiguous()
 
 
 def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
@@ -131,6 +156,7 @@ def _multilabel_margin_loss(
 # By function, or by the name of a method.
 SUBSTITUTES: dict[Any, Callable[..., Tensor]] = {
     **dict.fromkeys([F.dropout, torch.dropout, torch.ops.aten.dropout, torch.ops.aten.dropout.default], _dropout),
+    F.scaled_dot_product_attention: _attention,
     F.cosine_similarity: _cosine_similarity,
     "fill_diagonal_": _fill_diagonal,
     F.one_hot: _one_hot,
