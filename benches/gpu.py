@@ -20,6 +20,7 @@ from pathlib import Path
 
 import gpu_checks
 import gpu_decoding
+import gpu_folds
 import gpu_kernels
 import gpu_models
 import torch
@@ -39,6 +40,8 @@ ROWS: dict[str, Row] = {
     "backward": partial(contest, gpu_kernels.backward),
     "modifiers": partial(contest, gpu_kernels.modifiers),
     "products": partial(contest, gpu_kernels.products),
+    "folds": partial(contest, gpu_folds.layers),
+    "loss": partial(contest, gpu_folds.loss),
     "bert": partial(contest, gpu_models.bert),
     "resnet": partial(contest, gpu_models.resnet),
     "llama": partial(contest, gpu_models.llama),

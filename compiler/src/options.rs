@@ -49,10 +49,10 @@ impl Options {
             WideDepth if is_cpu => true,
             Reductions if is_cpu => true,
 
-            SumWithValues => false,
-            NoValues => false,
-            WideDepth => false,
-            Reductions => false,
+            SumWithValues => true,
+            NoValues => true,
+            WideDepth => true,
+            Reductions => true,
         };
         has_landed || std::env::var_os("EINFUSE_FOLDS").is_some()
     }

@@ -1,16 +1,15 @@
-// FlashAttention-2, forward. A block takes a tile of queries, and streams the keys and values past it. Each warp
-// owns whole rows, so the softmax needs no more than shuffles within a quad.
+// A streamed fold, by FlashAttention-2's forward pass. A block takes a tile of queries, and streams the keys and any
+// values past it. Each warp owns whole rows, so a fold needs no more than shuffles within a quad.
 //
-// The step gives:
+// The step gives, besides what streamed_fold.cuh asks for:
 //   Math, Q, K, V, Finish                         see product.cuh, tile.cuh and epilogue.cuh; V's depth is the keys
 //   QUERIES, KEYS, DEPTH, WIDTH, WARPS            a block's tile
 //   WHOLE_DEPTH                                   whether DEPTH covers a head, so that Q stays in shared memory
 //   SPLITS                                        whether the warps share the keys, and not the queries: see split.cuh
-//   SKIPS, CLEARED                                see mask.cuh and probability.cuh
+//   SKIPS, LISTED, CLEARED                        see mask.cuh and probability.cuh
 //   queries(), keys(), depth(), width()           the extents
 //   score(batch, query, key, product), scale()    the score is the product of these two
-//   dropout(batch, query, key)                    what a probability is multiplied by, which may be just 1
-//   keep_statistics(batch, query, max, log_sum)
+//   dropout(batch, query, key)                    what a weight is multiplied by, which may be just 1
 //
 // A head of any size works. Values wider than WIDTH are cut into slices, each with a block of its own, and a depth
 // past DEPTH is read a piece at a time.
@@ -26,7 +25,7 @@ template <class S> struct Flash {
     // A team has tiles of its own. Where the keys are split, each warp is one, and never waits for another.
     static constexpr int THREADS = 32 * S::WARPS, TEAMS = S::SPLITS ? S::WARPS : 1, TEAM = THREADS / TEAMS;
     static constexpr int WARP_ROWS = S::QUERIES / (TEAM / 32);
-    static constexpr bool WEIGHTS_IN_REGISTERS = is_half<Element>;
+    static constexpr bool WEIGHTS_IN_REGISTERS = is_half<Element> || !S::VALUES;
 
     using QTile = Tile<Element, S::QUERIES, S::DEPTH, S::Q::DEPTH_MAJOR>;
     using KTile = Tile<Element, S::KEYS, S::DEPTH, S::K::DEPTH_MAJOR>;
@@ -36,9 +35,11 @@ template <class S> struct Flash {
     using Values = WarpProduct<typename S::Math, PTile, VTile, WARP_ROWS, S::WIDTH>;
     using Results = Staging<T, S::QUERIES, S::WIDTH, 1, typename S::Finish>;
     static constexpr int OWN_ROWS = Scores::OWN_ROWS;
-    static constexpr int Q_AT = 0, K_AT = QTile::BYTES, V_AT = K_AT + KTile::BYTES, P_AT = V_AT + VTile::BYTES;
+    using Terms = typename Row<S>::Terms[OWN_ROWS][Scores::OWN_COLUMNS];
+    static constexpr int Q_AT = 0, K_AT = QTile::BYTES, V_AT = K_AT + KTile::BYTES;
+    static constexpr int P_AT = V_AT + (S::VALUES ? VTile::BYTES : 0);
     // A warp's partial results take the place of its tiles, and are still being read while the results are staged.
-    using Parts = Partials<T, S::QUERIES, S::WIDTH>;
+    using Parts = Partials<S>;
     static constexpr int TEAMS_AT = S::SPLITS ? Results::BYTES : 0;
     static constexpr int TEAM_BYTES =
         greatest(P_AT + (WEIGHTS_IN_REGISTERS ? 0 : PTile::BYTES), S::SPLITS ? Parts::BYTES : Results::BYTES);
@@ -51,7 +52,7 @@ template <class S> struct Flash {
     int split = 0, splits = 1;
     // The warp's team, where that team's tiles start, and the warp's first row in them.
     int team, tiles_at, first_row;
-    Row<T> rows[OWN_ROWS];
+    Row<S> rows[OWN_ROWS];
     Values values;
 
     DEVICE explicit Flash(const S& step) : step(step), batch(blockIdx.x) {
@@ -74,14 +75,14 @@ template <class S> struct Flash {
         fill<TEAM>(KTile{tiles_at + K_AT}, step, typename S::K{}, batch, key, depth);
     }
     DEVICE void fetch_values(int key) {
-        fill<TEAM>(VTile{tiles_at + V_AT}, step, typename S::V{}, batch, first_column, key);
+        if constexpr (S::VALUES) fill<TEAM>(VTile{tiles_at + V_AT}, step, typename S::V{}, batch, first_column, key);
     }
 
     DEVICE void add_scores(Scores& scores) const {
         multiply_tiles<typename S::Math, S::DEPTH>(scores, QTile{tiles_at + Q_AT}, first_row, KTile{tiles_at + K_AT});
     }
 
-    template <bool MASKED> DEVICE void modify(Scores& scores, int first_key) {
+    template <bool MASKED> DEVICE void modify(Scores& scores, Terms& terms, int first_key) {
         UNROLL for (int i = 0; i < OWN_ROWS; ++i) {
             // Rows past the end repeat the last one's modifier, so that its loads stay in bounds.
             const int own_query = least(query(i), step.queries() - 1);
@@ -90,7 +91,12 @@ template <class S> struct Flash {
                 const int key = first_key + Scores::column(e);
                 T& score = scores.value[i][e];
                 const bool seen = !MASKED || band.holds(key);
-                score = seen ? step.score(batch, own_query, key, splat<1>(score)) : -infinity<T>();
+                const auto product = splat<1>(score);
+                score = seen ? step.score(batch, own_query, key, product) : S::Fold::hidden();
+                if constexpr (S::SUMS > 0) {
+                    terms[i][e] = seen ? step.terms(batch, own_query, key, product) : splat<S::SUMS>(T(0));
+                    rows[i].add_terms(terms[i][e], score);
+                }
             }
         }
     }
@@ -121,12 +127,14 @@ template <class S> struct Flash {
     DEVICE void attend() {
         const Reach reach = reach_of(step, batch, first_query);
         const auto [begin, end] = own_keys(reach.visited);
+        const auto key_at = [&](int position) { return reach.locate<S::LISTED, S::KEYS>(position); };
         if (S::WHOLE_DEPTH && begin < end) {
-            fetch_keys(begin, 0);
+            fetch_keys(key_at(begin), 0);
             fetch_queries(0);
             commit_copies();
         }
-        ROLLED for (int key = begin; key < end; key += S::KEYS) {
+        ROLLED for (int position = begin; position < end; position += S::KEYS) {
+            const int key = key_at(position);
             Scores scores;
             S::SPLITS ? synchronise<TEAM>() : await_copies<0, TEAM>();
             fetch_values(key);
@@ -135,7 +143,7 @@ template <class S> struct Flash {
                 if constexpr (S::SPLITS) await_copies<1, TEAM>();
                 add_scores(scores);
                 S::SPLITS ? synchronise<TEAM>() : await_copies<0, TEAM>();
-                if (key + S::KEYS < end) fetch_keys(key + S::KEYS, 0);
+                if (position + S::KEYS < end) fetch_keys(key_at(position + S::KEYS), 0);
             } else {
                 ROLLED for (int depth = 0; depth < step.depth(); depth += S::DEPTH) {
                     fetch_queries(depth);
@@ -148,12 +156,16 @@ template <class S> struct Flash {
             }
             commit_copies();
 
-            if (reach.unmasked.holds(Span{key, key + S::KEYS})) modify<false>(scores, key);
-            else modify<true>(scores, key);
+            Terms terms;
+            if (reach.unmasked.holds(Span{key, key + S::KEYS})) modify<false>(scores, terms, key);
+            else modify<true>(scores, terms, key);
             UNROLL for (int i = 0; i < OWN_ROWS; ++i) {
+                if constexpr (S::FINDS_WINNER) rows[i].template challenge<Scores>(scores.value[i], key);
                 const T shrink = rows[i].absorb(scores.value[i], step.scale());
+                if constexpr (S::SUMS > 0) rows[i].add_waiting(terms[i], scores.value[i], shrink);
                 EACH(Values::OWN_COLUMNS) values.value[i][e] *= shrink;
             }
+            if constexpr (!S::VALUES) continue;
             drop(scores, key);
             if constexpr (S::SPLITS) await_copies<1, TEAM>();
             add_weighted<typename S::Math>(values, scores, PTile{tiles_at + P_AT}, first_row, VTile{tiles_at + V_AT});
@@ -161,24 +173,25 @@ template <class S> struct Flash {
         EACH(OWN_ROWS) rows[e].complete();
     }
 
-    DEVICE void keep_statistics(int query, const Row<T>& row) const {
-        if (first_column == 0) step.keep_statistics(batch, query, row.max * step.scale(), row.log_sum());
+    DEVICE void keep_row(int query, const Row<S>& row) const {
+        if (first_column == 0) row.keep(step, batch, query);
     }
 
     // Normalises the results, and leaves them for the epilogue.
     DEVICE void stage() {
         UNROLL for (int i = 0; i < OWN_ROWS; ++i) {
-            if (lane_in_quad() == 0 && query(i) < step.queries()) keep_statistics(query(i), rows[i]);
+            if (lane_in_quad() == 0 && query(i) < step.queries()) keep_row(query(i), rows[i]);
             EACH(Values::OWN_COLUMNS)
                 values.value[i][e] = rows[i].template normalise<S::CLEARED>(values.value[i][e]);
         }
+        if constexpr (!S::VALUES) return;
         await_copies<0>();
         Results::put(values, 0, first_row, 0);
     }
 
     // The same after merging the splits. It is true in the one block that is left with the results.
     DEVICE bool merge_and_stage() {
-        constexpr int RUN = Partial<T>::RUN, RUNS = S::WIDTH / RUN;
+        constexpr int RUN = Partial<S>::RUN, RUNS = S::WIDTH / RUN;
         const auto of_team = [](int team) { return Parts{shared_pointer<T>(TEAMS_AT + team * TEAM_BYTES)}; };
         const auto of_split = [&](int other) {
             const i64 block = blockIdx.x - split + other;
@@ -188,8 +201,8 @@ template <class S> struct Flash {
             const int runs = least(step.queries() - first_query, S::QUERIES) * RUNS;
             ROLLED for (int run = threadIdx.x; run < runs; run += THREADS) work(run / RUNS, run % RUNS * RUN);
         };
-        const auto stage_run = [&](int row, int column, const Partial<T>& whole) {
-            if (column == 0) keep_statistics(first_query + row, whole.row);
+        const auto stage_run = [&](int row, int column, const Partial<S>& whole) {
+            if (column == 0) keep_row(first_query + row, whole.row);
             EACH(RUN) *Results::sum_at(0, row, column + e) = whole.row.template normalise<S::CLEARED>(whole.values[e]);
         };
 
@@ -201,14 +214,14 @@ template <class S> struct Flash {
         __syncthreads();
         each_run([&](int row, int column) {
             const auto read = [&](int team) { return of_team(team).read_shared(row, column); };
-            const auto merged = merge_partials<TEAMS>(TEAMS, step.scale(), read);
+            const auto merged = merge_partials<TEAMS, S>(TEAMS, step.scale(), read);
             splits == 1 ? stage_run(row, column, merged) : of_split(split).write_global(row, column, merged);
         });
         if (splits == 1) return true;
         if (!WholeBlock::is_last(step.counters + (blockIdx.x - split), splits)) return false;
         each_run([&](int row, int column) {
             const auto read = [&](int split) { return of_split(split).read_global(row, column); };
-            stage_run(row, column, merge_partials<FAN_IN>(splits, step.scale(), read));
+            stage_run(row, column, merge_partials<FAN_IN, S>(splits, step.scale(), read));
         });
         return true;
     }
@@ -216,6 +229,7 @@ template <class S> struct Flash {
     DEVICE void finish() {
         if constexpr (!S::SPLITS) stage();
         else if (split >= splits || !merge_and_stage()) return;
+        if constexpr (!S::VALUES) return;
         __syncthreads();
         Results::template drain<THREADS>(step, batch, first_query, first_column, step.queries(), step.width());
     }

@@ -1,23 +1,24 @@
-// FlashAttention-2, backward. Its two kernels are mirror images. A block keeps a tile of its own rows, and streams
-// tiles of the other side past it:
+// A streamed fold's gradient, by FlashAttention-2's backward pass. Its two kernels are mirror images. A block keeps a
+// tile of its own rows, and streams tiles of the other side past it:
 //
 //                    own       streamed    recomputed               summed
 //   for queries      Q, dO     K, V        S = Q K', dP = dO V'     dQ += dS K
 //   for keys         K, V      Q, dO       S' = K Q', dP' = V dO'   dK += dS' Q, dV += P' dO
 //
-// So every sum has one owner, there are no atomics, and every run gives the same bits. An operand is "deep" if it
-// has the head's depth (Q, K), and "wide" if it has its width (dO, V).
+// So each of these sums has one owner, and every run gives the same bits. An operand is "deep" if it has the head's
+// depth (Q, K), and "wide" if it has its width (dO, V). A fold with no values has nothing wide, and its dS is 1.
 //
-// The step gives, besides what mask.cuh asks for:
+// The step gives, besides what mask.cuh and reductions.cuh ask for:
 //   Math, OwnDeep, OwnWide, OtherDeep, OtherWide   see product.cuh and tile.cuh
 //   FOR_KEYS, QUERIES, KEYS, DEPTH, WIDTH, WARPS   which kernel, and a block's tile
 //   WHOLE                                          whether DEPTH and WIDTH cover a head
 //   SUMS_DEEP, SUMS_WIDE, KEEPS_OPERANDS           what is wanted: dQ or dK, dV, and gradients of the score's operands
 //   DeepFinish, WideFinish                         see epilogue.cuh
-//   score(), scale(), dropout(), CLEARED           as in attention.cuh
+//   Fold, VALUES, CLEARED                          as in attention.cuh, and so are score(), scale() and dropout()
+//   REDUCES                                        whether `reduce` has any work
 //   HAS_SLOPE, slope(batch, query, key, product)   a constant slope is left to `DeepFinish`
 //   keep_operands(batch, query, key, product, dS)
-//   row_max(), row_log_sum(), row_dot()            of a batch and a query
+//   row_max(), row_log_sum(), row_dot()            of a batch and a query; 0 where the fold has none
 //   sharers(), distinct_sharers()                  how many neighbouring batches share their keys, as grouped heads
 //                                                  do; and how many of those to ask which keys they need
 //
@@ -26,7 +27,8 @@
 #pragma once
 #include "epilogue.cuh"
 #include "mask.cuh"
-#include "probability.cuh"
+#include "reductions.cuh"
+#include "streamed_fold.cuh"
 #include "weights.cuh"
 
 template <class S> struct Gradient {
@@ -34,7 +36,8 @@ template <class S> struct Gradient {
     using Element = typename Math::Element;
     using T = typename Math::Sum;
     using Known = Statistics<T>;
-    static constexpr bool FOR_KEYS = S::FOR_KEYS, NEEDS_SCORE_GRADS = S::SUMS_DEEP || S::KEEPS_OPERANDS;
+    static constexpr bool FOR_KEYS = S::FOR_KEYS, HAS_PROBABILITIES = S::VALUES && S::Fold::IS_SOFTMAX;
+    static constexpr bool NEEDS_SCORE_GRADS = S::VALUES && (S::SUMS_DEEP || S::KEEPS_OPERANDS || S::REDUCES);
     static constexpr int OWN = FOR_KEYS ? S::KEYS : S::QUERIES, OTHER = FOR_KEYS ? S::QUERIES : S::KEYS;
     static constexpr int THREADS = 32 * S::WARPS, WARP_ROWS = OWN / S::WARPS, STAGES = S::WHOLE ? 2 : 1;
 
@@ -47,6 +50,7 @@ template <class S> struct Gradient {
     using Grads = WarpProduct<Math, OwnWide, OtherWide, WARP_ROWS, OTHER>;
     using DeepSums = WarpProduct<Math, Spare, typename OtherDeep::Turned, WARP_ROWS, S::DEPTH>;
     using WideSums = WarpProduct<Math, Spare, typename OtherWide::Turned, WARP_ROWS, S::WIDTH>;
+    using TileDiagonals = Diagonals<T, Scores, S::DIAGONALS>;
     static constexpr int OWN_ROWS = Scores::OWN_ROWS;
     static_assert(Math::TENSOR_CORES || (OwnDeep::DEPTH_MAJOR && OwnWide::DEPTH_MAJOR && OtherDeep::DEPTH_MAJOR &&
                                          OtherWide::DEPTH_MAJOR),
@@ -55,7 +59,8 @@ template <class S> struct Gradient {
     // The block's own tiles come first in shared memory, and then the stages of the stream.
     static constexpr int SPARE_AT = OwnDeep::BYTES + (NEEDS_SCORE_GRADS ? OwnWide::BYTES : 0);
     static constexpr int STREAM_AT = SPARE_AT + (is_half<Element> ? 0 : Spare::BYTES);
-    static constexpr int STAGE_BYTES = OtherDeep::BYTES + OtherWide::BYTES + (FOR_KEYS ? OTHER * sizeof(Known) : 0);
+    static constexpr int STAGE_BYTES =
+        OtherDeep::BYTES + (S::VALUES ? OtherWide::BYTES + (FOR_KEYS ? OTHER * sizeof(Known) : 0) : 0);
     static_assert(S::SHARED_BYTES >= STREAM_AT + STAGES * STAGE_BYTES && OTHER <= THREADS);
 
     struct Stage {
@@ -67,7 +72,7 @@ template <class S> struct Gradient {
         DEVICE Known* known() const { return shared_pointer<Known>(wide().start + OtherWide::BYTES); }
     };
 
-    // Where a streamed tile starts.
+    // Where a streamed tile starts: in `reach.visited`, or once it has been located, on its side.
     struct Stop {
         int batch, first;
     };
@@ -82,6 +87,7 @@ template <class S> struct Gradient {
     Known known[OWN_ROWS];
     DeepSums deep_sums;
     WideSums wide_sums;
+    Pack<T, greatest(S::TOTALS, 1)> totals[OWN_ROWS] = {};
 
     DEVICE explicit Gradient(const S& step) : step(step) {
         int block = blockIdx.x;
@@ -91,7 +97,9 @@ template <class S> struct Gradient {
         first_own = (FOR_KEYS ? tile : tiles - 1 - tile) * OWN;
         first_batch = block * step.sharers();
         first_row = threadIdx.x / 32 % S::WARPS * WARP_ROWS;
-        if constexpr (FOR_KEYS) {
+        if constexpr (FOR_KEYS && S::LISTED) {
+            reach = listed_reach<true>(step, first_batch, first_own, {});
+        } else if constexpr (FOR_KEYS) {
             reach.visited = queries_that_need();
         } else {
             reach = reach_of(step, first_batch, first_own);
@@ -136,11 +144,12 @@ template <class S> struct Gradient {
         return __all_sync(WHOLE_WARP, holds);
     }
 
-    // Turns products into probabilities after dropout, and their gradients into those of the products.
-    template <bool MASKED> DEVICE void differentiate(Scores& scores, Grads& grads, Stop stop, Stage stage) const {
+    // Turns products into weights after dropout, and their gradients into those of the products.
+    template <bool MASKED>
+    DEVICE void differentiate(Scores& scores, Grads& grads, TileDiagonals& diagonals, Stop stop, Stage stage) {
         UNROLL for (int j = 0; j < Scores::OWN_COLUMNS; ++j) {
             const int other = stop.first + Scores::column(j), batch = stop.batch;
-            const Known streamed = FOR_KEYS ? stage.known()[Scores::column(j)] : Known{};
+            const Known streamed = FOR_KEYS && S::VALUES ? stage.known()[Scores::column(j)] : Known{};
             UNROLL for (int i = 0; i < OWN_ROWS; ++i) {
                 const Known& row = FOR_KEYS ? streamed : known[i];
                 const int real_query = FOR_KEYS ? other : own(i), key = FOR_KEYS ? own(i) : other;
@@ -148,13 +157,20 @@ template <class S> struct Gradient {
                 const int query = FOR_KEYS && !MASKED ? other : least(real_query, step.queries() - 1);
                 const auto product = splat<1>(scores.value[i][j]);
                 T kept = 0, grad = 0;
-                if (!MASKED || step.band(batch, query).holds(key)) {
-                    const T probability = row.probability(step.score(batch, query, key, product), step.scale());
+                // Past the end a probability is 0 by itself, and a query's own sums are not stored.
+                const bool counts = HAS_PROBABILITIES || !FOR_KEYS || query == real_query;
+                if (!MASKED || (counts && step.band(batch, query).holds(key))) {
+                    const T score = step.score(batch, query, key, product);
+                    const T weight = HAS_PROBABILITIES ? row.probability(score, step.scale()) : score;
                     const T dropout = step.dropout(batch, query, key);
-                    kept = probability * dropout;
-                    grad = probability * (grads.value[i][j] * dropout - row.dot);
-                    if (S::KEEPS_OPERANDS && piece == 0 && query == real_query) {
+                    kept = weight * dropout;
+                    grad = S::VALUES ? grads.value[i][j] * dropout - row.dot : T(1);
+                    if constexpr (HAS_PROBABILITIES) grad = weight * grad;
+                    if ((S::KEEPS_OPERANDS || S::REDUCES) && piece == 0 && query == real_query) {
                         step.keep_operands(batch, query, key, product, grad);
+                        const auto terms = step.reduce(batch, query, key, product, grad);
+                        EACH(S::TOTALS) totals[i][e] += terms[e];
+                        EACH(S::DIAGONALS) diagonals.add(e, i, j, terms[S::TOTALS + e]);
                     }
                     if (S::HAS_SLOPE) grad = chained(grad, step.slope(batch, query, key, product));
                 }
@@ -174,9 +190,9 @@ template <class S> struct Gradient {
         fill<THREADS>(to.deep(), step, typename S::OtherDeep{}, stop.batch, stop.first, depth);
     }
     DEVICE void fetch_wide(Stage to, Stop stop, int width) {
-        fill<THREADS>(to.wide(), step, typename S::OtherWide{}, stop.batch, stop.first, width);
+        if constexpr (S::VALUES) fill<THREADS>(to.wide(), step, typename S::OtherWide{}, stop.batch, stop.first, width);
     }
-    DEVICE bool fetches_known() const { return FOR_KEYS && threadIdx.x < OTHER; }
+    DEVICE bool fetches_known() const { return FOR_KEYS && S::VALUES && threadIdx.x < OTHER; }
 
     DEVICE void add_scores(Scores& scores, Stage stage) const {
         multiply_tiles<Math, S::DEPTH>(scores, OwnDeep{0}, first_row, stage.deep());
@@ -186,8 +202,10 @@ template <class S> struct Gradient {
     }
 
     DEVICE void accumulate(Scores& scores, Grads& grads, Stop stop, Stage stage) {
-        if (is_unmasked(stop)) differentiate<false>(scores, grads, stop, stage);
-        else differentiate<true>(scores, grads, stop, stage);
+        TileDiagonals diagonals;
+        if (is_unmasked(stop)) differentiate<false>(scores, grads, diagonals, stop, stage);
+        else differentiate<true>(scores, grads, diagonals, stop, stage);
+        if constexpr (S::DIAGONALS > 0) diagonals.flush(step, stop.batch, first_own + first_row, stop.first);
         const Spare spare = {SPARE_AT};
         if constexpr (S::SUMS_WIDE) add_weighted<Math>(wide_sums, scores, spare, first_row, stage.wide().turned());
         if constexpr (S::SUMS_WIDE && S::SUMS_DEEP && !is_half<Element>) __syncwarp();
@@ -198,22 +216,24 @@ template <class S> struct Gradient {
         const bool wraps = FOR_KEYS && stop.first + OTHER >= reach.visited.end;
         return wraps ? Stop{stop.batch + 1, reach.visited.begin} : Stop{stop.batch, stop.first + OTHER};
     }
+    DEVICE Stop locate(Stop stop) const { return {stop.batch, reach.locate<S::LISTED, OTHER>(stop.first)}; }
     DEVICE bool is_visited(Stop stop) const {
         return stop.first < reach.visited.end && stop.batch < first_batch + step.sharers();
     }
 
     // One stage is fetched while the other is used.
-    DEVICE void stream_whole(Stop stop) {
+    DEVICE void stream_whole(Stop position) {
         Stage stage;
+        const Stop start = locate(position);
         fetch_own_deep(0);
         if constexpr (NEEDS_SCORE_GRADS) fetch_own_wide(0);
-        fetch_deep(stage, stop, 0);
-        fetch_wide(stage, stop, 0);
+        fetch_deep(stage, start, 0);
+        fetch_wide(stage, start, 0);
         commit_copies();
-        if (fetches_known()) stage.known()[threadIdx.x] = recall(stop.batch, stop.first + threadIdx.x);
-        ROLLED for (bool more = true; more; stop = after(stop), stage = stage.other()) {
-            const Stop next = after(stop);
-            more = is_visited(next);
+        if (fetches_known()) stage.known()[threadIdx.x] = recall(start.batch, start.first + threadIdx.x);
+        ROLLED for (bool more = true; more; position = after(position), stage = stage.other()) {
+            more = is_visited(after(position));
+            const Stop stop = locate(position), next = more ? locate(after(position)) : after(position);
             await_copies<0>();
             if (more) {
                 fetch_deep(stage.other(), next, 0);
@@ -248,9 +268,10 @@ template <class S> struct Gradient {
         await_copies<0>();
     }
 
-    DEVICE void stream_in_pieces(Stop stop) {
+    DEVICE void stream_in_pieces(Stop position) {
         const Stage stage;
-        ROLLED for (; is_visited(stop); stop = after(stop)) {
+        ROLLED for (; is_visited(position); position = after(position)) {
+            const Stop stop = locate(position);
             Scores scores;
             Grads grads;
             ROLLED for (int depth = 0; depth < step.depth(); depth += S::DEPTH) {
@@ -270,6 +291,15 @@ template <class S> struct Gradient {
         }
     }
 
+    DEVICE void keep_totals() {
+        UNROLL for (int i = 0; i < OWN_ROWS; ++i) {
+            EACH(S::TOTALS) totals[i][e] = across_lanes(totals[i][e], 4, Sum());
+            if (piece == 0 && lane_in_quad() == 0 && own(i) < own_extent()) {
+                step.keep_totals(first_batch, own(i), totals[i]);
+            }
+        }
+    }
+
     template <bool DEEP, class Finish, class Sums> DEVICE void keep(const Sums& sums, int columns) const {
         constexpr int COLUMNS = DEEP ? S::DEPTH : S::WIDTH;
         using Results = Staging<T, OWN, COLUMNS, 1, Finish>;
@@ -286,6 +316,7 @@ template <class S> DEVICE void differentiate_attention(const S& step) {
     const typename Gradient<S>::Stop start = {gradient.first_batch, gradient.reach.visited.begin};
     if constexpr (!S::WHOLE) gradient.stream_in_pieces(start);
     else if (gradient.is_visited(start)) gradient.stream_whole(start);
+    if constexpr (S::TOTALS > 0) gradient.keep_totals();
     if constexpr (S::SUMS_DEEP) gradient.template keep<true, typename S::DeepFinish>(gradient.deep_sums, step.depth());
     if constexpr (S::SUMS_WIDE) gradient.template keep<false, typename S::WideFinish>(gradient.wide_sums, step.width());
 }

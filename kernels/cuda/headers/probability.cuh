@@ -1,4 +1,4 @@
-// Recomputes the probabilities of attention from the statistics that its forward pass kept.
+// Recomputes the probabilities of softmax attention from the statistics that its forward pass kept.
 #pragma once
 #include "func.cuh"
 

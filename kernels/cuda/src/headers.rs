@@ -32,13 +32,16 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "narrow_product.cuh",
     "probability.cuh",
     "product.cuh",
+    "reductions.cuh",
     "scan.cuh",
     "scatter.cuh",
     "softmax.cuh",
     "split.cuh",
+    "streamed_fold.cuh",
     "tile.cuh",
     "totals.cuh",
     "types.cuh",
+    "visible.cuh",
     "weights.cuh"
 ];
 

@@ -6,6 +6,7 @@
 //! plain data, which `einfuse-cuda` executes and `einfuse plan` prints. `generate` specialises the kernels in `headers/`
 //! to a step, and [`cublaslt`] and [`cudnn`] describe a step as those libraries would see it.
 
+mod blocks;
 pub mod cublaslt;
 pub mod cudnn;
 mod error;
@@ -19,6 +20,7 @@ mod steps;
 pub mod tuning;
 mod way;
 
+pub use blocks::runs_in_blocks;
 pub use error::Error;
 pub use generate::{HOPPER, Tiling, tilings};
 pub use libraries::{Availability, Libraries};

@@ -117,7 +117,7 @@ impl Choice {
 pub fn cudnn_engines(step: &Step) -> usize {
     match (as_convolution(step), step.kernel.attention()) {
         (Some(_), _) => CONVOLUTION_ENGINES,
-        (_, Some(_)) => ATTENTION_ENGINES,
+        (_, Some(fold)) if fold.is_softmax_attention() => ATTENTION_ENGINES,
         _ => 0,
     }
 }

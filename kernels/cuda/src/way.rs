@@ -1,7 +1,8 @@
 //! One way to run a step at any sizes: what is offered to a library, and our own kernels for when that declines.
 
-use einfuse_plan::{Hardware, Kernel, Plan, Sizes, Step};
+use einfuse_plan::{Attention, Hardware, Kernel, Plan, Sizes, Step};
 
+use crate::blocks::{Blocks, can_join, runs_in_blocks};
 use crate::cublaslt::Gemm;
 use crate::cublaslt::call::Algorithm;
 use crate::cudnn::{CudnnOffer, as_convolution};
@@ -17,6 +18,8 @@ pub(crate) struct Way {
     offer: Offer,
     /// For each step whose work this does: usually one, but see [`Selector::attention_in_cudnn`].
     own: Vec<OwnKernels>,
+    /// In their place, for a fold that is too deep to stream.
+    blocks: Option<Blocks>,
 }
 
 #[derive(Default)]
@@ -33,7 +36,7 @@ enum Offer {
 
 impl Way {
     fn new(offer: Offer, own: OwnKernels) -> Self {
-        Self { offer, own: vec![own] }
+        Self { offer, own: vec![own], blocks: None }
     }
 
     /// Best first. `step` is a position in the plan.
@@ -65,6 +68,9 @@ impl Way {
         for kernels in &self.own {
             own.append(kernels.launches(step, sizes, &Workspace::default())?);
         }
+        if let Some(blocks) = &self.blocks {
+            own.append(blocks.launches(step, sizes)?);
+        }
         if let Some(refusal) = refusal {
             own.remark(&refusal);
         }
@@ -82,7 +88,8 @@ impl Way {
     }
 
     pub fn kernels(&self) -> impl Iterator<Item = &OwnKernels> {
-        self.cudnn_offers().iter().flat_map(|offer| &offer.kernels).chain(&self.own)
+        let own = self.own.iter().chain(self.blocks.iter().flat_map(Blocks::kernels));
+        self.cudnn_offers().iter().flat_map(|offer| &offer.kernels).chain(own)
     }
 
     /// What the libraries' calls point into.
@@ -135,18 +142,34 @@ impl Selector<'_> {
     /// The way to run each step when nothing has been timed: the one that is most likely to be fastest.
     pub fn untuned(&self, steps: &[Step]) -> Vec<Way> {
         let own = |step, offer| Way::new(offer, self.own(step));
-        if self.libraries.cudnn_attention && steps[0].kernel.attention().is_some() {
+        if let [first, second] = steps
+            && can_join(first, second)
+            && let Some(both) = self.in_blocks(steps)
+        {
+            return vec![Way::default(), both];
+        }
+        if self.libraries.cudnn_attention
+            && steps[0].kernel.attention().is_some_and(Attention::is_softmax_attention)
+        {
             let refused = |reason: Refusal| {
                 steps.iter().map(|step| own(step, Offer::Refused(reason.clone()))).collect()
             };
             return self.attention_in_cudnn(steps, 0).unwrap_or_else(refused);
         }
-        let offered = |step| self.convolution(step, 0).or_else(|| self.product(step, None));
+        let offered = |step| {
+            let in_blocks = || self.in_blocks(std::slice::from_ref(step));
+            self.convolution(step, 0).or_else(|| self.product(step, None)).or_else(in_blocks)
+        };
         steps.iter().map(|step| offered(step).unwrap_or_else(|| own(step, Offer::None))).collect()
     }
 
     fn own(&self, step: &Step) -> OwnKernels {
         OwnKernels::with_tail(self.plan, step, self.tail, self.hardware)
+    }
+
+    fn in_blocks(&self, steps: &[Step]) -> Option<Way> {
+        runs_in_blocks(&steps[0]).then_some(())?;
+        Some(Way { blocks: Some(Blocks::new(self.plan, steps, self.hardware)?), ..Way::default() })
     }
 
     fn product(&self, step: &Step, algorithm: Option<Algorithm>) -> Option<Way> {
@@ -184,7 +207,7 @@ impl Selector<'_> {
             return Err("cuDNN's gradients differ from run to run".into());
         }
         let offer = Offer::Cudnn(self.cudnn_offers(steps, rank)?);
-        let last = Way { offer, own: steps.iter().map(|step| self.own(step)).collect() };
+        let last = Way { offer, own: steps.iter().map(|step| self.own(step)).collect(), blocks: None };
         Ok(steps[1..].iter().map(|_| Way::default()).chain([last]).collect())
     }
 }

@@ -1,10 +1,10 @@
-// FlashAttention-3, forward. Each consumer warpgroup has 64 queries, and the producer streams keys and values past
-// all of them. The tensor cores are kept busy in two ways: a group's softmax of one tile runs during its product with
-// the values of the tile before, and the groups issue their products in turn.
+// A streamed fold, by FlashAttention-3's forward pass. Each consumer warpgroup has 64 queries, and the producer streams
+// keys and any values past all of them. The tensor cores are kept busy in two ways: a group works out the weights of
+// one tile during its product with the values of the tile before, and the groups issue their products in turn.
 //
 // The step gives what attention.cuh asks for, but:
 //   Q, K, V                                       see hopper/wgmma.cuh; all are contiguous along the head
-//   QUERIES, KEYS, DEPTH, WIDTH                   a tile, which covers the head
+//   QUERIES, KEYS, DEPTH, WIDTH                   a tile, which covers the head; with no values its WIDTH is 0
 //   STAGES, DROPS, dropout()                      the slots for each of K and V, and a weight's factor
 //   LONGEST, RANGED, batches()                    see hopper/tile_scheduler.cuh
 #pragma once
@@ -21,7 +21,9 @@ template <class S> struct HopperFlash {
     using Keys = Ring<Queries::END, KTile::BYTES, S::STAGES, Queries::BARRIERS_END>;
     using Values = Ring<Keys::END, VTile::BYTES, S::STAGES, Keys::BARRIERS_END>;
     using Scores = GroupSums<S, S::KEYS>;
-    using Results = GroupSums<S, S::WIDTH>;
+    using Results = GroupSums<S, greatest(S::WIDTH, 8)>;
+    using Terms = typename Row<S>::Terms[2][Scores::OWN_COLUMNS];
+    using Range = TileRange<S::LISTED, S::KEYS>;
     static_assert(Values::BARRIERS_END <= S::SHARED_BYTES && S::STAGES > 1);
 
     const S& step;
@@ -40,10 +42,11 @@ template <class S> struct HopperFlash {
     DEVICE void produce() const {
         u32 used = 0;
         scheduler().each([&](int wave, int batch, int query_tile) {
-            const TileRange<S::KEYS> range(block_reach(step, batch, query_tile * S::QUERIES));
+            const Range range(block_reach(step, batch, query_tile * S::QUERIES));
             const auto fetch_keys = [&](int tile) {
+                const int first_key = range.start(tile);
                 Keys::fill(used + tile, [&](int slot, Barrier barrier) {
-                    KTile{slot}.fill(step, typename S::K{}, barrier, batch, range.start(tile), 0);
+                    KTile{slot}.fill(step, typename S::K{}, barrier, batch, first_key, 0);
                 });
             };
             fetch_keys(0);
@@ -52,16 +55,21 @@ template <class S> struct HopperFlash {
             });
             ROLLED for (int tile = 0; tile < range.count; ++tile) {
                 if (tile + 1 < range.count) fetch_keys(tile + 1);
-                Values::fill(used + tile, [&](int slot, Barrier barrier) {
-                    VTile{slot}.fill(step, typename S::V{}, barrier, batch, 0, range.start(tile));
-                });
+                if constexpr (S::VALUES) {
+                    const int first_key = range.start(tile);
+                    Values::fill(used + tile, [&](int slot, Barrier barrier) {
+                        VTile{slot}.fill(step, typename S::V{}, barrier, batch, 0, first_key);
+                    });
+                }
             }
             used += range.count;
         });
     }
 
     // Positions past the end repeat the last one's modifier, so that its loads stay in bounds.
-    template <bool MASKED> DEVICE void modify(Scores& scores, int batch, int first_query, int first_key) const {
+    template <bool MASKED>
+    DEVICE void modify(Scores& scores, Terms& terms, Row<S> (&rows)[2], int batch, int first_query,
+                       int first_key) const {
         UNROLL for (int i = 0; i < 2; ++i) {
             const int query = least(first_query + Scores::row(i), step.queries() - 1);
             // Measured from the lane's first key, each end of the band is compared with constants.
@@ -71,8 +79,15 @@ template <class S> struct HopperFlash {
             EACH(Scores::OWN_COLUMNS) {
                 const int ahead = e / 2 * 8 + e % 2;
                 const int key = MASKED ? least(own_key + ahead, step.keys() - 1) : own_key + ahead;
-                const f32 score = step.score(batch, query, key, splat<1>(scores.value[i][e]));
-                scores.value[i][e] = !MASKED || seen.holds(ahead) ? score : -infinity<f32>();
+                const auto product = splat<1>(scores.value[i][e]);
+                const f32 score = step.score(batch, query, key, product);
+                const bool is_seen = !MASKED || seen.holds(ahead);
+                scores.value[i][e] = is_seen ? score : S::Fold::hidden();
+                if constexpr (S::SUMS > 0) {
+                    const auto all = step.terms(batch, query, key, product);
+                    terms[i][e] = is_seen ? all : splat<S::SUMS>(0.0f);
+                    rows[i].add_terms(terms[i][e], scores.value[i][e]);
+                }
             }
         }
     }
@@ -89,9 +104,9 @@ template <class S> struct HopperFlash {
         turns.begin();
         u32 used = 0;
         scheduler().each([&](int wave, int batch, int query_tile) {
-            const TileRange<S::KEYS> range(block_reach(step, batch, query_tile * S::QUERIES));
+            const Range range(block_reach(step, batch, query_tile * S::QUERIES));
             const int first_query = query_tile * S::QUERIES + 64 * group;
-            Row<f32> rows[2];
+            Row<S> rows[2];
             Results results = Results::zeros();
             Fragments<S::KEYS> weights;
 
@@ -106,18 +121,22 @@ template <class S> struct HopperFlash {
             const auto start_values = [&](int tile) {
                 Values::await(used + tile);
                 begin_products();
-                results.multiply(weights, VTile{Values::slot(used + tile)}, tile > 0);
+                if constexpr (S::VALUES) results.multiply(weights, VTile{Values::slot(used + tile)}, tile > 0);
                 commit_products();
             };
             const auto weigh = [&](Scores& scores, int tile) {
                 scores.pin();
                 Keys::release(used + tile);
                 Queries::release(wave, tile == range.count - 1);
-                if (range.is_masked(tile)) modify<true>(scores, batch, first_query, range.start(tile));
-                else modify<false>(scores, batch, first_query, range.start(tile));
+                const int first_key = range.start(tile);
+                Terms terms;
+                if (range.is_masked(first_key)) modify<true>(scores, terms, rows, batch, first_query, first_key);
+                else modify<false>(scores, terms, rows, batch, first_query, first_key);
+                if constexpr (S::FINDS_WINNER) EACH(2) rows[e].template challenge<Scores>(scores.value[e], first_key);
                 const auto shrink = absorb(rows, scores.value, step.scale());
-                if constexpr (S::DROPS) drop(scores, batch, first_query, range.start(tile));
-                scores.pin();
+                if constexpr (S::SUMS > 0) EACH(2) rows[e].add_waiting(terms[e], scores.value[e], shrink[e]);
+                if constexpr (S::DROPS) drop(scores, batch, first_query, first_key);
+                if constexpr (S::VALUES) scores.pin();
                 return shrink;
             };
             const auto end_values = [&](int tile) {
@@ -127,50 +146,62 @@ template <class S> struct HopperFlash {
                 Values::release(used + tile);
             };
 
-            Scores first;
             Queries::await(wave);
-            start_scores(first, 0);
-            turns.pass();
-            await_products<0>();
-            weigh(first, 0);
-            first.round_into(weights);
-            results.pin();
-            weights.pin();
-            ROLLED for (int tile = 1; tile < range.count; ++tile) {
-                Scores scores;
+            // With no values, only the other groups' products run while this one folds a tile.
+            const auto fold_alone = [&](Scores& scores, int tile) {
                 start_scores(scores, tile);
-                start_values(tile - 1);
                 turns.pass();
-                await_products<1>();
-                const auto shrink = weigh(scores, tile);
-                // This passes at once. Its branch keeps the assembler from moving the wait above the exponentials.
-                Values::await(used + tile - 1);
-                end_values(tile - 1);
-                scores.round_into(weights);
-                results.each([&](f32& sum, int i, int) { sum *= shrink[i]; });
+                await_products<0>();
+                weigh(scores, tile);
+            };
+            if constexpr (S::VALUES) {
+                Scores first;
+                fold_alone(first, 0);
+                first.round_into(weights);
                 results.pin();
                 weights.pin();
+                ROLLED for (int tile = 1; tile < range.count; ++tile) {
+                    Scores scores;
+                    start_scores(scores, tile);
+                    start_values(tile - 1);
+                    turns.pass();
+                    await_products<1>();
+                    const auto shrink = weigh(scores, tile);
+                    // This passes at once. Its branch keeps the assembler from moving the wait above the exponentials.
+                    Values::await(used + tile - 1);
+                    end_values(tile - 1);
+                    scores.round_into(weights);
+                    results.each([&](f32& sum, int i, int) { sum *= shrink[i]; });
+                    results.pin();
+                    weights.pin();
+                }
+                start_values(range.count - 1);
+                EACH(2) rows[e].complete();
+                end_values(range.count - 1);
+            } else {
+                ROLLED for (int tile = 0; tile < range.count; ++tile) {
+                    Scores scores;
+                    fold_alone(scores, tile);
+                }
+                EACH(2) rows[e].complete();
             }
-            start_values(range.count - 1);
-            EACH(2) rows[e].complete();
-            end_values(range.count - 1);
             used += range.count;
             finish(results, rows, batch, first_query);
         });
         turns.end();
     }
 
-    DEVICE void finish(Results& results, const Row<f32> (&rows)[2], int batch, int first_query) const {
+    DEVICE void finish(Results& results, const Row<S> (&rows)[2], int batch, int first_query) const {
         UNROLL for (int i = 0; i < 2; ++i) {
             const int query = first_query + Results::row(i);
-            if (lane_in_quad() == 0 && query < step.queries()) {
-                step.keep_statistics(batch, query, rows[i].max * step.scale(), rows[i].log_sum());
-            }
+            if (lane_in_quad() == 0 && query < step.queries()) rows[i].keep(step, batch, query);
             EACH(Results::OWN_COLUMNS) {
                 results.value[i][e] = rows[i].template normalise<S::CLEARED>(results.value[i][e]);
             }
         }
-        drain<typename S::Finish>(step, results, batch, first_query, 0, step.queries(), step.width());
+        if constexpr (S::VALUES) {
+            drain<typename S::Finish>(step, results, batch, first_query, 0, step.queries(), step.width());
+        }
     }
 };
 

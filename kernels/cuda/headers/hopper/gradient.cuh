@@ -1,9 +1,10 @@
-// What the two kernels of attention's gradient share. Each recomputes a tile of probabilities P from the forward
-// pass's statistics, and turns the gradient of P into that of the products.
+// What the two kernels of a fold's gradient share. Each recomputes a tile of weights P, which in a softmax needs the
+// forward pass's statistics, and turns the gradient of P into that of the products. With no values there is no such
+// gradient, and the slope is all of theirs.
 //
-// The step gives what hopper/attention.cuh asks for, without the epilogue and `keep_statistics`, and:
+// The step gives what hopper/attention.cuh asks for, without the epilogue and the results for rows, and:
 //   O                                             the operand that is the output's gradient
-//   row_max(), row_log_sum(), row_dot()           of a batch and a query
+//   row_max(), row_log_sum(), row_dot()           of a batch and a query; 0 where the fold has none
 //   gain(), SLOPES, slope()                       the score's derivative: a constant, times a modifier if SLOPES
 #pragma once
 #include "hopper/drain.cuh"
@@ -33,9 +34,18 @@ struct QueryStats {
     DEVICE f32 offset() const { return -(max + log_sum) * LOG2_E; }
 };
 
-// A probability, and its product with the score's slope.
+template <class S> constexpr bool has_probabilities = S::VALUES && S::Fold::IS_SOFTMAX;
+
+// A weight, and its derivative by the product.
 struct Weight {
     f32 plain, sloped;
+
+    // For the folds whose weight is the score itself, or that have none.
+    template <class S> static DEVICE Weight bare(const S& step, int batch, int query, int key, f32 product) {
+        const f32 score = step.score(batch, query, key, splat<1>(product));
+        if constexpr (S::SLOPES) return {score, step.slope(batch, query, key, splat<1>(product))};
+        else return {score, 1};
+    }
 
     // A score with no weight passes no gradient on, even where its slope is not finite.
     template <class S> static DEVICE Weight of(const S& step, int batch, int query, int key, f32 product, f32 weight) {
@@ -45,6 +55,7 @@ struct Weight {
 
     // For a moderate query whose band holds the key.
     template <class S> static DEVICE Weight fast(const S& step, int batch, int query, int key, f32 product, f32 offset) {
+        if constexpr (!has_probabilities<S>) return bare(step, batch, query, key, product);
         const f32 score = step.score(batch, query, key, splat<1>(product));
         const f32 weight = power_of_two(fmaf(score, step.scale() * LOG2_E, offset));
         return of(step, batch, query, key, product, weight);
@@ -55,12 +66,21 @@ struct Weight {
     static DEVICE Weight general(const S& step, int batch, int query, int key, f32 product, const QueryStats& stats) {
         const bool seen = stats.band.holds(key);
         query = least(query, step.queries() - 1), key = least(key, step.keys() - 1);
+        if constexpr (!has_probabilities<S>) {
+            const Weight weight = bare(step, batch, query, key, product);
+            return seen ? weight : Weight{};
+        }
         const f32 score = __fmul_rn(step.score(batch, query, key, splat<1>(product)), step.scale());
         // A huge score that the forward pass rounded otherwise must not give a probability above 1.
         const f32 exponent = op::sub(op::min(op::sub(score, stats.max), 0.0f), stats.log_sum);
         return of(step, batch, query, key, product, seen ? power_of_two(exponent * LOG2_E) : 0);
     }
 };
+
+// The gradient of a product, from that of its weight. A probability has already cleared a slope that is not finite.
+template <class S> DEVICE f32 product_gradient(f32 sloped, f32 of_weight) {
+    return S::SLOPES && !has_probabilities<S> ? chained(of_weight, sloped) : sloped * of_weight;
+}
 
 template <class S> DEVICE f32 dropout_or_one(const S& step, int batch, int query, int key) {
     if constexpr (S::DROPS) return step.dropout(batch, least(query, step.queries() - 1), least(key, step.keys() - 1));

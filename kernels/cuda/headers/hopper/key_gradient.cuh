@@ -43,8 +43,9 @@ template <class S> struct KeyGradient {
     }
 
     // The queries that may need some of `keys`.
-    DEVICE Span visitors(int first_batch, Span keys) const {
-        if constexpr (!S::SKIPS) return {0, step.queries()};
+    DEVICE Reach visitors(int first_batch, Span keys) const {
+        if constexpr (!S::SKIPS) return {{0, step.queries()}};
+        if constexpr (S::LISTED) return listed_reach<true>(step, first_batch, keys.begin, {});
         // As in `block_reach`, the ends of a run of queries speak for all of it.
         constexpr int RUN = S::RANGED ? 1 : 64;
         Span found = {step.queries(), 0};
@@ -57,13 +58,14 @@ template <class S> struct KeyGradient {
             }
         }
         found = across_lanes(found, 32, Cover());
-        return {uniform(found.begin), uniform(found.end)};
+        return {{uniform(found.begin), uniform(found.end)}};
     }
 
     DEVICE void fetch_queries(u32 use, int batch, int first_query, Span keys, bool is_last) const {
         Stream::fill(use, [&](int slot, Barrier barrier) {
             QTile{slot}.fill(step, typename S::Q{}, barrier, batch, first_query, 0);
-            OTile{slot + QTile::BYTES}.fill(step, typename S::O{}, barrier, batch, first_query, 0);
+            const OTile outputs{slot + QTile::BYTES};
+            if constexpr (S::VALUES) outputs.fill(step, typename S::O{}, barrier, batch, first_query, 0);
         });
         SlotHeader& header = header_of(use);
         bool is_plain = true;
@@ -88,7 +90,7 @@ template <class S> struct KeyGradient {
         scheduler().each([&](int wave, int shared_batch, int key_tile) {
             const int first_batch = shared_batch * step.sharers();
             const Span keys = {key_tile * S::KEYS, (key_tile + 1) * S::KEYS};
-            const TileRange<S::QUERIES> range({visitors(first_batch, keys), {}});
+            const TileRange<S::LISTED, S::QUERIES> range(visitors(first_batch, keys));
             ROLLED for (int sharer = 0; sharer < step.sharers(); ++sharer) {
                 ROLLED for (int tile = 0; tile < range.count; ++tile) {
                     const bool is_last = sharer == step.sharers() - 1 && tile == range.count - 1;
@@ -96,14 +98,15 @@ template <class S> struct KeyGradient {
                     if (sharer > 0 || tile > 0) continue;
                     Own::fill(wave, [&](int slot, Barrier barrier) {
                         KTile{slot}.fill(step, typename S::K{}, barrier, first_batch, keys.begin, 0);
-                        VTile{slot + KTile::BYTES}.fill(step, typename S::V{}, barrier, first_batch, keys.begin, 0);
+                        const VTile values{slot + KTile::BYTES};
+                        if constexpr (S::VALUES) values.fill(step, typename S::V{}, barrier, first_batch, keys.begin, 0);
                     });
                 }
             }
         });
     }
 
-    // Rounds P times its dropout into `kept`, and leaves P times its slope in `scores`. With dropout, `gradients`
+    // Rounds P times its dropout into `kept`, and leaves the derivative of P in `scores`. With dropout, `gradients`
     // must have landed, and takes the factor too, so that it is drawn only once.
     template <bool PLAIN>
     DEVICE void weigh(Scores& scores, Scores& gradients, Fragments<S::QUERIES>& kept, const SlotHeader& header,
@@ -129,7 +132,7 @@ template <class S> struct KeyGradient {
         scheduler().each([&](int wave, int shared_batch, int key_tile) {
             const int first_key = key_tile * S::KEYS + 64 * group;
             auto dk = GroupSums<S, QTile::COUNT * QTile::WIDE>::zeros();
-            auto dv = GroupSums<S, OTile::COUNT * OTile::WIDE>::zeros();
+            auto dv = GroupSums<S, greatest(OTile::COUNT * OTile::WIDE, 8)>::zeros();
             dk.pin();
             dv.pin();
             Own::await(wave);
@@ -139,26 +142,29 @@ template <class S> struct KeyGradient {
                 const SlotHeader& header = header_of(use);
                 Scores scores, gradients;
                 scores.pin();
-                gradients.pin();
+                if constexpr (S::VALUES) gradients.pin();
                 Stream::await(use);
                 begin_products();
                 scores.multiply(KTile{0}, 64 * group, queries, false);
                 commit_products();
-                if constexpr (S::WANTS_K) gradients.multiply(VTile{KTile::BYTES}, 64 * group, outputs, false);
-                commit_products();
+                if constexpr (S::VALUES) {
+                    if constexpr (S::WANTS_K) gradients.multiply(VTile{KTile::BYTES}, 64 * group, outputs, false);
+                    commit_products();
+                }
                 ended = uniform(header.is_last);
                 const bool is_plain = uniform(header.is_plain);
 
-                await_products<S::DROPS ? 0 : 1>();
+                await_products<S::VALUES && !S::DROPS>();
                 scores.pin();
                 if constexpr (S::DROPS) gradients.pin();
                 Fragments<S::QUERIES> kept, sloped;
                 if (is_plain) weigh<true>(scores, gradients, kept, header, first_key);
                 else weigh<false>(scores, gradients, kept, header, first_key);
-                kept.pin();
-
-                await_products<0>();
-                gradients.pin();
+                if constexpr (S::VALUES) {
+                    kept.pin();
+                    await_products<0>();
+                    gradients.pin();
+                }
                 Own::release(wave, ended);
                 if constexpr (S::WANTS_V) {
                     begin_products();
@@ -167,7 +173,9 @@ template <class S> struct KeyGradient {
                 }
                 if constexpr (S::WANTS_K) {
                     scores.each([&](f32& score, int i, int j) {
-                        score *= gradients.value[i][j] - header.dot[Scores::column(j)];
+                        if constexpr (S::VALUES) {
+                            score = product_gradient<S>(score, gradients.value[i][j] - header.dot[Scores::column(j)]);
+                        }
                     });
                     scores.round_into(sloped);
                     sloped.pin();
@@ -178,7 +186,7 @@ template <class S> struct KeyGradient {
                 await_products<0>();
                 dk.pin();
                 dv.pin();
-                kept.pin();
+                if constexpr (S::VALUES) kept.pin();
                 sloped.pin();
                 // The release speaks for every lane's reads of the header.
                 __syncwarp();

@@ -1,6 +1,6 @@
 // The online softmax, cut to the fewest instructions: at Hopper's rate of products, it is what limits attention.
 #pragma once
-#include "softmax.cuh"
+#include "streamed_fold.cuh"
 
 constexpr f32 LOG2_E = 1.44269504f;
 
@@ -41,8 +41,8 @@ template <int COUNT> DEVICE void exponentiate(f32 (&scores)[2][COUNT], const f32
     EACH(2 * COUNT) scores[e % 2][e / 2] = power_of_two(fmaf(scores[e % 2][e / 2], factor, -offset[e % 2]));
 }
 
-// `Row::absorb` for both of a lane's rows.
-template <int COUNT> DEVICE Pack<f32, 2> absorb(Row<f32> (&rows)[2], f32 (&scores)[2][COUNT], f32 scale) {
+template <class S, int COUNT>
+DEVICE Pack<f32, 2> absorb_softmax(Row<S> (&rows)[2], f32 (&scores)[2][COUNT], f32 scale) {
     Pack<f32, 2> shrink;
     f32 origin[2];
     UNROLL for (int i = 0; i < 2; ++i) {
@@ -52,9 +52,15 @@ template <int COUNT> DEVICE Pack<f32, 2> absorb(Row<f32> (&rows)[2], f32 (&score
         const f32 max = across_lanes(op::max(peaks[0], peaks[1]), 4, Max());
         origin[i] = softmax_origin(max);
         shrink[i] = softmax_weight(rows[i].max, origin[i], scale);
-        rows[i] = {max, rows[i].sum * shrink[i]};
+        rows[i].max = max, rows[i].sum *= shrink[i];
     }
     exponentiate(scores, origin, scale);
     EACH(2 * COUNT) rows[e % 2].sum += scores[e % 2][e / 2];
     return shrink;
+}
+
+// A fold's `absorb` for both of a lane's rows.
+template <class S, int COUNT> DEVICE Pack<f32, 2> absorb(Row<S> (&rows)[2], f32 (&scores)[2][COUNT], f32 scale) {
+    if constexpr (S::Fold::IS_SOFTMAX) return absorb_softmax(rows, scores, scale);
+    else return {rows[0].absorb(scores[0], scale), rows[1].absorb(scores[1], scale)};
 }

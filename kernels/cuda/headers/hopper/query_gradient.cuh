@@ -34,18 +34,22 @@ template <class S> struct QueryGradient {
         u32 use = 0;
         scheduler().each([&](int wave, int batch, int query_tile) {
             const int first_query = query_tile * S::QUERIES;
-            const TileRange<S::KEYS> range(block_reach(step, batch, first_query));
+            const TileRange<S::LISTED, S::KEYS> range(block_reach(step, batch, first_query));
             ROLLED for (int tile = 0; tile < range.count; ++tile, ++use) {
+                const int first_key = range.start(tile);
                 Keys::fill(use, [&](int slot, Barrier barrier) {
-                    KTile{slot}.fill(step, typename S::K{}, barrier, batch, range.start(tile), 0);
+                    KTile{slot}.fill(step, typename S::K{}, barrier, batch, first_key, 0);
                 });
-                Values::fill(use, [&](int slot, Barrier barrier) {
-                    VTile{slot}.fill(step, typename S::V{}, barrier, batch, range.start(tile), 0);
-                });
+                if constexpr (S::VALUES) {
+                    Values::fill(use, [&](int slot, Barrier barrier) {
+                        VTile{slot}.fill(step, typename S::V{}, barrier, batch, first_key, 0);
+                    });
+                }
                 if (tile > 0) continue;
                 Own::fill(wave, [&](int slot, Barrier barrier) {
                     QTile{slot}.fill(step, typename S::Q{}, barrier, batch, first_query, 0);
-                    OTile{slot + QTile::BYTES}.fill(step, typename S::O{}, barrier, batch, first_query, 0);
+                    const OTile outputs{slot + QTile::BYTES};
+                    if constexpr (S::VALUES) outputs.fill(step, typename S::O{}, barrier, batch, first_query, 0);
                 });
             }
         });
@@ -55,7 +59,7 @@ template <class S> struct QueryGradient {
         u32 use = 0;
         scheduler().each([&](int wave, int batch, int query_tile) {
             const int first_query = query_tile * S::QUERIES + 64 * group;
-            const TileRange<S::KEYS> range(block_reach(step, batch, query_tile * S::QUERIES));
+            const TileRange<S::LISTED, S::KEYS> range(block_reach(step, batch, query_tile * S::QUERIES));
             const int queries[2] = {first_query + Scores::row(0), first_query + Scores::row(1)};
             const QueryStats stats[2] = {QueryStats::of(step, batch, queries[0]), QueryStats::of(step, batch, queries[1])};
             // A query past the end may take the quick way: its row is not stored.
@@ -67,20 +71,23 @@ template <class S> struct QueryGradient {
                 const KTile keys{Keys::slot(use)};
                 Scores scores, gradients;
                 scores.pin();
-                gradients.pin();
+                if constexpr (S::VALUES) gradients.pin();
                 Keys::await(use);
                 begin_products();
                 scores.multiply(QTile{0}, 64 * group, keys, false);
                 commit_products();
-                Values::await(use);
-                begin_products();
-                gradients.multiply(OTile{QTile::BYTES}, 64 * group, VTile{Values::slot(use)}, false);
-                commit_products();
+                if constexpr (S::VALUES) {
+                    Values::await(use);
+                    begin_products();
+                    gradients.multiply(OTile{QTile::BYTES}, 64 * group, VTile{Values::slot(use)}, false);
+                    commit_products();
+                }
 
-                await_products<1>();
+                const int first_key = range.start(tile);
+                await_products<S::VALUES>();
                 scores.pin();
-                const auto key = [&](int j) { return range.start(tile) + Scores::column(j); };
-                if (moderate && !range.is_masked(tile)) {
+                const auto key = [&](int j) { return first_key + Scores::column(j); };
+                if (moderate && !range.is_masked(first_key)) {
                     scores.each([&](f32& score, int i, int j) {
                         const int query = least(queries[i], step.queries() - 1);
                         score = Weight::fast(step, batch, query, key(j), score, stats[i].offset()).sloped;
@@ -92,13 +99,18 @@ template <class S> struct QueryGradient {
                 }
                 scores.pin();
 
-                await_products<0>();
-                gradients.pin();
-                Values::release(use);
+                if constexpr (S::VALUES) {
+                    await_products<0>();
+                    gradients.pin();
+                    Values::release(use);
+                }
                 Own::release(wave, tile == range.count - 1);
-                scores.each([&](f32& score, int i, int j) {
-                    score *= dropout_or_one(step, batch, queries[i], key(j)) * gradients.value[i][j] - stats[i].dot;
-                });
+                if constexpr (S::VALUES) {
+                    scores.each([&](f32& score, int i, int j) {
+                        const f32 dropout = dropout_or_one(step, batch, queries[i], key(j));
+                        score = product_gradient<S>(score, dropout * gradients.value[i][j] - stats[i].dot);
+                    });
+                }
                 Fragments<S::KEYS> rounded;
                 scores.round_into(rounded);
                 rounded.pin();

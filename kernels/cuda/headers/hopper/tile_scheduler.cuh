@@ -42,28 +42,30 @@ template <Longest LONGEST> struct TileScheduler {
 // `reach_of`, without its shuffles unless the step is RANGED, which means that `needed` is narrower than `band`. A
 // band's ends are affine in the query, so those of the first and the last bound the rest.
 template <class S> DEVICE Reach block_reach(const S& step, int batch, int first_query) {
-    if constexpr (S::RANGED) {
+    if constexpr (S::RANGED && !S::LISTED) {
         const auto agreed = [](Span span) { return Span{uniform(span.begin), uniform(span.end)}; };
         const Reach reach = reach_of(step, batch, first_query);
         return {agreed(reach.visited), agreed(reach.unmasked)};
     } else {
         const Span first = step.band(batch, first_query);
         const Span last = step.band(batch, least(first_query + S::QUERIES, step.queries()) - 1);
-        return {Cover()(first, last), Intersect()(first, last)};
+        if constexpr (S::LISTED) return listed_reach<false>(step, batch, first_query, Intersect()(first, last));
+        else return {Cover()(first, last), Intersect()(first, last)};
     }
 }
 
 // The tiles of SIZE that cover what a block must visit. TMA lets them start anywhere. There is always one, which
 // spares the pipeline a special case: what a block need not visit, it still may.
-template <int SIZE> struct TileRange {
+template <bool LISTED, int SIZE> struct TileRange {
+    Reach reach;
     int first, count;
-    Span unmasked;
 
     DEVICE explicit TileRange(Reach reach)
-        : first(reach.visited.begin < reach.visited.end ? reach.visited.begin : 0),
-          count(tiles_in(greatest(reach.visited.end - first, 1), SIZE)),
-          unmasked(reach.unmasked) {}
+        : reach(reach),
+          first(reach.visited.begin < reach.visited.end ? reach.visited.begin : 0),
+          count(tiles_in(greatest((LISTED ? uniform(reach.visited.end) : reach.visited.end) - first, 1), SIZE)) {}
 
-    DEVICE int start(int tile) const { return first + tile * SIZE; }
-    DEVICE bool is_masked(int tile) const { return !unmasked.holds(Span{start(tile), start(tile + 1)}); }
+    // The whole warp must call these.
+    DEVICE int start(int tile) const { return LISTED ? uniform(reach.list[tile]) : first + tile * SIZE; }
+    DEVICE bool is_masked(int start) const { return !reach.unmasked.holds(Span{start, start + SIZE}); }
 };

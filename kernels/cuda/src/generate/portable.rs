@@ -18,7 +18,7 @@ pub(super) enum Geometry {
 }
 
 pub(super) fn kernels(plan: &Plan, step: &Step, hardware: &Hardware) -> Kernels<Geometry> {
-    let scope = Scope::new(plan, &step.extents);
+    let mut scope = Scope::new(plan, &step.extents);
     match &step.kernel {
         Kernel::Loop(kernel) if !kernel.columns.is_empty() || !kernel.program.totals.is_empty() => {
             row::kernels(&scope, kernel, hardware, "row").map(Geometry::Row)
@@ -32,8 +32,12 @@ pub(super) fn kernels(plan: &Plan, step: &Step, hardware: &Hardware) -> Kernels<
             direct::kernels(scope, kernel, hardware).map(Geometry::Row)
         }
         Kernel::Matmul(kernel) => matmul::kernels(scope, kernel, hardware).map(Geometry::Matmul),
-        Kernel::Attention(kernel) => attention::kernels(&scope, kernel, hardware).map(Geometry::Attention),
-        Kernel::AttentionGrad(kernel) => gradient::kernels(&scope, kernel, hardware).map(Geometry::Gradient),
+        Kernel::Attention(kernel) => {
+            attention::kernels(&mut scope, kernel, hardware).map(Geometry::Attention)
+        }
+        Kernel::AttentionGrad(kernel) => {
+            gradient::kernels(&mut scope, kernel, hardware).map(Geometry::Gradient)
+        }
     }
 }
 

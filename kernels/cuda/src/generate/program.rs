@@ -22,6 +22,8 @@ pub(super) struct Printer<'a> {
     pub held: Vec<bool>,
     /// If there is one, runs start where this index is a multiple of their length, rather than where their position is.
     pub aligned_with: Option<&'a Affine>,
+    /// A value that is used without being stored, such as a score, and the error that its use can bear.
+    pub result: Option<(Reg, Slack)>,
     slacks: OnceCell<Vec<Slack>>,
 }
 
@@ -112,7 +114,7 @@ impl<'a> Printer<'a> {
         let mut packed = program.varies_along(run.axis.as_slice());
         packed.iter_mut().for_each(|packed| *packed &= run.length > 1);
         let (held, slacks) = (vec![false; packed.len()], OnceCell::new());
-        Self { program, roles: roles.to_vec(), run, packed, held, aligned_with: None, slacks }
+        Self { program, roles: roles.to_vec(), run, packed, held, aligned_with: None, result: None, slacks }
     }
 
     /// Prints every value and store.
@@ -198,7 +200,7 @@ impl<'a> Printer<'a> {
             Op::Index(index) => out.affine(index, &self.roles, self.run),
             Op::Apply(func, args) => {
                 let elements = |args: &[Reg]| args.iter().map(|&arg| self.element(arg)).collect::<Vec<_>>();
-                let slack = self.slacks.get_or_init(|| slacks(out.scope, self.program))[reg];
+                let slack = self.slacks.get_or_init(|| slacks(out.scope, self.program, self.result))[reg];
                 match approximation(self.program, reg, slack) {
                     Some((function, args)) => format!("{function}({})", elements(&args).join(", ")),
                     None => apply(*func, &elements(args)),
@@ -270,6 +272,15 @@ impl<'a> Printer<'a> {
                     format!("store<{width}>({pointer} + ({index}), splat<{length}>({}));", self.name(value))
                 }
             };
+            condition.map_or(String::new(), |condition| format!("if ({condition}) ")) + &statement
+        });
+    }
+
+    /// Adds `term` to the element that a store names, which other threads may be adding to.
+    pub fn add_atomically(&self, out: &mut Writer, store: &Store, term: &str) {
+        let pointer = out.target(store.buffer);
+        self.at_address(out, &Access::of_store(store), false, |index, condition| {
+            let statement = format!("fold_into({pointer} + ({index}), {term}, Sum());");
             condition.map_or(String::new(), |condition| format!("if ({condition}) ")) + &statement
         });
     }

@@ -15,9 +15,10 @@ pub(super) enum Slack {
     Rounding,
 }
 
-/// The slack of each value. One that reaches no store, such as a score, has none.
-pub(super) fn slacks(scope: &Scope, program: &Program) -> Vec<Slack> {
-    let mut slacks: Vec<Option<Slack>> = vec![None; program.insts.len()];
+/// The slack of each value. One that reaches neither a store nor the `result`, which comes with its slack, has none.
+pub(super) fn slacks(scope: &Scope, program: &Program, result: Option<(Reg, Slack)>) -> Vec<Slack> {
+    let own = |reg| result.filter(|result| result.0 == reg).map(|result| result.1);
+    let mut slacks: Vec<Option<Slack>> = (0..program.insts.len()).map(own).collect();
     let limit =
         |slack: &mut Option<Slack>, most: Slack| *slack = Some(slack.map_or(most, |own| own.min(most)));
     for store in &program.stores {

@@ -5,9 +5,10 @@
 
 use std::sync::Arc;
 
+use einfuse_cuda_kernels::runs_in_blocks;
 use einfuse_plan::{
-    Attention, Buffer, BufferId, DType, Kernel, Math, Op, Place, Plan, Program, Scalar, Sizes, Step, Stored,
-    Tensor, Weight,
+    Attention, Buffer, BufferId, DType, FoldKind, Kernel, Math, Op, Place, Plan, Program, Scalar, Sizes,
+    Step, Stored, Tensor, Weight,
 };
 use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
 
@@ -30,6 +31,7 @@ impl TestCase {
         let math = steps[0].math().filter(|&math| math != Math::I64)?;
         let mut stores = steps.iter().flat_map(Step::programs).flat_map(|program| &program.stores);
         stores.all(|store| store.lookups.is_empty()).then_some(())?;
+        (!steps.iter().any(|step| runs_in_blocks(step) || is_incomparable(step))).then_some(())?;
         let mut steps: Vec<_> =
             steps.iter().map(|step| Step { sources: Vec::new(), ..step.clone() }).collect();
         let mut used = indexmap::IndexSet::new();
@@ -65,10 +67,11 @@ impl TestCase {
         Arc::new(plan)
     }
 
-    /// For an attention's gradient, the forward pass, storing only its row statistics. Made-up ones would give
+    /// For softmax attention's gradient, the forward pass, storing only its row statistics. Made-up ones would give
     /// probabilities above 1, which each kernel may treat as it likes.
     pub fn preparation(&self) -> Option<Step> {
         let Kernel::AttentionGrad(gradient) = &self.step().kernel else { return None };
+        gradient.forward.is_softmax_attention().then_some(())?;
         let mut epilogue = Program::default();
         epilogue.push(self.math.accumulator(), Op::Product);
         let [row_max, row_log_sum] = [gradient.row_max.clone(), gradient.row_log_sum.clone()];
@@ -110,9 +113,8 @@ impl TestCase {
     /// whether a kernel reads those or works them out.
     fn fixed(&self, id: BufferId, sizes: &Sizes) -> Option<i64> {
         if let Kernel::AttentionGrad(gradient) = &self.step().kernel
-            && gradient.output.as_ref().is_some_and(|output| {
-                [output.buffer, gradient.row_dot.as_ref().unwrap().buffer].contains(&id)
-            })
+            && let (Some(output), Some(row_dot)) = (&gradient.output, &gradient.row_dot)
+            && [output.buffer, row_dot.buffer].contains(&id)
         {
             return Some(0);
         }
@@ -133,5 +135,17 @@ impl TestCase {
             }
             _ => 1.0,
         }
+    }
+}
+
+/// Whether candidates for a fold cannot be checked against each other. A last bit may decide which score wins, no score
+/// equals a made-up maximum, and a table's gradient grows with each run.
+fn is_incomparable(step: &Step) -> bool {
+    match &step.kernel {
+        Kernel::Attention(fold) => fold.row_argmax.is_some(),
+        Kernel::AttentionGrad(gradient) => {
+            gradient.forward.fold == FoldKind::Max || !gradient.reductions.stores.is_empty()
+        }
+        _ => false,
     }
 }

@@ -288,7 +288,7 @@ fn main_loops_have_no_bank_conflicts_and_waste_no_sector() {
 }
 
 /// Differentiates by every float input, and compares with the float64 reference. Gives the kernels that ran.
-fn check_compiled(seed: u64, emit: impl Fn(&mut Builder) -> einfuse_ir::Result<()>) -> Vec<&'static str> {
+pub fn check_compiled(seed: u64, emit: impl Fn(&mut Builder) -> einfuse_ir::Result<()>) -> Vec<&'static str> {
     let (engine, request) = (engine(4), request(2 + seed as i64 % 11));
     let (forward, sizes) = (build_with(&request, &emit).unwrap(), &request.sizes);
     let live = forward.live();

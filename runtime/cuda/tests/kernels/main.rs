@@ -10,6 +10,7 @@ mod compiled;
 mod cublaslt;
 mod cudnn;
 mod decoding;
+mod folds;
 mod fused;
 mod gradients;
 mod harness;

@@ -127,7 +127,12 @@ impl Sketch {
     }
 
     pub fn step(&mut self, kernel: Kernel) {
-        self.steps.push(Step { extents: self.extents.clone(), kernel, sources: vec!["the node".into()] });
+        self.step_along(self.extents.clone(), kernel);
+    }
+
+    /// A step with axes of its own.
+    pub fn step_along(&mut self, extents: Vec<Dim>, kernel: Kernel) {
+        self.steps.push(Step { extents, kernel, sources: vec!["the node".into()] });
     }
 
     pub fn run_loop(&mut self, rows: &str, columns: &str, program: Program) {

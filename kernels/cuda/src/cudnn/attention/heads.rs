@@ -69,7 +69,7 @@ impl Heads {
             queries: Vec::from_iter(query),
             keys: ordered(&kernel.keys, &kernel.k),
             depth: ordered(&kernel.depth, &kernel.k),
-            width: ordered(&kernel.width, kernel.v.as_ref().unwrap()),
+            width: kernel.v.as_ref().map_or(Vec::new(), |v| ordered(&kernel.width, v)),
         };
         if ![&heads.depth, &heads.width].iter().all(|role| heads.extent(role).is_multiple_of(ALIGNED)) {
             return Err(format!("it takes heads whose size is a multiple of {ALIGNED}"));

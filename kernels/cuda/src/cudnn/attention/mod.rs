@@ -27,7 +27,8 @@ fn sees_the_same(first: &Step, second: &Step) -> bool {
     let (Kernel::AttentionGrad(one), Kernel::AttentionGrad(other)) = (&first.kernel, &second.kernel) else {
         return first == second;
     };
-    let mut other = AttentionGrad { grads: one.grads.clone(), ..(**other).clone() };
+    let mut other =
+        AttentionGrad { grads: one.grads.clone(), reductions: one.reductions.clone(), ..(**other).clone() };
     other.forward.batch.clone_from(&one.forward.batch);
     other.forward.queries.clone_from(&one.forward.queries);
     first.extents == second.extents && other == **one

@@ -44,15 +44,24 @@ impl AttentionRoute {
     pub(super) fn new(plan: &Plan, steps: &[Step]) -> Result<Self, Refusal> {
         let (Step { extents, kernel: first, .. }, mut grads) = (&steps[0], [None; 3]);
         let kernel = first.attention().ok_or("the step is no attention")?;
+        let v = kernel
+            .v
+            .as_ref()
+            .filter(|_| kernel.is_softmax_attention())
+            .ok_or("its only fold is softmax attention")?;
         if !matches!(kernel.math, Math::F16 | Math::Bf16) {
             return Err(format!("its attention takes f16 and bf16, not {}", kernel.math.name()));
         }
         let score = Score::new(kernel, extents)?;
         for step in steps {
             let Kernel::AttentionGrad(gradient) = &step.kernel else { continue };
+            let has_matrices =
+                matches!(&gradient.grads, Grads::Queries { operands, .. } if !operands.is_empty());
+            if has_matrices || gradient.reductions.writes().next().is_some() {
+                return Err("an operand of the scores has a gradient".into());
+            }
             match &gradient.grads {
-                Grads::Queries { q, operands } if operands.is_empty() => grads[0] = q.as_ref(),
-                Grads::Queries { .. } => return Err("an operand of the scores has a gradient".into()),
+                Grads::Queries { q, .. } => grads[0] = q.as_ref(),
                 Grads::Keys { k, v } => grads[1..].copy_from_slice(&[k.as_ref(), v.as_ref()]),
             }
         }
@@ -62,7 +71,7 @@ impl AttentionRoute {
             Kernel::AttentionGrad(gradient) => gradient.output_grad.as_ref(),
             _ => stored.as_ref(),
         };
-        let operands = OPERANDS.into_iter().zip([&kernel.q, &kernel.k, kernel.v.as_ref().unwrap()]);
+        let operands = OPERANDS.into_iter().zip([&kernel.q, &kernel.k, v]);
         let others = OPERANDS.into_iter().zip(grads).chain([(Shape::Output, output)]);
         let tensors: Vec<_> = operands.chain(others.filter_map(|(shape, at)| Some((shape, at?)))).collect();
 
@@ -147,15 +156,20 @@ impl DeviceTensors {
         }
         let (log_sum_exp, total) = self.temporary(Shape::Rows, DType::F32);
         let mut program = Program::default();
-        let parts = [kernel.row_max.as_ref().unwrap(), kernel.row_log_sum.as_ref().unwrap()]
-            .map(|part| program.push(DType::F32, Op::load(DType::F32, part.clone())));
+        let [Some(row_max), Some(row_log_sum), Some(output_grad)] =
+            [&kernel.row_max, &kernel.row_log_sum, &kernel.output_grad]
+        else {
+            return Err("its only fold is softmax attention".into());
+        };
+        let parts =
+            [row_max, row_log_sum].map(|part| program.push(DType::F32, Op::load(DType::F32, part.clone())));
         let sum = program.apply(Func::Add, &parts);
         program.stores.push(Store::new(sum, total.buffer, total.index));
         self.frame.before.push(self.step(Shape::Rows, program));
         Ok(Backward {
             operands,
             output: self.read(Shape::Output, output),
-            output_grad: self.read(Shape::Output, kernel.output_grad.as_ref().unwrap()),
+            output_grad: self.read(Shape::Output, output_grad),
             log_sum_exp,
             row_dot: self.temporary(Shape::Rows, DType::F32).0,
             query_sums: self.temporary(Shape::Queries, DType::F32).0,

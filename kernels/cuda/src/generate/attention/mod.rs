@@ -3,14 +3,16 @@
 pub(super) mod gradient;
 pub(super) mod source;
 mod tile;
+pub(super) mod visible;
 
-use einfuse_plan::{Attention, DType, Dim, Hardware, Math, Sizes};
+use einfuse_plan::{Attention, DType, Dim, Hardware, Math, Operand, Sizes};
 
 use super::epilogue::Finish;
 use super::launch::{EXTREMES, Grid, Kernels, Launches, Limit, tiles};
 use super::operand::{describe_math, order_role};
 use super::writer::Scope;
 use tile::Tile;
+use visible::TileLists;
 
 /// Up to this many queries, the time goes in reading the keys and values.
 const FEW_QUERIES: i64 = 16;
@@ -28,12 +30,17 @@ struct Variant {
     math: Math,
     /// The batch, queries, keys and width.
     extents: [Dim; 4],
+    /// What a block leaves in the workspace, if several share its queries.
+    partial_bytes: usize,
+    /// With the position of their kernel.
+    lists: Option<(TileLists, usize)>,
 }
 
 impl Variant {
     fn new(scope: &Scope, kernel: &Attention, tile: Tile) -> Self {
         let roles = [&kernel.batch, &kernel.queries, &kernel.keys, &kernel.width];
-        Self { tile, math: kernel.math, extents: roles.map(|role| scope.extent(role)) }
+        let (extents, partial_bytes) = (roles.map(|role| scope.extent(role)), tile.partial_bytes(kernel));
+        Self { tile, math: kernel.math, extents, partial_bytes, lists: None }
     }
 
     fn at(&self, size: Size) -> [i64; 4] {
@@ -56,14 +63,14 @@ impl Variant {
     }
 }
 
-pub(super) fn kernels(scope: &Scope, kernel: &Attention, hardware: &Hardware) -> Kernels<Geometry> {
+pub(super) fn kernels(scope: &mut Scope, kernel: &Attention, hardware: &Hardware) -> Kernels<Geometry> {
     let kernel = arranged(kernel);
     let grouped = with_groups_as_queries(&kernel);
     let decoding = Attention { math: math_of_cache(scope, &kernel), ..grouped.clone() };
     let [depth, width] = [&kernel.depth, &kernel.width].map(|role| scope.extent(role));
-    let [tile, split] = [kernel.math, decoding.math].map(|math| Tile::small(math, &depth, &width, hardware));
+    let [tile, split] = [&kernel, &decoding].map(|kernel| Tile::small(kernel, &depth, &width, hardware));
     let finish = Finish::new(scope, &grouped.epilogue, [&grouped.batch, &grouped.queries, &grouped.width]);
-    let split = Variant::new(scope, &decoding, split.split(decoding.math, &finish, hardware));
+    let split = Variant::new(scope, &decoding, split.split(&decoding, &finish, hardware));
     let small = Variant::new(scope, &grouped, tile);
     let large = tile.large(&kernel).map(|tile| Variant::new(scope, &kernel, tile));
 
@@ -79,18 +86,24 @@ pub(super) fn kernels(scope: &Scope, kernel: &Attention, hardware: &Hardware) ->
         large.map(|large| (large, &kernel)),
         (!always_splits && !always_large).then_some((small, &grouped)),
     ];
-    let with_source =
-        |(variant, kernel): (Variant, _)| (source::flash(scope, kernel, &variant.tile), variant);
-    let (sources, variants) = variants.into_iter().flatten().map(with_source).unzip();
+    let (mut variants, kernels): (Vec<_>, Vec<_>) = variants.into_iter().flatten().unzip();
+    let (mut sources, mut helpers) = (Vec::new(), Vec::new());
+    for (variant, kernel) in variants.iter_mut().zip(&kernels) {
+        let lists = TileLists::new(scope, kernel, None);
+        sources.push(source::flash(scope, kernel, &variant.tile, lists.as_ref()));
+        let position = kernels.len() + helpers.len();
+        helpers.extend(lists.as_ref().map(|lists| lists.source(scope, kernel)));
+        variant.lists = lists.map(|lists| (lists, position));
+    }
+    sources.extend(helpers);
     Kernels { sources, limits: limits(scope, &grouped), geometry: Geometry { rule, variants } }
 }
 
 /// For few queries, a cache in `f32` is multiplied in tf32 rather than in 16 bits. That is no less precise, and lets it
 /// be copied asynchronously, as it lies.
 fn math_of_cache(scope: &Scope, kernel: &Attention) -> Math {
-    let is_wide = [&kernel.k, kernel.v.as_ref().unwrap()]
-        .iter()
-        .all(|operand| scope.dtype(operand.buffer) == DType::F32);
+    let is_f32 = |operand: &Operand| scope.dtype(operand.buffer) == DType::F32;
+    let is_wide = is_f32(&kernel.k) && kernel.v.as_ref().is_some_and(is_f32);
     if is_wide && kernel.math.storage().is_half() { Math::Tf32 } else { kernel.math }
 }
 
@@ -138,7 +151,7 @@ impl Geometry {
             false => variant.fills(size, hardware),
         };
         let source = self.variants.iter().position(suits).unwrap_or(self.variants.len() - 1);
-        let variant @ Variant { tile, math, .. } = &self.variants[source];
+        let variant @ Variant { tile, math, lists, .. } = &self.variants[source];
         let (Tile { queries, keys, .. }, splits) = (*tile, variant.splits(size, hardware));
         let mut reason = format!("{queries} queries by {keys} keys in a tile; {}", describe_math(*math));
         if !tile.whole_depth {
@@ -149,20 +162,25 @@ impl Geometry {
             reason += &format!("; keys split {ways} ways, among warps and blocks, since the queries are few");
         }
         let blocks = variant.blocks(size).saturating_mul(splits);
-        let partial_bytes = if splits > 1 { blocks as usize * tile.partial_bytes(*math) } else { 0 };
+        let partial_bytes = if splits > 1 { blocks as usize * variant.partial_bytes } else { 0 };
         let grid = Grid::new(source, blocks, [32 * tile.warps, 1], reason).tiled(queries, keys);
-        Launches { splits, partial_bytes, ..Launches::of([grid]) }
+        let mut launches = Launches { splits, partial_bytes, ..Launches::of([]) };
+        if let Some((lists, source)) = lists {
+            lists.launch(&mut launches, *source, [queries, keys], sizes);
+        }
+        launches.grids.push(grid);
+        launches
     }
 }
 
 /// The same step, with a contiguous axis innermost in each role whose order is free.
 pub(super) fn arranged(kernel: &Attention) -> Attention {
-    let (q, k, v) = (&kernel.q.index, &kernel.k.index, &kernel.v.as_ref().unwrap().index);
+    let (q, k, v) = (&kernel.q.index, &kernel.k.index, kernel.v.as_ref().map(|v| &v.index));
     let stores = || kernel.epilogue.stores.iter().map(|store| &store.index);
     Attention {
         queries: order_role(&kernel.queries, [q].into_iter().chain(stores())),
         depth: order_role(&kernel.depth, [k, q]),
-        width: order_role(&kernel.width, [v].into_iter().chain(stores())),
+        width: order_role(&kernel.width, v.into_iter().chain(stores())),
         ..kernel.clone()
     }
 }
@@ -173,7 +191,7 @@ fn with_groups_as_queries(kernel: &Attention) -> Attention {
     let (batch, groups): (Vec<_>, Vec<_>) = kernel
         .batch
         .iter()
-        .partition(|&&axis| kernel.k.varies_along(axis) || kernel.v.as_ref().unwrap().varies_along(axis));
+        .partition(|&&axis| kernel.v.iter().chain([&kernel.k]).any(|operand| operand.varies_along(axis)));
     // Innermost keeps a tile's queries close together under a band, but must not break up a contiguous run.
     let contiguous = kernel.queries.last().is_some_and(|&axis| kernel.q.index.stride(axis).is_one());
     let order = if contiguous { [&groups[..], &kernel.queries] } else { [&kernel.queries[..], &groups] };

@@ -70,13 +70,13 @@ pub(super) trait Design: Send + Sync {
 
     fn source(&self, scope: &Scope, tiling: &Tiling) -> KernelSource;
 
-    /// A kernel that may have to follow any of those.
-    fn merge_source(&self, _scope: &Scope) -> Option<KernelSource> {
+    /// A kernel that may have to run beside any of those.
+    fn helper_source(&self, _scope: &Scope) -> Option<KernelSource> {
         None
     }
 
-    /// The launches that start with `main`. `merge` is the position of the [`merge_source`](Self::merge_source).
-    fn launches(&self, main: Grid, _tiling: &Tiling, _merge: usize, _sizes: &Sizes) -> Launches {
+    /// The launches, of which `main` is one. `helper` is the position of the [`helper_source`](Self::helper_source).
+    fn launches(&self, main: Grid, _tiling: &Tiling, _helper: usize, _sizes: &Sizes) -> Launches {
         Launches::of([main])
     }
 }

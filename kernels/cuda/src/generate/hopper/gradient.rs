@@ -1,7 +1,8 @@
 //! Specialises `hopper/query_gradient.cuh` and `hopper/key_gradient.cuh`.
 
 use einfuse_plan::{
-    Attention, AttentionGrad, Axis, DType, Dim, Grads, Hardware, Op, Operand, Program, Scalar, Store,
+    Attention, AttentionGrad, Axis, DType, Dim, FoldKind, Grads, Hardware, Op, Operand, Program, Scalar,
+    Sizes, Store,
 };
 
 use super::attention::{FEW_QUERIES, Shape};
@@ -9,20 +10,22 @@ use super::design::{Design, Size, Tiling, fitted};
 use super::mapped::{Mapped, PANEL, tile_bytes};
 use super::packing::{Along, Packing};
 use super::source::{BARRIER_BYTES, First, write_epilogue, write_operands, write_wgmma};
-use crate::generate::attention::source::{constant_slope, write_row_inputs};
-use crate::generate::launch::tiles;
+use crate::generate::attention::source::{constant_slope, names, write_row_inputs};
+use crate::generate::launch::{Grid, Launches, tiles};
 use crate::generate::scalar::constant;
 use crate::generate::writer::{Entry, Scope, Writer, emit};
 use crate::source::KernelSource;
 
-/// The sums of a wider head's dK and dV would not fit in a warpgroup's registers.
-const WIDEST: i64 = 128;
+/// The columns of dK and dV together that fit in a warpgroup's registers.
+const MOST_COLUMNS: i64 = 256;
 
 pub(super) struct Backward {
     shape: Shape,
     kernel: AttentionGrad,
-    /// Q, K, V and the output's gradient.
-    operands: [Mapped; 4],
+    /// Q and K.
+    operands: [Mapped; 2],
+    /// V and the output's gradient.
+    wide: Option<[Mapped; 2]>,
 }
 
 impl Backward {
@@ -32,16 +35,25 @@ impl Backward {
         kernel: &AttentionGrad,
         hardware: &Hardware,
     ) -> Option<Self> {
-        if matches!(&kernel.grads, Grads::Queries { operands, .. } if !operands.is_empty()) {
+        // These kernels overwrite a product before they know its dS, and an operand's gradient needs both.
+        let has_matrices = matches!(&kernel.grads, Grads::Queries { operands, .. } if !operands.is_empty());
+        // A maximum's gradient looks for the very bits of the portable kernel's products.
+        if has_matrices || kernel.reductions.writes().next().is_some() || kernel.forward.fold == FoldKind::Max
+        {
             return None;
         }
-        let shape = Shape::new(scope, &kernel.forward, kernel.output_grad.as_ref()?, WIDEST, hardware)?;
-        let ([q, k], Attention { batch, queries, keys, width, v, .. }) =
+        let (forward, keeps_keys) = (&kernel.forward, matches!(kernel.grads, Grads::Keys { .. }));
+        let (by_query, widest) =
+            kernel.output_grad.as_ref().map_or((&forward.q, MOST_COLUMNS), |grad| (grad, MOST_COLUMNS / 2));
+        let shape = Shape::new(scope, forward, by_query, widest, keeps_keys, hardware)?;
+        let (operands, Attention { batch, queries, keys, width, v, .. }) =
             (shape.map(scope, packing)?, &shape.kernel);
-        let v = packing.map(scope, v.as_ref()?, [batch, keys, width], Along::Depth)?;
-        let output_grad =
-            packing.map(scope, kernel.output_grad.as_ref()?, [batch, queries, width], Along::Depth)?;
-        Some(Self { shape, kernel: kernel.clone(), operands: [q, k, v, output_grad] })
+        let mut map = |operand, rows| packing.map(scope, operand, [batch, rows, width], Along::Depth);
+        let wide = match v.as_ref().zip(kernel.output_grad.as_ref()) {
+            Some((v, output_grad)) => Some([map(v, keys)?, map(output_grad, queries)?]),
+            None => None,
+        };
+        Some(Self { shape, kernel: kernel.clone(), operands, wide })
     }
 
     fn keeps_keys(&self) -> bool {
@@ -84,17 +96,13 @@ impl Backward {
     }
 
     fn write_inputs(&self, out: &mut Writer, [queries, keys]: [usize; 2]) {
-        let (&Shape { depth, width, .. }, [q, k, v, output_grad]) = (&self.shape, &self.operands);
+        let (&Shape { depth, width, .. }, [q, k]) = (&self.shape, &self.operands);
         let (slope, gain) = (&self.kernel.slope, constant_slope(&self.kernel));
-        write_operands(
-            out,
-            &[
-                (q, "Q", queries, depth),
-                (k, "K", keys, depth),
-                (v, "V", keys, width),
-                (output_grad, "O", queries, width),
-            ],
-        );
+        let mut operands = vec![(q, "Q", queries, depth), (k, "K", keys, depth)];
+        if let Some([v, output_grad]) = &self.wide {
+            operands.extend([(v, "V", keys, width), (output_grad, "O", queries, width)]);
+        }
+        write_operands(out, &operands);
         write_row_inputs(out, &self.kernel, &self.shape.kernel);
         emit!(
             out,
@@ -122,7 +130,8 @@ impl Design for Backward {
         let is_heavy = self.shape.is_heavy() || constant_slope(&self.kernel).is_none();
         let is_wide = self.shape.depth.max(self.shape.width) > PANEL;
         let (streamed, other) = match (self.keeps_keys(), is_wide, is_heavy) {
-            (true, true, true) => (32, 64),
+            _ if self.shape.depth > 2 * PANEL => (32, 32),
+            (true, true, true) if self.wide.is_some() => (32, 64),
             (true, true, false) => (64, 32),
             (_, _, true) => (64, 32),
             (true, false, false) => (96, 64),
@@ -146,6 +155,25 @@ impl Design for Backward {
         self.work(tiling, size).0.min(self.shape.hardware.processors)
     }
 
+    fn helper_source(&self, scope: &Scope) -> Option<KernelSource> {
+        self.shape.lister(scope)
+    }
+
+    fn launches(
+        &self,
+        main: Grid,
+        &Tiling { rows, columns, .. }: &Tiling,
+        helper: usize,
+        sizes: &Sizes,
+    ) -> Launches {
+        self.shape.launches(
+            main,
+            if self.keeps_keys() { [columns, rows] } else { [rows, columns] },
+            helper,
+            sizes,
+        )
+    }
+
     fn source(&self, scope: &Scope, tiling: &Tiling) -> KernelSource {
         let (Shape { kernel: forward, depth, width, .. }, shared_bytes) =
             (&self.shape, self.shared_bytes(tiling));
@@ -163,17 +191,17 @@ impl Design for Backward {
         let (name, headers, call): (_, &[_], _) = match &self.kernel.grads {
             Grads::Queries { q, .. } => {
                 self.write_store(&mut out, "Dq", q, &forward.queries, &forward.depth);
-                ("flash_attention_dq", &["hopper/query_gradient.cuh"], "hopper_query_gradient(step)")
+                (names(forward)[1], &["hopper/query_gradient.cuh"], "hopper_query_gradient(step)")
             }
             Grads::Keys { k, v } => {
                 emit!(out, "static constexpr bool WANTS_K = {}, WANTS_V = {};", k.is_some(), v.is_some());
                 emit!(out, "DEVICE int sharers() const {{ return {}; }}", out.dim(&self.shape.sharers));
                 self.write_store(&mut out, "Dk", k, &forward.keys, &forward.depth);
                 self.write_store(&mut out, "Dv", v, &forward.keys, &forward.width);
-                if width != depth {
+                if width != depth && self.wide.is_some() {
                     write_wgmma(&mut out, forward.math, First::Registers, width);
                 }
-                ("flash_attention_dkv", &["hopper/key_gradient.cuh"], "hopper_key_gradient(step)")
+                (names(forward)[2], &["hopper/key_gradient.cuh"], "hopper_key_gradient(step)")
             }
         };
         out.finish(Entry { name, headers, call, launch_bounds: (tiling.threads(), 1), shared_bytes })

@@ -222,7 +222,7 @@ impl Design for Product {
         main_loops + epilogue * if tiling.alternate { 2.0 } else { taken }
     }
 
-    fn merge_source(&self, scope: &Scope) -> Option<KernelSource> {
+    fn helper_source(&self, scope: &Scope) -> Option<KernelSource> {
         self.totals.merge_source(scope, WARP_ROWS)
     }
 

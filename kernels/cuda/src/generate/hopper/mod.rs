@@ -61,7 +61,7 @@ impl<'a> Prepared<'a> {
         let mut sources = if falls_back { portable.sources } else { Vec::new() };
         let (first_source, fallback) = (sources.len(), falls_back.then_some(portable.geometry));
         sources.extend(tilings.iter().map(|tiling| design.source(&scope, tiling)));
-        sources.extend(design.merge_source(&scope));
+        sources.extend(design.helper_source(&scope));
         let packed = packing.finish(&scope, hardware, &mut sources);
         let geometry = Geometry { design, math, tilings, first_source, packed, fallback };
         Kernels { sources, limits: portable.limits, geometry }
@@ -71,7 +71,7 @@ impl<'a> Prepared<'a> {
 pub(super) struct Geometry {
     design: Box<dyn Design>,
     math: Math,
-    /// Their sources follow one another from `first_source`, and then comes the design's merging kernel.
+    /// Their sources follow one another from `first_source`, and then comes the design's helper.
     tilings: Vec<Tiling>,
     first_source: usize,
     packed: Vec<PackedOperand>,
@@ -97,11 +97,10 @@ impl Geometry {
             [tiling.threads(), 1],
             reason,
         );
-        let merge = self.first_source + self.tilings.len();
-        let mut launches = design.launches(main.tiled(tiling.rows, tiling.columns), tiling, merge, sizes);
+        let helper = self.first_source + self.tilings.len();
+        let mut launches = design.launches(main.tiled(tiling.rows, tiling.columns), tiling, helper, sizes);
         launches.grids.splice(..0, self.packed.iter().map(|operand| operand.grid(sizes)));
-        launches.temporaries =
-            self.packed.iter().map(|operand| (operand.buffer, operand.bytes(sizes))).collect();
+        launches.temporaries.extend(self.packed.iter().map(|operand| (operand.buffer, operand.bytes(sizes))));
         launches
     }
 }

@@ -47,7 +47,7 @@ fn attention_case(head: usize, named: &str, modifier: &str) -> Sketch {
     gradient(&axes, Math::Bf16, if matches!(modifier, "plain" | "causal") { "qkv" } else { "" }, adjust)
 }
 
-fn faults_in(kernel: &Assembled) -> Vec<String> {
+pub fn faults_in(kernel: &Assembled) -> Vec<String> {
     let code = disassemble(kernel);
     // With fewer registers at entry than a block may have, `setmaxnreg` would wait for ever.
     let starves = code.contains("USETMAXREG") && ![168, 128].contains(&kernel.registers);

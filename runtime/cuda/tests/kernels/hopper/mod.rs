@@ -7,6 +7,7 @@ mod machine_code;
 mod matmul;
 mod random;
 
+pub use assembly::faults_in;
 use einfuse_cuda::{Engine, Executable};
 use einfuse_cuda_kernels::tuning::{Choice, spans};
 use einfuse_cuda_kernels::{Tuning, tilings};

@@ -1,8 +1,9 @@
 //! What one launch of `gradient.cuh` computes, and the tiles that fit it.
 
-use einfuse_plan::{Attention, AttentionGrad, Axis, Hardware, Math, Operand, Program};
+use einfuse_plan::{Attention, AttentionGrad, Axis, Hardware, Math, Operand, Program, Store};
 
 use crate::generate::attention::source::constant_slope;
+use crate::generate::attention::visible::TileLists;
 use crate::generate::epilogue::Finish;
 use crate::generate::writer::Scope;
 
@@ -18,10 +19,12 @@ pub(super) struct Job<'a> {
     /// Outer query axes that share their keys, such as grouped heads. A block for keys takes them one after another.
     pub sharers: &'a [Axis],
     pub for_keys: bool,
-    /// The gradient of the queries or keys, that of the values, and those of the score's operands.
+    pub lists: Option<&'a TileLists>,
+    /// The gradient of the queries or keys, that of the values, and those of the score's operands, large and small.
     pub deep: Option<&'a Operand>,
     pub wide: Option<&'a Operand>,
     pub operands: &'a [(Program, Operand)],
+    pub reductions: &'a Program,
 }
 
 /// A block's share of the work.
@@ -70,22 +73,37 @@ impl Job<'_> {
         self.sums().map(staging).fold(self.tile_bytes(tile), usize::max)
     }
 
-    fn needs_score_grads(&self) -> bool {
-        self.deep.is_some() || !self.operands.is_empty()
+    pub fn reduces(&self) -> bool {
+        self.reductions.writes().next().is_some()
     }
 
-    /// The registers that a thread's sums take, and those of the two tiles that it recomputes.
+    /// Whether a store to a table has one address for each diagonal of the scores.
+    pub fn is_diagonal(&self, store: &Store) -> bool {
+        let (&[query], &[key]) = (&self.forward.queries[..], &self.forward.keys[..]) else { return false };
+        store.lookups.is_empty() && store.index.stride(query) == -store.index.stride(key)
+    }
+
+    fn needs_score_grads(&self) -> bool {
+        self.forward.v.is_some() && (self.deep.is_some() || !self.operands.is_empty() || self.reduces())
+    }
+
+    /// The registers that a thread's sums take, and those of the tiles that it recomputes.
     fn registers(&self, tile: &Tile) -> [usize; 2] {
         let summed = self.deep.map_or(0, |_| tile.depth) + self.wide.map_or(0, |_| tile.width);
         let words = self.forward.math.accumulator().size() / 4;
-        [summed, 2 * tile.other].map(|columns| columns * words * tile.own / (32 * tile.warps))
+        let diagonals = self.reductions.stores.iter().filter(|store| self.is_diagonal(store)).count();
+        // A slope that is the whole derivative loads about as much as a second tile holds.
+        [summed, (2 + diagonals) * tile.other].map(|columns| columns * words * tile.own / (32 * tile.warps))
     }
 
     /// Whether there are registers left for fragments, addresses and the score's programs.
     fn has_room(&self, tile: &Tile) -> bool {
         let ([sums, recomputed], forward) = (self.registers(tile), self.forward);
-        let is_plain =
-            forward.score.insts.len() <= 3 && forward.dropout.is_none() && self.operands.is_empty();
+        let is_plain = forward.score.insts.len() <= 3
+            && forward.dropout.is_none()
+            && self.operands.is_empty()
+            && !self.reduces()
+            && forward.is_softmax_attention();
         let most = match forward.math.storage().size() {
             2 if is_plain && tile.depth.max(tile.width) < 128 => 192,
             _ => 160,
@@ -100,7 +118,8 @@ impl Job<'_> {
         let own = tile.depth + if self.needs_score_grads() { tile.width } else { 0 };
         let spare = if size == 2 { 0 } else { tile.other };
         let statistics = if self.for_keys { 4 * math.accumulator().size() } else { 0 };
-        let stage = tile.other * (size * (tile.depth + tile.width) + statistics);
+        let for_values = if self.forward.v.is_some() { size * tile.width + statistics } else { 0 };
+        let stage = tile.other * (size * tile.depth + for_values);
         size * tile.own * (own + spare) + stage * if tile.whole { 2 } else { 1 }
     }
 

@@ -3,10 +3,11 @@
 mod job;
 mod source;
 
-use einfuse_plan::{Attention, AttentionGrad, Axis, Dim, Grads, Hardware, Math, Operand, Sizes};
+use einfuse_plan::{Attention, AttentionGrad, Axis, Dim, Grads, Hardware, Math, Operand, Program, Sizes};
 
 use job::{Job, Tile};
 
+use super::visible::TileLists;
 use super::{arranged, limits};
 use crate::generate::launch::{EXTREMES, Grid, Kernels, Launches, tiles};
 use crate::generate::operand::describe_math;
@@ -36,7 +37,7 @@ impl Variant {
 }
 
 pub(in crate::generate) fn kernels(
-    scope: &Scope,
+    scope: &mut Scope,
     kernel: &AttentionGrad,
     hardware: &Hardware,
 ) -> Kernels<Geometry> {
@@ -47,10 +48,24 @@ pub(in crate::generate) fn kernels(
     };
     let batches = scope.extent(&forward.batch);
     let sharers = if for_keys { take_sharers(scope, &mut forward) } else { Vec::new() };
-    let job = Job { kernel, forward: &forward, sharers: &sharers, for_keys, deep, wide, operands };
+    // A gradient that is a matrix needs a store at every key.
+    forward.visible.take_if(|_| !operands.is_empty());
+    let lists = TileLists::new(scope, &forward, for_keys.then_some(&sharers[..]));
+    let (scope, reductions, none) = (&*scope, &kernel.reductions, Program::default());
+    let job = Job {
+        kernel,
+        forward: &forward,
+        sharers: &sharers,
+        for_keys,
+        lists: lists.as_ref(),
+        deep,
+        wide,
+        operands,
+        reductions,
+    };
 
     // When the sums for keys and values do not fit together, a launch for each repeats only the scores.
-    let apart = [Job { wide: None, ..job.clone() }, Job { deep: None, ..job.clone() }];
+    let apart = [Job { wide: None, ..job.clone() }, Job { deep: None, reductions: &none, ..job.clone() }];
     let holds_a_head = |job: &Job| job.small(scope, hardware).is_some();
     let goes_apart = deep.and(wide).is_some() && !holds_a_head(&job) && apart.iter().all(holds_a_head);
     let jobs = if goes_apart { &apart[..] } else { std::slice::from_ref(&job) };
@@ -72,10 +87,12 @@ pub(in crate::generate) fn kernels(
         sources.extend(variants.iter().map(|variant| source::gradient(scope, job, &variant.tile)));
         choices.push(variants);
     }
+    sources.extend(lists.as_ref().map(|lists| lists.source(scope, &forward)));
+    let lists = lists.map(|lists| (lists, sources.len() - 1));
     Kernels {
         sources,
         limits: limits(scope, &forward),
-        geometry: Geometry { math: forward.math, for_keys, choices },
+        geometry: Geometry { math: forward.math, for_keys, choices, lists },
     }
 }
 
@@ -84,12 +101,15 @@ pub(in crate::generate) struct Geometry {
     for_keys: bool,
     /// For each launch, its variants, the largest tile first.
     choices: Vec<Vec<Variant>>,
+    /// With the position of their kernel.
+    lists: Option<(TileLists, usize)>,
 }
 
 impl Geometry {
     pub fn launches(&self, sizes: &Sizes, hardware: &Hardware) -> Launches {
         let size = |dim: &Dim| dim.eval(sizes);
-        Launches::of(self.choices.iter().map(|variants| {
+        let mut launches = Launches::of([]);
+        for variants in &self.choices {
             let filling = variants.iter().position(|variant| variant.fills(&size, hardware));
             let variant = &variants[filling.unwrap_or(variants.len() - 1)];
             let Tile { own, other, whole, warps, .. } = variant.tile;
@@ -102,8 +122,13 @@ impl Geometry {
             if self.choices.len() > 1 {
                 reason += "; a launch each for keys and values, whose sums do not fit in registers together";
             }
-            Grid::new(variant.source, variant.blocks(&size), [32 * warps, 1], reason).tiled(queries, keys)
-        }))
+            if let Some((lists, source)) = &self.lists {
+                lists.launch(&mut launches, *source, [queries, keys], sizes);
+            }
+            let grid = Grid::new(variant.source, variant.blocks(&size), [32 * warps, 1], reason);
+            launches.grids.push(grid.tiled(queries, keys));
+        }
+        launches
     }
 }
 
