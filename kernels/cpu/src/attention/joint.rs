@@ -14,6 +14,13 @@ pub(super) struct Joint {
     scale: f64,
 }
 
+/// `x` and `c`, if a value is the float `x` times a constant `c`.
+pub(super) fn as_multiple(program: &Program, value: Reg) -> Option<(Reg, f64)> {
+    let quotient = || program.with_constant(Func::Div, value).map(|(x, by)| (x, by.to_f64().recip()));
+    let multiple = program.with_constant(Func::Mul, value).map(|(x, by)| (x, by.to_f64())).or_else(quotient);
+    multiple.filter(|_| program.insts[value].dtype.is_float())
+}
+
 impl Joint {
     pub fn new(scale: f64) -> Self {
         Self { program: Program::default(), kept: Vec::new(), scale }
@@ -49,15 +56,22 @@ impl Joint {
 
     fn append(&mut self, program: &Program, factor: f64) -> Vec<Reg> {
         let mut moved: Vec<Reg> = Vec::new();
-        for inst in &program.insts {
+        for (reg, inst) in program.insts.iter().enumerate() {
             let (mut own, dtype) = (inst.clone(), inst.dtype);
             own.op.args_mut().into_iter().for_each(|arg| *arg = moved[*arg]);
-            let mut value = self.intern(own);
-            if inst.op == Op::Product && factor != 1.0 {
-                let factor = self.intern(Inst { op: Op::Const(Scalar::of(dtype, factor)), dtype });
-                value = self.intern(Inst { op: Op::Apply(Func::Mul, [value, factor][..].into()), dtype });
-            }
-            moved.push(value);
+            let product = Inst { op: Op::Product, dtype };
+            moved.push(match as_multiple(program, reg) {
+                Some((x, 1.0)) => moved[x],
+                Some((x, by)) if factor != 1.0 && by == self.scale && program.insts[x] == product => {
+                    self.intern(product)
+                }
+                _ if *inst == product && factor != 1.0 => {
+                    let args = [product, Inst { op: Op::Const(Scalar::of(dtype, factor)), dtype }]
+                        .map(|arg| self.intern(arg));
+                    self.intern(Inst { op: Op::Apply(Func::Mul, args[..].into()), dtype })
+                }
+                _ => self.intern(own),
+            });
         }
         moved
     }

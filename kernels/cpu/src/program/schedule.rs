@@ -34,6 +34,8 @@ pub(super) fn schedule(code: &mut Code) {
         let order = needed(nodes, pass, last);
         let mut last_reader = vec![0; nodes.len()];
         order.iter().for_each(|&value| nodes[value].args.iter().for_each(|&arg| last_reader[arg] = value));
+        let products = order.iter().filter(|&&value| matches!(nodes[value].action, Action::Product));
+        let product_read_until = products.map(|&value| last_reader[value]).max().unwrap_or(0);
         let shares_slot = |value: Value| {
             let action = &nodes[value].action;
             action.carried_in().is_none()
@@ -57,7 +59,7 @@ pub(super) fn schedule(code: &mut Code) {
             }
             let writes_for = order[position + 1..].iter().copied().find(|&later| match nodes[later].action {
                 Action::Store { .. } | Action::Keep { .. } => nodes[later].args[0] == value,
-                Action::Yield => nodes[later].args[0] == value && order[position + 1] == later,
+                Action::Yield => nodes[later].args[0] == value && product_read_until <= value,
                 _ => false,
             });
             instructions.push(Instruction { value, slot: slots[value], writes_for });

@@ -114,12 +114,11 @@ pub(crate) fn log1p<V: Vector>(x: V) -> V {
 
 #[inline(always)]
 pub(crate) fn sigmoid<V: Vector>(x: V) -> V {
-    // `exp −|x|` cannot overflow, so one fixed second factor takes it down to the subnormal numbers.
-    let (one, vanishes) = (V::splat(1.0), V::splat(104.0).lt(x.abs()));
-    let (n, p) = exp_parts(V::select(vanishes, V::zero(), V::zero().sub(x.abs())));
-    let small = p.add(one).scale(n.add(V::splat(32.0))).mul(V::splat(1.0 / 4_294_967_296.0));
-    let small = V::select(vanishes, V::zero(), small);
-    V::select(x.lt(V::zero()), small, one).div(one.add(small))
+    // Both sides of `1 / (1 + exp −x)` are scaled by 2⁻³², so the exponential is finite until the result vanishes.
+    let unit = V::splat(1.0 / 4_294_967_296.0);
+    let (n, p) = exp_parts(V::zero().sub(x).at_least(V::splat(-30.0)).at_most(V::splat(104.0)));
+    let power = V::splat(1.0).scale(n.sub(V::splat(32.0)));
+    V::select(x.lt(V::splat(-104.0)), V::zero(), unit).div(p.mul_add(power, power).add(unit))
 }
 
 /// An odd function that is `x·p(x²)/q(x²)` within `limit`, and exactly ±1 beyond it.

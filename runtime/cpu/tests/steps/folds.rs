@@ -81,7 +81,12 @@ fn add_row_sums(case: &mut Case, kernel: &mut Attention) {
 }
 
 fn bent_slope(case: &mut Case, dtype: DType) -> Option<Program> {
-    Some(program(case, dtype, |case| _ = case.apply(Func::Tanh, &[0])))
+    Some(program(case, dtype, |case| {
+        let scale = case.constant(dtype, 0.3);
+        let scaled = case.apply(Func::Mul, &[0, scale]);
+        let bent = case.apply(Func::Tanh, &[scaled]);
+        case.apply(Func::Div, &[bent, scale]);
+    }))
 }
 
 fn add_band(case: &mut Case, kernel: &mut Attention) {

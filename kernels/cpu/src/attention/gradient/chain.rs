@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use einfuse_plan::{AttentionGrad, Buffer, Operand, Program};
+use einfuse_plan::{AttentionGrad, Buffer, Op, Operand, Program, Reg};
 
 use super::HalfInSpace;
 use super::reductions::Reductions;
@@ -10,7 +10,7 @@ use crate::Error;
 use crate::access::Tile;
 use crate::attention::bind_code;
 use crate::attention::fold::split_score;
-use crate::attention::joint::Joint;
+use crate::attention::joint::{Joint, as_multiple};
 use crate::attention::kernels::{Float, Scores};
 use crate::program::fold::Direction;
 use crate::program::{Code, Ending, Routine, lower};
@@ -23,6 +23,8 @@ use crate::view::View;
 pub(super) struct Derivatives {
     /// A factor of the scores that has moved to the queries.
     pub scale: f64,
+    /// A constant factor of the slope, which is left to the stores of the gradients.
+    pub factor: f64,
     /// It turns products into scores, or without values into slopes. The rest are the numbers of tiles that it keeps.
     code: Option<Arc<Code>>,
     slope: Option<usize>,
@@ -40,19 +42,36 @@ pub(super) struct Chain {
     reductions: Vec<Reductions>,
 }
 
+/// A slope as a constant times one of its values, if any. Constants of an extreme size stay, or the sums might overflow.
+fn split_slope(slope: &Program) -> (f64, Option<Reg>) {
+    let (mut factor, mut value) = (1.0, slope.insts.len() - 1);
+    while let Some((x, by)) =
+        as_multiple(slope, value).filter(|(_, by)| (1e-4..1e4).contains(&(factor * by).abs()))
+    {
+        (factor, value) = (factor * by, x);
+    }
+    match slope.insts[value].op {
+        Op::Const(constant) => (factor * constant.to_f64(), None),
+        _ => (factor, Some(value)),
+    }
+}
+
 impl Derivatives {
     pub fn new(
         kernel: &AttentionGrad,
-        needs_slope: bool,
         operands: &[(Program, Operand)],
         buffers: &[Buffer],
         isa: Isa,
     ) -> Self {
         let (forward, has_values) = (&kernel.forward, kernel.forward.v.is_some());
-        // A softmax subtracts the forward pass's maximum, so its scores are rounded as they were there.
-        let (scale, score) = split_score(forward, forward.is_softmax_attention());
+        // Scores are rounded as they were in the forward pass, whose maximum a softmax subtracts.
+        let (scale, score) = split_score(forward, has_values);
         let mut joint = Joint::new(scale);
-        let slope = (has_values && needs_slope).then(|| joint.keep_last(&kernel.slope));
+        let (factor, slope) = if has_values { split_slope(&kernel.slope) } else { (1.0, None) };
+        let slope = slope.map(|slope| {
+            let values = joint.add(&kernel.slope);
+            joint.keep(values[slope])
+        });
         let dropout = forward.dropout.as_ref().map(|dropout| joint.keep_last(dropout));
         let operands = operands.iter().map(|(slope, to)| {
             let store = Program::store_product(forward.math.accumulator(), None, to);
@@ -60,7 +79,7 @@ impl Derivatives {
         });
         let (operands, yielded) =
             (operands.collect(), if has_values { score.as_ref() } else { Some(&kernel.slope) });
-        Self { scale, code: joint.lower(yielded, buffers, isa), slope, dropout, operands }
+        Self { scale, factor, code: joint.lower(yielded, buffers, isa), slope, dropout, operands }
     }
 }
 

@@ -14,7 +14,7 @@ mod tile;
 use std::sync::Arc;
 
 use einfuse_plan::{
-    Affine, AttentionGrad, Buffer, DType, Dim, FoldKind, Grads, Kernel, Op, Operand, Place, Plan, Program,
+    Affine, AttentionGrad, Buffer, DType, Dim, FoldKind, Grads, Kernel, Operand, Place, Plan, Program,
     Scalar, Step,
 };
 
@@ -167,16 +167,12 @@ impl<T: Float> GradientHalf<T> {
             );
             Some(lower(&program, buffers, isa, Ending::Stores))
         };
-        // With values, a constant slope is left to the stores.
-        let constant = match kernel.slope.insts.last().map(|inst| &inst.op) {
-            Some(Op::Const(slope)) if kernel.forward.v.is_some() => Some(slope.to_f64()),
-            _ => None,
-        };
         let (q, k, v, operands) = match &kernel.grads {
             Grads::Queries { q, operands } => (q, &None, &None, &operands[..]),
             Grads::Keys { k, v } => (&None, k, v, &[][..]),
         };
-        let derivatives = Derivatives::new(kernel, constant.is_none(), operands, buffers, isa);
+        let derivatives = Derivatives::new(kernel, operands, buffers, isa);
+        let constant = Some(derivatives.factor).filter(|&factor| factor != 1.0);
         Self {
             kernel: kernel.clone(),
             extents: step.extents.clone(),

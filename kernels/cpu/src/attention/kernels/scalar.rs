@@ -79,8 +79,8 @@ unsafe fn greatest<T: Float, const ACROSS: bool>(scores: Scores<T>, found: &mut 
 
 unsafe fn add_up<T: Float, const ACROSS: bool>(terms: Scores<T>, by: Option<*const T>, totals: &mut [T]) {
     for (query, total) in totals.iter_mut().enumerate().take(terms.queries) {
-        // SAFETY: the caller vouches for both tiles.
         let row = |start| {
+            // SAFETY: the caller vouches for both tiles.
             unsafe { of_query::<T, ACROSS>(Scores { start, ..terms }, query) }.map(|term| (*term).into())
         };
         let sum: f64 = match by {
