@@ -90,3 +90,10 @@ fn rows_of_an_odd_length_are_read_once_and_in_wide_pieces() {
         "{read} bytes and {instructions} instructions an element"
     );
 }
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn pointwise_work_on_a_few_odd_rows_is_shared_among_blocks() {
+    let ran = check(&cross_entropy("r=2 c=8191"), 108, 1e-6, "few");
+    assert!(ran.starts_with("pointwise") && ran.contains("split 4 ways"), "{ran}");
+}

@@ -35,6 +35,8 @@ pub(super) struct Layout {
     /// The team and the runs for each thread, if a row stays in registers.
     pub holding: Option<(usize, usize)>,
     has_totals: bool,
+    /// Whether blocks that share a row need never meet.
+    is_pointwise: bool,
     /// Of the rows and the columns.
     extents: [Dim; 2],
 }
@@ -71,7 +73,9 @@ impl Layout {
         let run = best_run(scope, &kernel.program, if along_rows { &rows } else { &columns });
         let extents = [scope.extent(&rows), scope.extent(&columns)];
         let holding = extents[1].as_const().filter(|_| !along_rows).and_then(|columns| holding(columns, run));
-        let layout = Self { rows, columns, along_rows, run, skew: None, holding, has_totals, extents };
+        let is_pointwise = !has_totals && !kernel.program.insts.iter().any(|inst| inst.op.is_reduction());
+        let layout =
+            Self { rows, columns, along_rows, run, skew: None, holding, has_totals, is_pointwise, extents };
 
         // Reading a row once matters more than reading it in wide pieces.
         let may_skew = !along_rows && !has_totals && (holding.is_none() || passes == 1);
@@ -109,9 +113,12 @@ impl Layout {
         let whole = self.with_team(team, rows);
         // A few long rows fill the GPU only if blocks share them.
         let shared = self.with_team(team.min(THREADS), rows);
-        let (wanted, most) =
-            (4 * hardware.processors / shared.blocks.max(1), columns / shared.team as i64 / RUNS_IN_A_SPLIT);
-        let is_long = if self.along_rows { most >= 8 } else { columns >= SHORTEST_SPLIT };
+        let (wanted, runs) = (4 * hardware.processors / shared.blocks.max(1), columns / shared.team as i64);
+        let (most, is_long) = match (self.along_rows, self.is_pointwise) {
+            (true, _) => (runs / RUNS_IN_A_SPLIT, runs >= 8 * RUNS_IN_A_SPLIT),
+            (false, true) => (runs, runs > 1),
+            (false, false) => (runs / RUNS_IN_A_SPLIT, columns >= SHORTEST_SPLIT),
+        };
         if self.holding.is_none() && is_long && whole.blocks < hardware.processors {
             return Shape { splits: wanted.min(most), ..shared };
         }
