@@ -208,7 +208,7 @@ impl Workspace {
                 self.offsets.iter().find(|(buffer, _)| buffer == id).map(|&(_, start)| start)
             }
             Memory::Workspace => Some(self.bytes as u64),
-            Memory::Weight(_) | Memory::Fault | Memory::Counters => None,
+            Memory::Weight(_) | Memory::Fault { .. } | Memory::Counters => None,
         };
         match start {
             Some(start) => Pointer { memory: Memory::Workspace, offset: start.saturating_add(offset) },

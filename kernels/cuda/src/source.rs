@@ -44,8 +44,11 @@ pub enum Memory {
     Weight(Weight),
     /// Scratch memory, which is the step's only while it runs.
     Workspace,
-    /// The record in which the step reports a position that is out of range.
-    Fault,
+    /// The record in which a step reports a position that is out of range. A launch may do the work of a step that is
+    /// so many `ahead` of its own.
+    Fault {
+        ahead: usize,
+    },
     /// [`COUNTER_BYTES`] in which blocks count their arrivals. They must be zero when a launch starts, and it leaves
     /// them zero. So all the launches of a stream can share them, but two streams cannot.
     Counters,

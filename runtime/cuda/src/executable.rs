@@ -1,5 +1,6 @@
 //! A loaded plan, and binding it to sizes. `run` has the ways to run it.
 
+use std::collections::BTreeSet;
 use std::num::NonZero;
 use std::sync::{Arc, Mutex};
 
@@ -53,8 +54,13 @@ impl Executable {
             }
         }
         lock(&shared.store).supply(&mut resources, &kernels, &weights)?;
-        let may_fault =
-            (0..steps.len()).filter(|&step| steps[step].memory().any(|memory| *memory == Memory::Fault));
+        let may_fault = steps.iter().enumerate().flat_map(|(position, step)| {
+            step.memory().filter_map(move |memory| match memory {
+                Memory::Fault { ahead } => Some(position + ahead),
+                _ => None,
+            })
+        });
+        let may_fault = BTreeSet::from_iter(may_fault);
         Ok(Self {
             faults: shared.faults.add(&shared.context, &plan, &Vec::from_iter(may_fault))?,
             run_faults: Mutex::default(),

@@ -89,10 +89,10 @@ impl BoundLaunch {
                         held.push(memory.clone());
                         Word::Fixed(memory.address.wrapping_add(*offset))
                     }
-                    Memory::Fault => {
+                    Memory::Fault { ahead } => {
                         let faults = faults.expect("a plan with a lookup has records");
                         held.push(faults.clone());
-                        Word::Fault(faults.address(step))
+                        Word::Fault(faults.address(step + ahead))
                     }
                 }
             }

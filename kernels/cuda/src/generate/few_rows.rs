@@ -21,6 +21,8 @@ const WARPS: usize = 8;
 const WIDE: usize = 64;
 /// The fewest stages that a ring should have room for.
 const STAGES: usize = 4;
+/// One block streams a strip of this depth in less time than several would take to add up their sums.
+const SHALLOW: i64 = 512;
 /// What the driver and any folds take of the shared memory, for each block.
 const RESERVED_BYTES: usize = 2048;
 
@@ -48,7 +50,7 @@ impl Strips {
             Sides::Dense(_, size) => widest.min(64 / size),
         };
         let mut strips = Self { extents, width: widest, least_share: 1024 / sides.bits() as i64 };
-        while strips.width > narrowest && strips.splits(&Dim::generous, hardware) > 1 {
+        while strips.width > narrowest && strips.wanted_splits(&Dim::generous, hardware) > 1 {
             strips.width /= 2;
         }
         strips
@@ -58,10 +60,16 @@ impl Strips {
         size(&self.extents[0]).saturating_mul(tiles(size(&self.extents[2]), self.width))
     }
 
-    /// Enough blocks to a strip for nine tenths of the multiprocessors, if there is the depth.
+    /// Enough blocks to a strip for nine tenths of the multiprocessors.
+    fn wanted_splits(&self, size: &impl Fn(&Dim) -> i64, hardware: &Hardware) -> i64 {
+        tiles(hardware.processors * 9 / 10, self.count(size).max(1) as usize)
+    }
+
+    /// As many of those as there is the depth for.
     fn splits(&self, size: &impl Fn(&Dim) -> i64, hardware: &Hardware) -> i64 {
-        let wanted = tiles(hardware.processors * 9 / 10, self.count(size).max(1) as usize);
-        wanted.min(size(&self.extents[3]) / self.least_share).max(1)
+        let depth = size(&self.extents[3]);
+        let most = if depth > SHALLOW { depth / self.least_share } else { 1 };
+        self.wanted_splits(size, hardware).min(most).max(1)
     }
 }
 

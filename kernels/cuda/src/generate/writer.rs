@@ -66,6 +66,8 @@ pub(super) struct Writer<'a> {
     depth: usize,
     /// Whether the kernel's header calls `await_predecessor`. Otherwise the entry does, before anything else.
     pub waits_itself: bool,
+    /// How many steps after the launch's own comes the one that is being written.
+    pub steps_ahead: usize,
 }
 
 /// How a kernel starts.
@@ -90,7 +92,14 @@ pub(super) use emit;
 
 impl<'a> Writer<'a> {
     pub fn new(scope: &'a Scope<'a>) -> Self {
-        Self { scope, fields: Vec::new(), members: String::new(), depth: 1, waits_itself: false }
+        Self {
+            scope,
+            fields: Vec::new(),
+            members: String::new(),
+            depth: 1,
+            waits_itself: false,
+            steps_ahead: 0,
+        }
     }
 
     /// Adds a line, indented by the braces that are open.
@@ -112,7 +121,7 @@ impl<'a> Writer<'a> {
             return known.name.clone();
         }
         let name = match parameter {
-            Parameter::Pointer(Memory::Buffer(_) | Memory::Weight(_))
+            Parameter::Pointer(Memory::Buffer(_) | Memory::Weight(_) | Memory::Fault { ahead: 1.. })
             | Parameter::Map(_)
             | Parameter::Dim(_) => {
                 format!("{prefix}{}", self.fields.len())
@@ -145,7 +154,7 @@ impl<'a> Writer<'a> {
     }
 
     pub fn fault(&mut self) -> String {
-        self.parameter(Parameter::Pointer(Memory::Fault), "fault", "Fault", true)
+        self.parameter(Parameter::Pointer(Memory::Fault { ahead: self.steps_ahead }), "fault", "Fault", true)
     }
 
     /// Gives the step the member `workspace`.

@@ -1,12 +1,13 @@
 //! What a decoder runs for each token: products of few rows, and attention with few queries.
 
+use einfuse_cuda::Error;
 use einfuse_cuda_kernels::{Call, Launch, Libraries, Tuning, select};
 use einfuse_plan::*;
 use einfuse_simulator::control::count;
 
 use crate::attention::{attention, bias};
 use crate::fused::{Case, Second};
-use crate::harness::{assemble_plan, check, check_on, options, tolerance};
+use crate::harness::{assemble_plan, check, check_on, engine, inputs, options, run, tolerance};
 use crate::matmul::{plain, product};
 use crate::sketch::{Sketch, apply, reduce};
 
@@ -30,7 +31,7 @@ fn few_rows_are_right_in_every_type_and_layout() {
     for (math, [a, b], axes, layouts, multiprocessors) in [
         (Math::F16, [DType::F16; 2], "m=1 n=72 k=2504", ["mk", "nk", "mn"], 1),
         (Math::Bf16, [DType::Bf16; 2], "b=2 m=16 n=40 k=?600", ["bkm", "bkn", "bnm"], 40),
-        (Math::Bf16, [DType::Bf16, DType::F32], "m=3 n=33 k=301", ["mk", "nk", "mn"], 12),
+        (Math::Bf16, [DType::Bf16, DType::F32], "m=3 n=33 k=601", ["mk", "nk", "mn"], 12),
         (Math::F16, [DType::F32, DType::F16], "m=9 n=16 k=136", ["mk", "kn", "mn"], 1),
         (Math::Tf32, [DType::F32, DType::Bf16], "m=2 n=48 k=136", ["mk", "kn", "mn"], 1),
         (Math::F32, [DType::F32; 2], "m=11 n=64 k=400", ["mk", "nk", "mn"], 1),
@@ -49,8 +50,8 @@ fn few_rows_are_right_in_every_type_and_layout() {
 fn few_rows_take_one_launch_whatever_their_epilogue() {
     for (case, arch, multiprocessors) in [
         (Case::new("m=1 h=3 n=32 k=520", Second::Halves, "s"), "sm_90", 20),
-        (Case { depth_major: false, ..Case::new("m=5 h=1 n=72 k=264", Second::Weight, "yrc") }, "sm_90", 6),
-        (Case::new("m=1 h=1 n=136 k=264", Second::None, "yr"), "sm_86", 20),
+        (Case { depth_major: false, ..Case::new("m=5 h=1 n=72 k=520", Second::Weight, "yrc") }, "sm_90", 6),
+        (Case::new("m=1 h=1 n=136 k=520", Second::None, "yr"), "sm_86", 20),
         (Case { math: Math::F32, ..Case::new("m=16 h=2 n=12 k=72", Second::Odd, "t") }, "sm_80", 1),
     ] {
         let (ran, launches) = case.check(arch, multiprocessors);
@@ -81,8 +82,9 @@ fn only_what_no_step_writes_is_fetched_before_the_wait() {
     assert_eq!(count("dependent_launches") - before, 4);
 }
 
-/// A product of a copied input, a softmax of its rows, and then pointwise work on that.
-fn followed_by_loops(axes: &str) -> Sketch {
+/// A product of a copied input, a softmax of its rows, and then pointwise work on that, which may put each row at a
+/// position from an input.
+fn followed_by_loops(axes: &str, positions: Option<&[i64]>) -> Sketch {
     let (mut s, f32) = (Sketch::new(axes), DType::F32);
     let (given, b) = (s.input(f32, "mk"), s.weight(f32, "nk"));
     let [a, sums, weights] = ["mk", "mn", "mn"].map(|layout| s.temporary(f32, layout));
@@ -113,10 +115,19 @@ fn followed_by_loops(axes: &str) -> Sketch {
     let weight = apply(&mut softmax, Func::Div, &[power, total]);
     softmax.stores.push(Store::new(weight, weights.buffer, weights.index.clone()));
     s.emit(&mut softmax, total, f32, "m");
+    // A scatter needs a table that has been written.
+    let table = s.output(f32, "mn");
+    softmax.stores.extend(positions.map(|_| Store::new(weight, table.buffer, table.index.clone())));
     s.run_loop("m", "n", softmax);
     let weight = s.load(&mut last, &weights);
     let root = apply(&mut last, Func::Sqrt, &[weight]);
-    s.emit(&mut last, root, f32, "mn");
+    last.stores.push(Store::new(root, table.buffer, table.index));
+    if let Some(positions) = positions {
+        let positions = s.input_of(DType::I64, "m", |at| Scalar::Int(positions[at]));
+        let lookup =
+            Lookup { position: s.load(&mut last, &positions), extent: s.extent("m"), stride: s.extent("n") };
+        (last.stores[0].index, last.stores[0].lookups) = (s.index("n"), vec![lookup]);
+    }
     s.run_loop("mn", "", last);
     s
 }
@@ -132,9 +143,30 @@ fn small_loops_run_in_the_last_block_of_the_product_before_them() {
         ("sm_80", "m=13 n=50 k=200", 2),
     ] {
         let before = count("launches");
-        check_on(arch, &followed_by_loops(axes), 24, 1e-4, axes);
+        check_on(arch, &followed_by_loops(axes, None), 24, 1e-4, axes);
         assert_eq!(count("launches") - before, expected, "{axes}");
     }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn a_scatter_in_the_last_block_reports_a_bad_position_as_its_own() {
+    let [good, bad] = [[-1, 0], [0, 2]].map(|positions| followed_by_loops("m=2 n=48 k=64", Some(&positions)));
+    let before = count("launches");
+    check(&good, 24, 1e-4, "a scatter");
+    assert_eq!(count("launches") - before, 2);
+    let mut plan = Plan::clone(&bad.plan());
+    plan.steps[3].sources = vec![Symbol::new("append")];
+    assert_eq!(
+        run(&engine(24).load(plan.into()).unwrap(), &bad.sizes, &inputs(&bad, &bad.sizes)),
+        Err(Error::IndexOutOfRange { position: 2, extent: 2, place: "`append`".into() })
+    );
+}
+
+#[test]
+fn a_shallow_product_leaves_no_parts_in_memory() {
+    let found = launches(&plain("m=1 n=256 k=384", Math::Bf16, ["mk", "kn", "mn"]));
+    assert!(!found[0].reason.contains("depth split"), "{}", found[0].reason);
 }
 
 #[test]

@@ -5,14 +5,14 @@
 
 use std::ops::Range;
 
-use einfuse_plan::{Dim, Form, Kernel, Loop, Op, Plan, Step};
+use einfuse_plan::{Dim, Form, Kernel, Loop, Plan, Step};
 
 use super::layout::{Layout, THREADS};
 use super::levels::Levels;
 use super::passes::Passes;
-use crate::generate::few_rows;
 use crate::generate::launch::{EXTREMES, tiles};
 use crate::generate::writer::{Scope, Writer, emit};
+use crate::generate::{few_rows, scatter};
 
 /// Each turn of the block waits for memory once, and a launch costs about as much as this many.
 const MOST_TURNS: usize = 4;
@@ -85,10 +85,10 @@ impl Tail {
             if n > 0 {
                 out.line("__syncthreads();");
             }
-            out.scope = &part.scope;
+            (out.scope, out.steps_ahead) = (&part.scope, n + 1);
             part.write(out);
         }
-        out.scope = own;
+        (out.scope, out.steps_ahead) = (own, 0);
         out.line("}");
     }
 }
@@ -103,21 +103,15 @@ pub(in crate::generate) struct Part<'a> {
 }
 
 impl<'a> Part<'a> {
-    /// `None` unless the step is a loop that one block would do quickly at some sizes. A bad position must be reported
-    /// by its own step, so it may have no lookups.
+    /// `None` unless the step is a loop that one block would do quickly at some sizes, and in any order.
     fn new(plan: &'a Plan, step: &'a Step) -> Option<Self> {
-        let Kernel::Loop(Loop { rows, columns, program }) = &step.kernel else { return None };
-        let looks_up = program.stores.iter().any(|store| !store.lookups.is_empty())
-            || program
-                .insts
-                .iter()
-                .any(|inst| matches!(&inst.op, Op::Load { lookups, .. } if !lookups.is_empty()));
-        (!looks_up && program.totals.is_empty()).then_some(())?;
+        let Kernel::Loop(given @ Loop { rows, columns, program }) = &step.kernel else { return None };
+        let scope = Scope::new(plan, &step.extents);
+        (program.totals.is_empty() && !scatter::suits(&scope, given, plan.is_deterministic)).then_some(())?;
         // Pointwise work is one long row.
         let is_pointwise = columns.is_empty();
         let [rows, columns] = if is_pointwise { [columns, rows] } else { [rows, columns] }.map(Vec::clone);
-        let (scope, kernel) =
-            (Scope::new(plan, &step.extents), Loop { rows, columns, program: program.clone() });
+        let kernel = Loop { rows, columns, program: program.clone() };
         let mut layout = Layout::new(&scope, &kernel, Levels::new(&kernel, false).passes);
         (!layout.along_rows && layout.skew.is_none() && (is_pointwise || layout.holding.is_some()))
             .then_some(())?;
