@@ -134,6 +134,13 @@ def test_attention_with_dropout_keeps_its_type_and_its_masks(is_causal):
     assert [step["precision"] for step in plans[0]["steps"] if step["kind"] == "attention"] == ["bf16"]
 
 
+def test_an_encoder_layer_with_dropout_attends_in_16_bits():
+    layer, x = nn.TransformerEncoderLayer(32, 2, 48, dropout=1e-9), torch.randn(9, 3, 32)
+    with new_plans() as plans, torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(compiled(layer)(x), layer(x), rtol=0.03, atol=0.03)
+    assert {step["precision"] for plan in plans for step in plan["steps"] if "precision" in step} == {"bf16"}
+
+
 @pytest.mark.parametrize("is_dynamic", [False, True])
 def test_the_gradients_of_slices_within_slices(is_dynamic):
     def rotate_a_part(x, angles):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -48,6 +49,12 @@ def _attention(
     operands = [x.to(dtype) if is_cast and x is not None and x.is_floating_point() else x for x in operands]
     fused = torch.ops.aten._scaled_dot_product_efficient_attention
     return fused(*operands, True, dropout_p, is_causal, scale=options.get("scale"))[0].contiguous()
+
+
+def _with_our_attention(function: Any) -> Callable[..., Any]:
+    """A copy of a function that calls attention itself, out of Dynamo's sight."""
+    names = function.__globals__ | {"scaled_dot_product_attention": _attention}
+    return FunctionType(function.__code__, names, argdefs=function.__defaults__)
 
 
 def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
@@ -157,6 +164,7 @@ def _multilabel_margin_loss(
 SUBSTITUTES: dict[Any, Callable[..., Tensor]] = {
     **dict.fromkeys([F.dropout, torch.dropout, torch.ops.aten.dropout, torch.ops.aten.dropout.default], _dropout),
     F.scaled_dot_product_attention: _attention,
+    F.multi_head_attention_forward: _with_our_attention(F.multi_head_attention_forward),
     F.cosine_similarity: _cosine_similarity,
     "fill_diagonal_": _fill_diagonal,
     F.one_hot: _one_hot,
