@@ -208,7 +208,7 @@ template <class S> struct Flash {
 
         await_copies<0, TEAM>();
         UNROLL for (int i = 0; i < OWN_ROWS; ++i) {
-            if (lane_in_quad() == 0) *of_team(team).row(Scores::row(i)) = rows[i];
+            if (lane_in_quad() == 0) of_team(team).write_shared(Scores::row(i), rows[i]);
             EACH(Values::OWN_COLUMNS) *of_team(team).values(Values::row(i), Values::column(e)) = values.value[i][e];
         }
         __syncthreads();

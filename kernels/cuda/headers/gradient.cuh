@@ -15,6 +15,7 @@
 //   SUMS_DEEP, SUMS_WIDE, KEEPS_OPERANDS           what is wanted: dQ or dK, dV, and gradients of the score's operands
 //   DeepFinish, WideFinish                         see epilogue.cuh
 //   Fold, VALUES, CLEARED                          as in attention.cuh, and so are score(), scale() and dropout()
+//   IS_SPARSE                                      whether a query may need a single key, as under a maximum
 //   REDUCES                                        whether `reduce` has any work
 //   HAS_SLOPE, slope(batch, query, key, product)   a constant slope is left to `DeepFinish`
 //   keep_operands(batch, query, key, product, dS)
@@ -61,6 +62,7 @@ template <class S> struct Gradient {
     static constexpr int STREAM_AT = SPARE_AT + (is_half<Element> ? 0 : Spare::BYTES);
     static constexpr int STAGE_BYTES =
         OtherDeep::BYTES + (S::VALUES ? OtherWide::BYTES + (FOR_KEYS ? OTHER * sizeof(Known) : 0) : 0);
+    static_assert(!S::IS_SPARSE || !S::VALUES, "a warp that skips a tile fetches no statistics for the next");
     static_assert(S::SHARED_BYTES >= STREAM_AT + STAGES * STAGE_BYTES && OTHER <= THREADS);
 
     struct Stage {
@@ -142,6 +144,21 @@ template <class S> struct Gradient {
         bool holds = true;
         EACH((OTHER + 31) / 32) holds &= step.band(stop.batch, stop.first + (32 * e + own_lane()) % OTHER).holds(keys);
         return __all_sync(WHOLE_WARP, holds);
+    }
+
+    // Whether the warp's part of a tile has any work. Scattered keys leave few tiles that a whole block can skip.
+    DEVICE bool is_needed(Stop stop) const {
+        if constexpr (!S::IS_SPARSE) return true;
+        constexpr int QUERIES = FOR_KEYS ? OTHER : WARP_ROWS, KEYS = FOR_KEYS ? WARP_ROWS : OTHER;
+        const int first_query = FOR_KEYS ? stop.first : first_own + first_row;
+        const int first_key = FOR_KEYS ? first_own + first_row : stop.first;
+        bool needs = false;
+        EACH((QUERIES + 31) / 32) {
+            const int query = least(first_query + (32 * e + own_lane()) % QUERIES, step.queries() - 1);
+            const Span common = Intersect()(step.needed(stop.batch, query), Span{first_key, first_key + KEYS});
+            needs |= common.begin < common.end;
+        }
+        return __any_sync(WHOLE_WARP, needs);
     }
 
     // Turns products into weights after dropout, and their gradients into those of the products.
@@ -234,12 +251,14 @@ template <class S> struct Gradient {
         ROLLED for (bool more = true; more; position = after(position), stage = stage.other()) {
             more = is_visited(after(position));
             const Stop stop = locate(position), next = more ? locate(after(position)) : after(position);
+            const bool has_work = is_needed(stop);
             await_copies<0>();
             if (more) {
                 fetch_deep(stage.other(), next, 0);
                 fetch_wide(stage.other(), next, 0);
                 commit_copies();
             }
+            if (!has_work) continue;
             // These loads are not needed until the products are done.
             const int query = least<int>(next.first + threadIdx.x, step.queries() - 1);
             T max = 0, log_sum = 0, dot = 0;

@@ -25,7 +25,7 @@ template <class S> struct Partial {
 template <class S> struct Partials {
     using T = typename S::Math::Sum;
     using Run = Pack<T, Partial<S>::RUN>;
-    static constexpr int PITCH = S::WIDTH + (sizeof(Row<S>) + 15) / 16 * Partial<S>::RUN;
+    static constexpr int ROW_RUNS = (sizeof(Row<S>) + 15) / 16, PITCH = S::WIDTH + ROW_RUNS * Partial<S>::RUN;
     static constexpr int BYTES = S::QUERIES * PITCH * sizeof(T);
 
     T* start;
@@ -33,6 +33,13 @@ template <class S> struct Partials {
     DEVICE T* values(int query, int column) const { return start + query * PITCH + column; }
     DEVICE Run* run(int query, int column) const { return reinterpret_cast<Run*>(values(query, column)); }
     DEVICE Row<S>* row(int query) const { return reinterpret_cast<Row<S>*>(values(query, S::WIDTH)); }
+
+    // It fills whole runs, since the compiler may read them whole.
+    DEVICE void write_shared(int query, const Row<S>& own) const {
+        Pack<Run, ROW_RUNS> padded = {};
+        memcpy(&padded, &own, sizeof(own));
+        EACH(ROW_RUNS) run(query, S::WIDTH)[e] = padded[e];
+    }
 
     DEVICE Partial<S> read_shared(int query, int column) const {
         return {*row(query), load<T, Partial<S>::RUN>(values(query, column))};

@@ -10,7 +10,7 @@
 // The step gives:
 //   Fold, VALUES                         one of the three below, and whether its weights multiply values
 //   FINDS_WINNER                         whether the position of the greatest score is wanted
-//   SUMS, is_weighted(n)                 how many row sums there are, and which of them multiply their term by the weight
+//   SUMS, is_weighted(n)                 how many row sums there are, and which multiply their term by the weight
 //   terms(batch, query, key, product)    a term for each of them
 //   keep_row(batch, query, max, log_sum, winner, sums)
 #pragma once

@@ -46,6 +46,10 @@ pub(in crate::generate) fn kernels(
         Grads::Queries { q, operands } => (false, q.as_ref(), None, &operands[..]),
         Grads::Keys { k, v } => (true, k.as_ref(), v.as_ref(), &[][..]),
     };
+    // A tile has diagonals only along one axis of queries.
+    if !kernel.reductions.stores.is_empty() {
+        take_sharers(scope, &mut forward);
+    }
     let batches = scope.extent(&forward.batch);
     let sharers = if for_keys { take_sharers(scope, &mut forward) } else { Vec::new() };
     // A gradient that is a matrix needs a store at every key.

@@ -1,6 +1,6 @@
 //! The generated part of the kernels for a fold's gradients.
 
-use einfuse_plan::{Attention, Operand, Store};
+use einfuse_plan::{Attention, FoldKind, Operand, Store};
 
 use super::job::{Job, Tile};
 use crate::generate::attention::source::{
@@ -32,6 +32,7 @@ pub(super) fn gradient(scope: &Scope, job: &Job, tile: &Tile) -> KernelSource {
         ("SUMS_DEEP", job.deep.is_some()),
         ("SUMS_WIDE", job.wide.is_some()),
         ("KEEPS_OPERANDS", !job.operands.is_empty()),
+        ("IS_SPARSE", forward.fold == FoldKind::Max && forward.key_range.is_some()),
         ("REDUCES", job.reduces()),
         ("HAS_SLOPE", job.deep.is_some() && constant_slope(job.kernel).is_none()),
     ] {
