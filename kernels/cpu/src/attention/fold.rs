@@ -98,7 +98,7 @@ impl<T: Float> LoadedFold<T> {
             .collect();
         let dropout = kernel.dropout.clone().map(times_product);
         Self {
-            common: LoadedAttention::new(kernel, buffers, isa),
+            common: LoadedAttention::new(kernel, true, buffers, isa),
             scale,
             score: joint.lower(score.as_ref(), buffers, isa),
             terms,

@@ -34,6 +34,8 @@ const TASK_GRAIN: usize = 1 << 15;
 /// What a fold and its gradient share.
 struct LoadedAttention<T> {
     kernel: Attention,
+    /// A gradient that is stored at every score skips no key.
+    may_skip: bool,
     visible: Option<Arc<Code>>,
     arithmetic: Arithmetic<T>,
     isa: Isa,
@@ -48,9 +50,9 @@ pub(crate) fn load(kernel: &Attention, buffers: &[Buffer], isa: Isa) -> Box<dyn 
 }
 
 impl<T: Float> LoadedAttention<T> {
-    fn new(kernel: &Attention, buffers: &[Buffer], isa: Isa) -> Arc<Self> {
+    fn new(kernel: &Attention, may_skip: bool, buffers: &[Buffer], isa: Isa) -> Arc<Self> {
         let visible = kernel.visible.as_ref().map(|visible| sight::lower(visible, buffers, isa));
-        Arc::new(Self { kernel: kernel.clone(), visible, arithmetic: T::arithmetic(isa), isa })
+        Arc::new(Self { kernel: kernel.clone(), may_skip, visible, arithmetic: T::arithmetic(isa), isa })
     }
 }
 
@@ -96,7 +98,7 @@ impl<T: Float> BoundAttention<T> {
             keys: space.count(&kernel.keys),
             depth: space.count(&kernel.depth),
             width: width_of(kernel, space),
-            masks: Masks::new(kernel, loaded.visible.as_ref(), space, binder)?,
+            masks: Masks::new(loaded, space, binder)?,
         })
     }
 

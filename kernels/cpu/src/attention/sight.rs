@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use einfuse_plan::{Affine, Attention, Axis, Buffer, Dim, Program};
 
+use super::LoadedAttention;
 use crate::Error;
 use crate::access::{Access, Map, Space, Tile, chunks, share};
 use crate::multiply::MAX_PANEL;
@@ -21,6 +22,7 @@ const CELL: usize = MAX_PANEL;
 pub(super) struct Masks {
     queries: usize,
     keys: usize,
+    may_skip: bool,
     // These are seen from the batch and the queries.
     band: [Option<Map>; 2],
     key_range: Option<[Access; 2]>,
@@ -92,21 +94,20 @@ impl Sight {
 }
 
 impl Masks {
-    pub fn new(
-        kernel: &Attention,
-        visible: Option<&Arc<Code>>,
-        space: Space,
-        binder: &mut Binder,
-    ) -> Result<Self, Error> {
+    pub fn new<T>(loaded: &LoadedAttention<T>, space: Space, binder: &mut Binder) -> Result<Self, Error> {
+        let (kernel, may_skip) = (&loaded.kernel, loaded.may_skip);
+        let visible = loaded.visible.as_ref().filter(|_| may_skip);
         let space = space.with(&kernel.batch, &kernel.queries, &[]);
         let band = kernel.band.as_ref().map_or([&None, &None], |band| [&band.first, &band.last]);
         let key_range = kernel
             .key_range
             .as_ref()
+            .filter(|_| may_skip)
             .map(|range| Ok([space.operand(&range.first)?, space.operand(&range.last)?]));
         Ok(Self {
             queries: space.count(&kernel.queries),
             keys: space.count(&kernel.keys),
+            may_skip,
             band: band.map(|end| end.as_ref().map(|end| space.map(end))),
             key_range: key_range.transpose()?,
             survey: visible.map(|code| Survey::new(kernel, code, space, binder)).transpose()?,
@@ -139,6 +140,9 @@ impl Masks {
 
     /// The keys that any of the queries needs.
     pub unsafe fn seen(&self, run: &Run, batch: usize, queries: impl Iterator<Item = usize>) -> Range<usize> {
+        if !self.may_skip {
+            return 0..self.keys;
+        }
         let seen = |query| {
             let band = self.band_of(batch, query);
             // SAFETY: the caller vouches for the run.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use einfuse_cpu::Engine;
 use einfuse_plan::{
     Affine, Attention, Axis, Band, DType, Dim, FoldKind, Func, Kernel, KeyRange, Lookup, Math, Op, Operand,
-    Program, Reduction, Reg, RowSum, Scalar, Sizes, Store, Tensor,
+    Port, Program, Reduction, Reg, RowSum, Scalar, Sizes, Store, Tensor,
 };
 
 use crate::attention::attention;
@@ -299,6 +299,29 @@ fn tiles_that_are_not_visible_are_skipped() {
         case.inputs[port] = Tensor::from_scalars(DType::F32, values);
         let outputs = case.run(&executable).unwrap();
         assert!(outputs.iter().zip(&clean).all(|(got, clean)| got.bytes() == clean.bytes()), "seed {seed}");
+    }
+}
+
+#[test]
+fn the_gradient_of_a_matrix_is_stored_at_hidden_keys_too() {
+    for (seed, (kind, depth)) in (0..).zip([(0, 2), (1, 2), (4, 2), (2, 260)]) {
+        let mut case = Case::new(2 * seed);
+        let mut kernel = fold(&mut case, KINDS[kind], [&[], &[3], &[70], &[depth], &[2]], Math::F32);
+        kernel.band = Some(Band { first: None, last: Some(Affine::axis(kernel.queries[0])) });
+        differentiate(&mut case, kernel, None, Wanted([false; 3], true));
+        let executable = Engine::new(1).load(Arc::new(case.plan.clone())).unwrap();
+        let (sizes, plan) = (Sizes::default(), &case.plan);
+        let inputs: Vec<_> = case.inputs.iter().map(|input| &input.bytes()[..]).collect();
+        let spoiled = |port: &Port| vec![0xff; plan.buffers[port.buffer].bytes(&sizes)];
+        let mut outputs: Vec<_> = plan.outputs.iter().map(spoiled).collect();
+        executable
+            .run(&sizes, &inputs, &mut outputs.iter_mut().map(|bytes| &mut bytes[..]).collect::<Vec<_>>())
+            .unwrap();
+        let rows = outputs.last().unwrap().chunks(4 * 70);
+        assert!(
+            rows.len() == 3
+                && rows.flat_map(|row| row[4 * 3..].as_chunks().0).all(|&x| f32::from_ne_bytes(x) == 0.0)
+        );
     }
 }
 

@@ -110,11 +110,6 @@ impl Chain {
         })
     }
 
-    /// Whether a gradient is stored at every score, so that none can be skipped.
-    pub fn stores_matrices(&self) -> bool {
-        !self.operands.is_empty()
-    }
-
     /// Runs the programs on a tile's products, and turns those into scores, or without values into slopes.
     pub unsafe fn evaluate<T>(
         &self,

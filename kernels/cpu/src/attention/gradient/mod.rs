@@ -176,7 +176,7 @@ impl<T: Float> GradientHalf<T> {
         Self {
             kernel: kernel.clone(),
             extents: step.extents.clone(),
-            forward: LoadedAttention::new(&kernel.forward, buffers, isa),
+            forward: LoadedAttention::new(&kernel.forward, operands.is_empty(), buffers, isa),
             kernels,
             reductions: LoadedReductions::new(&kernel.reductions, derivatives.scale, buffers, isa),
             derivatives,

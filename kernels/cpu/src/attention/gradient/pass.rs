@@ -203,7 +203,7 @@ impl<T: Float> GradientPass<T> {
             while mine.peek().is_some() {
                 let mut panels: [_; GROUP] =
                     std::array::from_fn(|place| Some(self.pack(run, scratch, batch, mine.next()?, place)));
-                if self.v.is_none() && !self.chain.stores_matrices() {
+                if self.v.is_none() {
                     panels
                         .iter_mut()
                         .flatten()
