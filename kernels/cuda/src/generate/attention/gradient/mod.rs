@@ -53,7 +53,9 @@ pub(in crate::generate) fn kernels(
     let batches = scope.extent(&forward.batch);
     let sharers = if for_keys { take_sharers(scope, &mut forward) } else { Vec::new() };
     // A gradient that is a matrix needs a store at every key.
-    forward.visible.take_if(|_| !operands.is_empty());
+    if !operands.is_empty() {
+        (forward.key_range, forward.visible) = (None, None);
+    }
     let lists = TileLists::new(scope, &forward, for_keys.then_some(&sharers[..]));
     let (scope, reductions, none) = (&*scope, &kernel.reductions, Program::default());
     let job = Job {
