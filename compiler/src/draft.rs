@@ -1,7 +1,12 @@
 //! Puts a streamed fold together, for the passes that make or change one.
 
-use einfuse_ir::{Attention, ScoreOp, Space};
+use std::cmp::Reverse;
+
+use einfuse_ir::{Access, Attention, Graph, NodeId, Part, ScoreOp, Space};
 use einfuse_plan::{Affine, Axis, DType, Dim, Func, Scalar};
+
+/// A kernel keeps a depth or a width of up to this in registers.
+pub const NARROW: i64 = 256;
 
 /// A fold and its operands, which are nodes or e-classes. Equal operations of its code are one.
 #[derive(Clone)]
@@ -91,6 +96,61 @@ impl<N: Copy + Eq> Draft<N> {
             rows.iter().partition(|&&digit| of_keys.iter().any(|read| read.varies_along(digit)));
         (fold.extents, fold.width, fold.keys, fold.depth) = (digits.extents, width, keys, depth);
     }
+}
+
+/// A fold with the code of another, of the same product, beside its own.
+pub struct Overlay {
+    /// Its score and its sums are yet to be set.
+    pub draft: Draft<NodeId>,
+    /// Where each operation of the host's code, and of the guest's, has gone.
+    pub moved: [Vec<usize>; 2],
+    /// The host's rows in the guest's order.
+    pub guest_rows: Access,
+}
+
+impl Overlay {
+    /// `None` unless the two have the same queries and keys.
+    pub fn of(graph: &Graph, host: &Draft<NodeId>, guest: &Draft<NodeId>) -> Option<Self> {
+        let (own, other) = (&host.fold, &guest.fold);
+        (host.args[..2] == guest.args[..2]).then_some(())?;
+        let mut space = graph.space(&own.extents);
+        let coordinates = align(&mut space, own, other)?;
+        let on_host = |affine: &Affine| space.normal(&affine.substitute(|digit| coordinates[digit].clone()));
+        (0..2).all(|n| space.equal(&own.reads[n], &on_host(&other.reads[n]))).then_some(())?;
+
+        let mut draft = Draft::bare(own, &host.args);
+        let moved = [
+            draft.import(&own.code, |draft, n, dtype| {
+                draft.read(host.args[n], space.normal(&own.reads[n]), dtype)
+            }),
+            draft.import(&other.code, |draft, n, dtype| {
+                draft.read(guest.args[n], on_host(&other.reads[n]), dtype)
+            }),
+        ];
+        let (row, rows) = (space.position(&own.digits_of(Part::RowMax)), other.digits_of(Part::RowMax));
+        let of_guest = Affine::row_major(rows.iter().map(|&digit| (digit, &other.extents[digit])));
+        let guest_rows = space.access(&space.as_permutation(&on_host(&of_guest), &other.size(&rows))?, &row);
+        draft.assign_roles(&space, [&own.digits_of(Part::Output), &own.keys, &own.depth], row);
+        Some(Self { draft, moved, guest_rows })
+    }
+}
+
+/// Each of the guest's digits as a function of the host's, if their roles have the same sizes.
+fn align(space: &mut Space, host: &Attention, guest: &Attention) -> Option<Vec<Affine>> {
+    // Two folds may lay their rows out differently, but not the queries and keys that those come from.
+    let roles = |fold: &Attention| {
+        let mut rows = fold.digits_of(Part::RowMax);
+        rows.sort_by_key(|&digit| Reverse([0, 1].map(|n| fold.reads[n].stride(digit).generous())));
+        [rows, fold.keys.clone(), fold.depth.clone()]
+    };
+    let mut coordinates = vec![Affine::default(); guest.extents.len()];
+    for (own, other) in roles(host).into_iter().zip(roles(guest)) {
+        (host.size(&own) == guest.size(&other)).then_some(())?;
+        let extents: Vec<Dim> = other.iter().map(|&digit| guest.extents[digit].clone()).collect();
+        let split = space.split(&space.position(&own), &extents)?;
+        other.into_iter().zip(split).for_each(|(digit, coordinate)| coordinates[digit] = coordinate);
+    }
+    Some(coordinates)
 }
 
 /// Whether an operand of this length is a table that the fold reads in overlapping runs, as at `query − key`.

@@ -3,16 +3,15 @@
 //! The fold's own code is differentiated, so a new weight function needs nothing here. With values, the kernels find the
 //! gradient of each score from a second product. Without, it is a function of the score and a few numbers for each row.
 
-use std::sync::Arc;
-
-use einfuse_ir::{Access, Attention, AttentionGrad, Given, NodeId, Op, Part, Read, ScoreOp};
+use einfuse_ir::{Access, Attention, Given, NodeId, Op, Part, ScoreOp};
 use einfuse_plan::{Affine, DType, FoldKind, Func, Reduction, Scalar};
 use rustc_hash::FxHashMap;
 
 use super::Tape;
 use super::partials::{Algebra, partial};
+use super::passes::Pass;
 use super::views::{Backflow, position};
-use crate::draft::{Draft, reads_overlap};
+use crate::draft::Draft;
 
 impl Algebra for Draft<NodeId> {
     fn apply(&mut self, func: Func, args: &[usize]) -> usize {
@@ -183,7 +182,7 @@ impl Derivation<'_> {
     }
 
     /// Takes the slopes back through the code, to the product and to each operand that wants a gradient.
-    fn differentiate(mut self, tape: &Tape) -> (AttentionGrad, Vec<NodeId>) {
+    fn differentiate(mut self, tape: &Tape) -> Pass {
         let (code, args) = (&self.fold.code, &tape.graph[self.id].args);
         let mut is_wanted: Vec<bool> = Vec::new();
         for (op, dtype) in code {
@@ -222,7 +221,7 @@ impl Derivation<'_> {
                 inner.into_iter().for_each(|inner| self.add(arg, inner));
             }
         }
-        let Self { fold, mut draft, given, .. } = self;
+        let Self { id, fold, mut draft, given, .. } = self;
         let slope = of_product.into_iter().reduce(|a, b| draft.apply(Func::Add, &[a, b]));
         let slope = slope.unwrap_or_else(|| Algebra::number(&mut draft, fold.score, 0.0));
         // The keys that the score hides may still count in a sum, and so the gradient's score hides none.
@@ -230,9 +229,7 @@ impl Derivation<'_> {
             draft.fold.score = draft.push(ScoreOp::Product, tape.dtype(args[0]));
         }
         draft.fold.sums.clear();
-        draft.args.extend(given.iter().map(|&(_, node)| node));
-        let given = given.into_iter().map(|(what, _)| what).collect();
-        (AttentionGrad { forward: Arc::new(draft.fold), slope, operand_slopes, given }, draft.args)
+        Pass { id, draft, slope, operand_slopes, given }
     }
 }
 
@@ -247,44 +244,8 @@ impl Tape<'_> {
             FoldKind::Max => derivation.start_with_maximum(self),
             FoldKind::Softmax | FoldKind::Sum => derivation.start_with_sums(self),
         }
-        let (gradient, operands) = derivation.differentiate(self);
-
-        let mut parts: Vec<(usize, Part)> = (0..fold.matrices()).map(|n| (n, Part::Grad(n))).collect();
-        for op in gradient.operand_slopes.iter().rev().map(|&(op, _)| &fold.code[op].0) {
-            let n = op.operand().expect("only an operand has such a slope");
-            let is_table = matches!(op, ScoreOp::Lookup(..))
-                || (reads_overlap(fold, n, &self.graph[args[n]].len) && self.options.reduces_in_folds(true));
-            let is_vector = fold.sides_of(n) != [true; 2] && self.options.reduces_in_folds(false);
-            parts.push((
-                n,
-                if is_table {
-                    Part::TableGrad(n)
-                } else if is_vector {
-                    Part::Total(n)
-                } else {
-                    Part::Grad(n)
-                },
-            ));
-        }
-        let kernel = self.add_like(id, Op::AttentionGrad(Arc::new(gradient)), &operands);
-        for (n, part) in parts {
-            let (operand, digits) = (args[n], fold.digits_of(part));
-            let gradient = |tape: &mut Self, len| {
-                let dtype = tape.dtype(operand);
-                let stored = if part == Part::Grad(n) { dtype } else { dtype.computed() };
-                let gradient = tape.graph.add(Op::Get(part), &[kernel], stored, len);
-                tape.convert(gradient, dtype)
-            };
-            match part {
-                Part::TableGrad(_) => {
-                    self.accumulate(operand, |tape| gradient(tape, tape.graph[operand].len.clone()))
-                }
-                _ => self.send_back(operand, |tape| {
-                    let gradient = gradient(tape, fold.size(&digits));
-                    Backflow::new(&fold.extents, &digits, gradient, Read::new(fold.reads[n].clone()))
-                }),
-            }
-        }
+        let pass = derivation.differentiate(self);
+        self.add_pass(pass);
     }
 
     /// An attention's output as a view of the copy with merged heads, if that is all that the forward pass stores.

@@ -3,6 +3,7 @@
 mod fold;
 mod lookups;
 mod partials;
+mod passes;
 mod products;
 mod prune;
 mod rows;
@@ -16,6 +17,7 @@ use einfuse_plan::{DType, Dim, Func, Scalar, Symbol};
 use rustc_hash::FxHashMap;
 
 use self::partials::{Algebra, partial};
+use self::passes::Pass;
 pub use self::prune::prune;
 use self::slices::Slice;
 pub use self::split::split;
@@ -31,7 +33,7 @@ pub const OUTPUT_GRADIENT: &str = "grad_output.";
 /// One that no output depends on is an error or, if the options allow that, is left out.
 pub fn differentiate(graph: &mut Graph, wrt: &[Symbol], options: &Options) -> Result<()> {
     let (uses, count) = (Uses::new(graph), graph.node_count());
-    let (live, (parts, slices)) = (uses.live.clone(), Default::default());
+    let (live, (parts, slices, passes)) = (uses.live.clone(), Default::default());
     let mut tape = Tape {
         graph,
         options,
@@ -40,6 +42,7 @@ pub fn differentiate(graph: &mut Graph, wrt: &[Symbol], options: &Options) -> Re
         is_wanted: vec![false; count],
         parts,
         slices,
+        passes,
     };
     let variables: Vec<Binding> =
         wrt.iter().map(|&name| variable(tape.graph, name)).collect::<Result<_>>()?;
@@ -127,6 +130,8 @@ struct Tape<'g> {
     parts: FxHashMap<NodeId, FxHashMap<Part, NodeId>>,
     /// By node of the forward graph: the gradients of its slices, which are not yet in its own.
     slices: FxHashMap<NodeId, Vec<Slice>>,
+    /// The backward passes of folds that are not yet in the graph.
+    passes: Vec<Pass>,
 }
 
 impl Algebra for Tape<'_> {
@@ -187,6 +192,7 @@ impl Tape<'_> {
     /// Passes a node's gradient, which is now complete, on to its operands.
     fn propagate(&mut self, id: NodeId) -> Result<()> {
         let node = self.graph[id].clone();
+        self.launch_passes_for(id);
         self.join_slices(id);
         if let Op::Attention(attention) = &node.op {
             self.through_streamed_fold(id, attention);

@@ -5,8 +5,8 @@
 //! rewritten forms, which switches all the results of a kernel at once, and swaps back what does not pay at
 //! large sizes. Then it makes the swaps that pay at the request's sizes and are safe at all others.
 //!
-//! A product is streamed through all of its readers or none. Were it stored as well, a fold would only compute it again,
-//! and with other rounding.
+//! Folds other than attention come second, and only for a product that would otherwise be stored. It is streamed through all of
+//! its readers or none: were it stored as well, a fold would only compute it again, and with other rounding.
 
 use egg::Id;
 use einfuse_ir::{Binding, Graph, NodeId, Op};
@@ -37,7 +37,7 @@ struct Chooser<'a> {
     choice: Vec<Option<Id>>,
     references: Vec<u32>,
     component: Vec<usize>,
-    /// By e-node: whether it needs a fold of a product that is stored anyway.
+    /// By e-node: whether it needs a fold that may not be chosen.
     is_barred: Vec<bool>,
 }
 
@@ -51,16 +51,18 @@ impl Extraction {
             .filter(|&&id| egraph.class(id).members.len() > 1)
             .map(|&id| egraph.find(id))
             .collect();
-        loop {
-            open.iter().for_each(|&class| chooser.take_most_rewritten(class));
-            chooser.references.fill(0);
-            chooser.count(&egraph.outputs, 1);
-            chooser.search(&open, Cost::is_lower);
-            if !source.dims.is_empty() {
-                chooser.search(&open, Cost::is_lower_now);
-            }
-            if !chooser.bar_needless_folds() {
+        let has_dims = !source.dims.is_empty();
+        let mut folds: Vec<Id> = egraph.streamed.keys().copied().collect();
+        chooser.choose(&open, &[], has_dims);
+        folds.retain(|&fold| chooser.stores_scores_of(fold));
+        while !folds.is_empty() {
+            chooser.choose(&open, &folds, has_dims);
+            let needless: Vec<Id> = folds.extract_if(.., |fold| chooser.stores_scores_of(*fold)).collect();
+            if !needless.into_iter().any(|fold| chooser.is_live(fold)) {
                 break;
+            }
+            if folds.is_empty() {
+                chooser.choose(&open, &[], has_dims);
             }
         }
         chooser.build(source)
@@ -85,39 +87,48 @@ impl<'a> Chooser<'a> {
         }
         let costs = costs(egraph, &members, options, sizes);
         let (choice, references, is_barred) = (vec![None; size], vec![0; size], vec![false; size]);
-        let mut chooser = Self { egraph, members, costs, choice, references, component, is_barred };
-        chooser.take_oldest();
-        chooser
+        Self { egraph, members, costs, choice, references, component, is_barred }
     }
 
-    /// An e-node's operands existed before it, so the oldest members form no cycle.
-    fn take_oldest(&mut self) {
+    /// Chooses afresh for the classes that have several members, with no streamed folds but these.
+    fn choose(&mut self, open: &[Id], folds: &[Id], has_dims: bool) {
+        self.allow_only(folds);
+        // An e-node's operands existed before it, so the oldest members form no cycle.
         for member in self.members.iter().rev() {
             self.choice[usize::from(self.egraph.find(member.id))] = Some(member.id);
         }
+        open.iter().for_each(|&class| self.take_most_rewritten(class));
+        self.references.fill(0);
+        self.count(&self.egraph.outputs, 1);
+        self.search(open, Cost::is_lower);
+        if has_dims {
+            self.search(open, Cost::is_lower_now);
+        }
     }
 
-    /// Bars the folds whose scores are stored after all. If any was chosen, all must be chosen again.
-    fn bar_needless_folds(&mut self) -> bool {
-        let mut was_chosen = false;
-        for (&fold, replaced) in &self.egraph.streamed {
-            let is_live = |class: Id| self.references[self.slot(class)] > 0;
-            if !self.is_barred[usize::from(fold)] && replaced.iter().copied().any(is_live) {
-                was_chosen |= is_live(fold);
-                self.is_barred[usize::from(fold)] = true;
-            }
+    /// Bars the other folds, and whatever cannot do without them.
+    fn allow_only(&mut self, folds: &[Id]) {
+        self.is_barred.fill(false);
+        let mut barred: Vec<Id> =
+            self.egraph.streamed.keys().copied().filter(|fold| !folds.contains(fold)).collect();
+        while !barred.is_empty() {
+            barred.iter().for_each(|&id| self.is_barred[usize::from(id)] = true);
+            let is_barred = |id: &Id| self.is_barred[usize::from(*id)];
+            let is_lost = |&class: &Id| self.egraph.class(class).members.iter().all(is_barred);
+            let readers = self
+                .members
+                .iter()
+                .filter(|member| !is_barred(&member.id) && member.args.iter().any(is_lost));
+            barred = readers.map(|member| member.id).collect();
         }
-        if was_chosen {
-            for member in &self.members {
-                let is_lost = |&class: &Id| {
-                    self.egraph.class(class).members.iter().all(|&id| self.is_barred[usize::from(id)])
-                };
-                let needs_barred = member.args.iter().any(is_lost);
-                self.is_barred[usize::from(member.id)] |= needs_barred;
-            }
-            self.take_oldest();
-        }
-        was_chosen
+    }
+
+    fn is_live(&self, class: Id) -> bool {
+        self.references[self.slot(class)] > 0
+    }
+
+    fn stores_scores_of(&self, fold: Id) -> bool {
+        self.egraph.streamed[&fold].iter().any(|&class| self.is_live(class))
     }
 
     fn slot(&self, class: Id) -> usize {

@@ -5,12 +5,11 @@ use einfuse_ir::{Attention, Contraction, Op};
 use einfuse_plan::{Dim, Form, Sizes};
 
 use super::egraph::EGraph;
+use crate::draft::NARROW;
 use crate::options::{FoldFeature, Options, enlarged};
 
 /// Fewer scores than this stay in the nearest cache.
 const FEWEST_SCORES: i64 = 1 << 12;
-/// A kernel keeps a depth or a width of up to this in registers.
-const NARROW: i64 = 256;
 /// From this many scores on, their memory matters more than the product that a gradient does again.
 const VAST: i64 = 1 << 25;
 /// The most that the hidden width of an MLP is taken to be, as a multiple of its input's.

@@ -2,12 +2,14 @@
 
 mod costs;
 mod explain;
+mod folds;
 mod gradients;
 mod harness;
 mod limits;
 mod numerics;
 mod properties;
 mod snapshots;
+mod streaming;
 mod sums;
 mod traffic;
 mod verifier;

@@ -1,12 +1,11 @@
 //! Merges folds of one product, such as a loss's log-sum-exp and its picked column, so that it is computed once.
 
-use std::cmp::Reverse;
 use std::sync::Arc;
 
-use einfuse_ir::{Access, Attention, Graph, NodeId, Op, Part, RowSum, Space};
-use einfuse_plan::{Affine, Axis, Dim, FoldKind};
+use einfuse_ir::{Access, Attention, Graph, NodeId, Op, Part, RowSum};
+use einfuse_plan::FoldKind;
 
-use crate::draft::Draft;
+use crate::draft::{Draft, Overlay};
 use crate::rebuild::Rebuild;
 use crate::uses::Uses;
 
@@ -68,18 +67,8 @@ fn merge(
     (host, own): (NodeId, &Attention),
     (guest, other): (NodeId, &Attention),
 ) -> Option<Merged> {
-    let mut space = graph.space(&own.extents);
-    let coordinates = align(&mut space, own, other)?;
-    let moved = |affine: &Affine| affine.substitute(|digit| coordinates[digit].clone());
-    (0..2).all(|n| space.equal(&own.reads[n], &moved(&other.reads[n]))).then_some(())?;
-
-    let mut draft = Draft::bare(own, &graph[host].args);
-    let first = draft.import(&own.code, |draft, n, dtype| {
-        draft.read(graph[host].args[n], space.normal(&own.reads[n]), dtype)
-    });
-    let second = draft.import(&other.code, |draft, n, dtype| {
-        draft.read(graph[guest].args[n], space.normal(&moved(&other.reads[n])), dtype)
-    });
+    let folds = [(host, own), (guest, other)].map(|(id, fold)| Draft::new(fold, &graph[id].args));
+    let Overlay { mut draft, moved: [first, second], guest_rows } = Overlay::of(graph, &folds[0], &folds[1])?;
     draft.fold.score = first[own.score];
     draft.fold.sums = own.sums.iter().map(|sum| RowSum { term: first[sum.term], ..*sum }).collect();
 
@@ -99,30 +88,5 @@ fn merge(
             false => RowSum { term: second[sum.term], ..*sum },
         });
     }
-
-    let row = space.position(&own.digits_of(Part::RowMax));
-    let of_guest =
-        Affine::row_major(other.digits_of(Part::RowMax).iter().map(|&digit| (digit, &other.extents[digit])));
-    let order = space.as_permutation(&moved(&of_guest), &graph[guest].len)?;
-    let rows = space.access(&order, &row);
-    draft.assign_roles(&space, [&own.digits_of(Part::Output), &own.keys, &own.depth], row);
-    Some(Merged { draft, first_sum: own.sums.len(), rows })
-}
-
-/// Each of the guest's digits as a function of the host's, if their roles have the same sizes.
-fn align(space: &mut Space, host: &Attention, guest: &Attention) -> Option<Vec<Affine>> {
-    // Two folds may lay their rows out differently, but not the queries and keys that those come from.
-    let roles = |fold: &Attention| {
-        let mut rows = fold.digits_of(Part::RowMax);
-        rows.sort_by_key(|&digit| Reverse([0, 1].map(|n| fold.reads[n].stride(digit).generous())));
-        [rows, fold.keys.clone(), fold.depth.clone()]
-    };
-    let mut coordinates = vec![Affine::default(); guest.extents.len()];
-    for (own, other) in roles(host).into_iter().zip(roles(guest)) {
-        (host.size(&own) == guest.size(&other)).then_some(())?;
-        let extents: Vec<Dim> = other.iter().map(|&digit: &Axis| guest.extents[digit].clone()).collect();
-        let split = space.split(&space.position(&own), &extents)?;
-        other.into_iter().zip(split).for_each(|(digit, coordinate)| coordinates[digit] = coordinate);
-    }
-    Some(coordinates)
+    Some(Merged { draft, first_sum: own.sums.len(), rows: guest_rows })
 }

@@ -11,8 +11,9 @@ use einfuse_plan::{Affine, Axis, Dim, FoldKind, Form, Func, Reduction, Scalar};
 use super::attention::ATTENTION;
 use super::parts::SOFTMAX_BY_PARTS;
 use super::probabilities::{DISTRIBUTE, GATE_OUT, KEYS_FIRST, MASK_OUT};
+use super::products::SUM_OF_PRODUCTS;
 use super::scores::{Scores, Sought, Streamed, as_log_softmax, folded_row};
-use crate::rewrite::matcher::{At, Found, Matcher, Row};
+use crate::rewrite::matcher::{At, Found, Matcher, Product, Row};
 use crate::rewrite::rule::{Miss, OrMiss, Outcome, Rule, either_side, is_plain_product};
 use crate::rewrite::streaming::leads_to_product;
 
@@ -97,6 +98,11 @@ fn sum(m: &mut Matcher, root: &Found) -> Outcome {
         _ => (term, None),
     };
     let (mut scores, term) = trace(m, &term, &[digit])?;
+    // A factor with digits of its own is a matrix of values, and here the product would be computed for each column.
+    let (product, _) = scores.product.clone().or_miss()?;
+    let is_repeated = m.space.leaves(&[m.whole]).iter().any(|&row| !m.varies_along(&product, &[row]));
+    (!is_repeated || !m.egraph.class(root.member.id).rewritten_by.contains(&SUM_OF_PRODUCTS.name))
+        .or_miss()?;
     let (sum, weight) = match probability {
         Some(softmax_of) => {
             let score = scores.trace(m, &softmax_of, 0).or_miss()?;
@@ -207,12 +213,13 @@ fn as_argmax(m: &mut Matcher, at: &At) -> Option<(Fold, Row)> {
 
 pub static FOLD_PICK: Rule = Rule::new(
     "fold-pick",
-    "f(p)[n] → f(Σⱼ where(j = n, p[j], 0)), p = contract(q, k); s[argmax s] → max s",
+    "f(p)[n] → f(Σⱼ where(j = n, p[j], 0)) or f(contract(q, k[n])), p = contract(q, k); s[argmax s] → max s",
     |op| matches!(op, Op::Gather(addressing) if addressing.axes.len() == 1),
     pick,
 );
 
-/// As a sum, the picked column shares the pass of the row's other folds, and its gradient needs no scatter.
+/// As a sum, a picked column shares the pass of the row's other folds, and its gradient needs no scatter. Where a row has
+/// several, their keys are looked up.
 fn pick(m: &mut Matcher, root: &Found) -> Outcome {
     let Op::Gather(Addressing { base, axes }) = root.op() else { return Err(Miss::NotThePattern) };
     let ((length, stride), position) = (&axes[0], root.arg(1));
@@ -234,29 +241,38 @@ fn pick(m: &mut Matcher, root: &Found) -> Outcome {
 
     let column = m.space.add(length.clone());
     let (scores, result) = trace(m, &along(column), &[column])?;
-    let (product, _) = scores.product.clone().or_miss()?;
-    if !m.space.leaves(&[m.whole]).iter().all(|&digit| m.varies_along(&product, &[digit])) {
-        let reason = "several of each row's elements are looked up, and a fold picks only one";
-        return Err(Miss::Near { subject: m.root, reason: reason.into() });
-    }
-    // Looking the position up among the columns wraps a negative one, and fails the run on one that is out of range.
-    let columns = m.index(&Affine::axis(column));
-    let checked = looked_up(m, &columns, column, &position).or_miss()?;
-    let (mut picking, raw) = trace(m, &product, &[column])?;
-    picking.replaces(&scores);
-    let sides = [&columns, &checked].map(|side| picking.read(m, side));
-    let is_picked = picking.apply(Func::Eq, &sides);
-    let zero = picking.push(ScoreOp::Number(Scalar::Float(0.0)), picking.code[raw].1);
-    let term = picking.apply(Func::Select, &[is_picked, raw, zero]);
-    let picked = sum_of(m, &mut picking, term)?;
-
-    let operands = scores.operands.iter().map(|operand| looked_up(m, operand, column, &position));
+    let (product, Product { summed, operands: [q, k] }) = scores.product.clone().or_miss()?;
+    let picked = if m.space.leaves(&[m.whole]).iter().all(|&digit| m.varies_along(&product, &[digit])) {
+        // Looking the position up among the columns wraps a negative one, and fails the run on one that is out of range.
+        let columns = m.index(&Affine::axis(column));
+        let checked = looked_up(m, &columns, &[], column, &position).or_miss()?;
+        let (mut picking, raw) = trace(m, &product, &[column])?;
+        picking.replaces(&scores);
+        let sides = [&columns, &checked].map(|side| picking.read(m, side));
+        let is_picked = picking.apply(Func::Eq, &sides);
+        let zero = picking.push(ScoreOp::Number(Scalar::Float(0.0)), picking.code[raw].1);
+        let term = picking.apply(Func::Select, &[is_picked, raw, zero]);
+        sum_of(m, &mut picking, term)?
+    } else {
+        let gathered = m.space.size(&[&[m.whole], &summed[..]].concat()).generous();
+        if gathered > m.egraph.operation(product.class).len.generous() / 4 {
+            let reason =
+                "so many of each row's elements are looked up that their keys are as large as the scores";
+            return Err(Miss::Near { subject: m.root, reason: reason.into() });
+        }
+        let operands = [&q, &k].map(|operand| looked_up(m, operand, &summed, column, &position));
+        let [Some(q), Some(k)] = operands else { return Err(Miss::NotThePattern) };
+        let dots = m.contract(&[m.whole], &Product { summed, operands: [q, k] }, Form::Plain);
+        m.egraph.streamed.insert(dots.class, scores.classes());
+        dots
+    };
+    let operands = scores.operands.iter().map(|operand| looked_up(m, operand, &[], column, &position));
     let operands: Vec<At> = operands.collect::<Option<_>>().or_miss()?;
     scores.rebuild(m, result, &picked, &operands).or_miss()
 }
 
-/// The element where the coordinate of `column` is `position`.
-fn looked_up(m: &mut Matcher, at: &At, column: Axis, position: &At) -> Option<At> {
+/// The element where the coordinate of `column` is `position`. It runs over the root's digits and `inner`.
+fn looked_up(m: &mut Matcher, at: &At, inner: &[Axis], column: Axis, position: &At) -> Option<At> {
     if !m.varies_along(at, &[column]) {
         return Some(at.clone());
     }
@@ -265,10 +281,11 @@ fn looked_up(m: &mut Matcher, at: &At, column: Axis, position: &At) -> Option<At
     let stride = index.stride(*m.space.leaves(&[column]).last()?);
     let start = m.space.normal(&(index - &(&Affine::axis(column) * &stride)));
     m.space.leaves(&[column]).iter().all(|&digit| !start.varies_along(digit)).then_some(())?;
-    let base = m.space.access(&[m.whole], &start);
-    let (len, positions) = (base.len(), m.lay_out(position, &[m.whole]));
+    let digits = [&[m.whole], inner].concat();
+    let base = m.space.access(&digits, &start);
+    let (len, positions) = (base.len(), m.lay_out(position, &digits));
     let gather = Op::Gather(Addressing { base, axes: vec![(m.space.extent(column).clone(), stride)] });
-    Some(At { class: m.add(gather, &[class, positions], m.dtype(at), len), index: Affine::axis(m.whole) })
+    Some(At { class: m.add(gather, &[class, positions], m.dtype(at), len), index: m.space.position(&digits) })
 }
 
 pub static FOLD_SLICE: Rule = Rule::new(
