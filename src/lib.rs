@@ -39,6 +39,7 @@ mod flash;
 mod graph;
 #[cfg(feature = "hub")]
 mod hub;
+mod interface;
 mod model;
 mod options;
 mod plan;

@@ -210,7 +210,7 @@ impl Model {
         Ok(Self::new(Arc::new(einfuse_ein::Program::parse(path, contents).map_err(Error::from_ir)?), None, 0))
     }
 
-    fn of_onnx(model: einfuse_ir::Result<einfuse_onnx::Model>) -> Result<Self> {
+    pub(crate) fn of_onnx(model: einfuse_ir::Result<einfuse_onnx::Model>) -> Result<Self> {
         let model = Arc::new(model.map_err(Error::from_ir)?);
         Ok(Self::new(model.clone(), Some(model), 0))
     }
@@ -241,6 +241,10 @@ impl Model {
 
     pub(crate) fn streams(&self) -> u64 {
         self.0.streams
+    }
+
+    pub(crate) fn onnx(&self) -> Option<&einfuse_onnx::Model> {
+        self.0.onnx.as_deref()
     }
 
     pub(crate) fn source(&self) -> &dyn Source {

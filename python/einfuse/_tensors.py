@@ -3,16 +3,13 @@
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-import ml_dtypes
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
 
 from . import _native
 
-Array: TypeAlias = NDArray[Any]
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 # DLPack's numbers for the host and for CUDA, and for a consumer that orders its own work.
 _CPU, _CUDA = 1, 2
@@ -35,13 +32,13 @@ class DeviceTensor:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return _dtype(self._tensor.dtype())
+        return named_dtype(self._tensor.dtype())
 
     @property
     def device(self) -> str:
         return f"cuda:{self._tensor.gpu()}"
 
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: np.dtype[Any] | None = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError(f"a tensor on {self.device} cannot become a NumPy array without a copy")
         return np.asarray(_as_array(self._tensor.to_host()), dtype)
@@ -71,8 +68,7 @@ class DeviceTensor:
         return f"DeviceTensor(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"
 
 
-@dataclass
-class Borrowed:
+class Borrowed(NamedTuple):
     """An input, with whatever keeps its memory alive."""
 
     tensor: _native.Tensor
@@ -93,11 +89,11 @@ def borrow(session: _native.Session, value: Any) -> Borrowed:
     imported = _native.Imported(capsule)
     dtype, shape, strides, device, address = imported.describe()
     is_on_device = device != "cpu"
-    if strides is None or _is_row_major(shape, strides):
+    if strides is None or is_row_major(shape, strides):
         return Borrowed(session.borrow((dtype, shape), device, address, stream, imported), imported, is_on_device)
     if is_on_device:
         raise ValueError(f"a tensor on a GPU must be contiguous, but has shape {shape} and strides {strides}")
-    return borrow(session, _view(imported, address, dtype, shape, strides))
+    return borrow(session, view(imported, address, dtype, shape, strides))
 
 
 def _capsule(session: _native.Session, value: Any) -> tuple[object, int]:
@@ -130,7 +126,7 @@ def output(tensor: _native.Tensor) -> Array | DeviceTensor:
     return _as_array(tensor) if tensor.gpu() is None else DeviceTensor(tensor)
 
 
-def _is_row_major(shape: Sequence[int], strides: Sequence[int]) -> bool:
+def is_row_major(shape: Sequence[int], strides: Sequence[int]) -> bool:
     expected = 1
     for length, stride in zip(reversed(shape), reversed(strides), strict=True):
         if length > 1 and stride != expected:
@@ -139,23 +135,27 @@ def _is_row_major(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return True
 
 
-def _dtype(name: str) -> np.dtype[Any]:
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+def named_dtype(name: str) -> np.dtype[Any]:
+    if name != "bfloat16":
+        return np.dtype(name)
+    # Importing it can take longer than importing NumPy.
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 def _as_array(tensor: _native.Tensor) -> Array:
-    return _view(tensor, tensor.address(), tensor.dtype(), tensor.shape())
+    return view(tensor, tensor.address(), tensor.dtype(), tensor.shape())
 
 
-@dataclass
 class _Memory:
-    owner: object
-    __array_interface__: dict[str, object]
+    def __init__(self, owner: object, interface: dict[str, object]) -> None:
+        self.owner, self.__array_interface__ = owner, interface
 
 
-def _view(owner: object, address: int, name: str, shape: Sequence[int], strides: Sequence[int] | None = None) -> Array:
+def view(owner: object, address: int, name: str, shape: Sequence[int], strides: Sequence[int] | None = None) -> Array:
     """An array over host memory, which keeps its owner alive."""
-    dtype = _dtype(name)
+    dtype = named_dtype(name)
     interface: dict[str, object] = {
         "version": 3,
         "data": (address, False),

@@ -5,8 +5,9 @@
 
 use std::cell::Cell;
 use std::rc::Rc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -24,15 +25,46 @@ const NAP: Duration = Duration::from_micros(200);
 static CALLS: AtomicUsize = AtomicUsize::new(0);
 static FORKS: AtomicUsize = AtomicUsize::new(0);
 
+/// A flag by which another thread stops runs.
+#[pyclass(frozen)]
+pub struct Stop(Arc<AtomicBool>);
+
+#[pymethods]
+impl Stop {
+    #[new]
+    fn new() -> Self {
+        Self(Arc::default())
+    }
+
+    fn set(&self, is_set: bool) {
+        self.0.store(is_set, SeqCst);
+    }
+
+    fn is_set(&self) -> bool {
+        self.0.load(SeqCst)
+    }
+}
+
 /// Does work that needs no Python, and lets other threads run meanwhile. If a signal's handler raises an
 /// exception, as Ctrl-C's does, a run stops at its next step.
 pub fn detached<T: Send>(py: Python, work: impl FnOnce() -> einfuse::Result<T> + Send) -> PyResult<T> {
+    detached_until(py, None, work)
+}
+
+/// As [`detached`], and a run also stops once the flag is set.
+pub fn detached_until<T: Send>(
+    py: Python,
+    stop: Option<&Stop>,
+    work: impl FnOnce() -> einfuse::Result<T> + Send,
+) -> PyResult<T> {
+    let stop = stop.map(|stop| Stop(stop.0.clone()));
     py.detach(|| {
         let raised = Rc::new(Cell::new(None));
         let (mut signals, slot) =
             (Signals { due: Some(Instant::now() + SIGNAL_INTERVAL) }, Rc::clone(&raised));
         let should_stop = move || {
             between(leave, || signals.handle(), enter).map_err(|error| slot.set(Some(error))).is_err()
+                || stop.as_ref().is_some_and(Stop::is_set)
         };
         let result = between(enter, || einfuse::interruptible(should_stop, work), leave);
         result.map_err(|error| raised.take().unwrap_or_else(|| exception(error)))

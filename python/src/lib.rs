@@ -2,6 +2,7 @@
 
 mod detached;
 mod dlpack;
+mod model;
 mod onnx;
 mod program;
 mod session;
@@ -25,6 +26,8 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("SEED_INPUT", einfuse::SEED_INPUT)?;
     module.add("ALIGNMENT", einfuse::foreign::ALIGNMENT)?;
     module.add("DEFAULT_STREAM", einfuse::foreign::DEFAULT_STREAM)?;
+    module.add_class::<model::Model>()?;
+    module.add_class::<detached::Stop>()?;
     module.add_class::<session::Session>()?;
     module.add_class::<state::State>()?;
     module.add_class::<session::Plan>()?;
@@ -36,12 +39,18 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<dlpack::Imported>()?;
     module.add_function(wrap_pyfunction!(onnx::encode, module)?)?;
     module.add_function(wrap_pyfunction!(command_line, module)?)?;
+    module.add_function(wrap_pyfunction!(usable_gpus, module)?)?;
     module.add_function(wrap_pyfunction!(search_sites, module)?)
 }
 
 #[pyfunction]
 fn command_line(py: Python, words: Vec<OsString>) -> u8 {
     py.detach(|| einfuse::cli::main(words))
+}
+
+#[pyfunction]
+fn usable_gpus(py: Python) -> PyResult<usize> {
+    detached(py, || Ok(einfuse::foreign::usable_gpus()))
 }
 
 #[pyfunction]

@@ -1,14 +1,14 @@
 //! What `einfuse.Session` is made of.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use einfuse::foreign::{Language, Residence};
-use einfuse::{Device, Error, Model, SessionOptions, Shapes, foreign};
+use einfuse::{Device, Error, SessionOptions, Shapes, foreign};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedBytes;
 
+use crate::detached::{Stop, detached_until};
+use crate::model::Model;
 use crate::state::State;
 use crate::{detached, dlpack, dtype_name, exception, named_dtype};
 
@@ -28,9 +28,34 @@ pub struct Listing(Arc<foreign::Listing>);
 pub struct PyTensor(pub einfuse::Tensor);
 
 #[derive(FromPyObject)]
-enum ModelSource {
-    Onnx(PyBackedBytes),
-    File(PathBuf),
+#[pyo3(from_item_all)]
+struct Options {
+    device: String,
+    precision: Option<String>,
+    threads: Option<usize>,
+    dims: Vec<(String, usize)>,
+    max_plans: Option<usize>,
+    cudnn: Option<String>,
+    tune: bool,
+    deterministic: bool,
+    seed: u64,
+}
+
+impl Options {
+    fn parse(self) -> einfuse::Result<SessionOptions> {
+        let mut options = SessionOptions::new()
+            .device(self.device.parse()?)
+            .precision(self.precision.as_deref().map(str::parse).transpose()?)
+            .threads(self.threads.unwrap_or(0))
+            .cudnn(self.cudnn.as_deref().map(str::parse).transpose()?.unwrap_or_default())
+            .tune(self.tune)
+            .deterministic(self.deterministic)
+            .seed(self.seed);
+        if let Some(plans) = self.max_plans {
+            options = options.max_plans(plans);
+        }
+        Ok(self.dims.into_iter().fold(options, |options, (name, size)| options.dim(name, size)))
+    }
 }
 
 type Inputs<'py> = Vec<(String, PyRef<'py, PyTensor>)>;
@@ -39,27 +64,45 @@ fn unwrapped(inputs: Inputs) -> Vec<(String, einfuse::Tensor)> {
     inputs.into_iter().map(|(name, tensor)| (name, tensor.0.clone())).collect()
 }
 
+/// Example inputs, shapes of inputs, and dimensions.
+type Sizes<'py> = (Inputs<'py>, Vec<(String, Vec<usize>)>, Vec<(String, usize)>);
+
+fn shapes((inputs, shapes, dims): Sizes) -> Shapes {
+    let all = Shapes::new().inputs(unwrapped(inputs));
+    let all = shapes.into_iter().fold(all, |all, (name, shape)| all.shape(name, shape));
+    dims.into_iter().fold(all, |all, (name, size)| all.dim(name, size))
+}
+
 #[pymethods]
 impl Session {
     #[new]
-    fn new(
-        py: Python,
-        source: ModelSource,
-        device: &str,
-        precision: Option<&str>,
-        threads: usize,
-        dims: Vec<(String, usize)>,
-    ) -> PyResult<Self> {
-        detached(py, || {
-            let precision = precision.map(str::parse).transpose()?;
-            let options = SessionOptions::new().device(device.parse()?).precision(precision).threads(threads);
-            let options = dims.into_iter().fold(options, |options, (name, size)| options.dim(name, size));
-            let model = match source {
-                ModelSource::Onnx(bytes) => Model::from_onnx(bytes)?,
-                ModelSource::File(path) => Model::load(path)?,
-            };
-            einfuse::Session::with_options(&model, &options).map(Self)
-        })
+    fn new(py: Python, model: &Model, options: Options) -> PyResult<Self> {
+        detached(py, || einfuse::Session::with_options(&model.0, &options.parse()?)).map(Self)
+    }
+
+    fn variant(&self, py: Python, model: &Model) -> PyResult<Self> {
+        detached(py, || foreign::variant(&self.0, &model.0)).map(Self)
+    }
+
+    fn device_name(&self) -> String {
+        self.0.device_name()
+    }
+
+    fn fallback_reason(&self) -> Option<String> {
+        self.0.fallback_reason().map(Error::to_string)
+    }
+
+    fn counters(&self, py: Python) -> PyResult<Vec<(&'static str, usize)>> {
+        let counters = detached(py, || Ok(self.0.counters()))?;
+        Ok(vec![
+            ("runs", counters.runs),
+            ("plans_made", counters.plans_made),
+            ("plans_kept", counters.plans_kept),
+            ("kernels_compiled", counters.kernels_compiled),
+            ("kernels_read_from_cache", counters.kernels_read_from_cache),
+            ("graphs_captured", counters.graphs_captured),
+            ("graphs_replayed", counters.graphs_replayed),
+        ])
     }
 
     fn device(&self) -> String {
@@ -93,13 +136,38 @@ impl Session {
         detached(py, || foreign::copy(&self.0, &tensor.0)).map(PyTensor)
     }
 
+    fn store(
+        &self,
+        py: Python,
+        tensor: &PyTensor,
+        device: &str,
+        address: u64,
+        stream: usize,
+    ) -> PyResult<()> {
+        // SAFETY: the package's one caller checks the type and size against those that the memory was bound with.
+        detached(py, || unsafe { foreign::store(&self.0, &tensor.0, device.parse()?, address, stream) })
+    }
+
     fn wait(&self, py: Python) -> PyResult<()> {
         detached(py, || self.0.wait())
     }
 
-    fn prepare(&self, py: Python, inputs: Inputs) -> PyResult<()> {
-        let shapes = Shapes::new().inputs(unwrapped(inputs));
+    fn prepare(&self, py: Python, sizes: Sizes) -> PyResult<()> {
+        let shapes = shapes(sizes);
         detached(py, || self.0.prepare(&shapes))
+    }
+
+    fn tune(&self, py: Python, sizes: Sizes) -> PyResult<()> {
+        let shapes = shapes(sizes);
+        detached(py, || foreign::tune(&self.0, &shapes))
+    }
+
+    /// The seconds of each step, of the upload and of the download.
+    fn profile(&self, py: Python, inputs: Inputs) -> PyResult<(Vec<f64>, f64, f64)> {
+        let inputs = unwrapped(inputs);
+        let profile = detached(py, || self.0.profile(inputs))?;
+        let steps = profile.steps.iter().map(|time| time.as_secs_f64()).collect();
+        Ok((steps, profile.upload.as_secs_f64(), profile.download.as_secs_f64()))
     }
 
     fn state(&self, py: Python, pairs: Vec<(String, String)>, initial: Inputs) -> PyResult<State> {
@@ -107,7 +175,7 @@ impl Session {
         detached(py, || self.0.state(pairs, initial)).map(State::new)
     }
 
-    #[pyo3(signature = (inputs, on_device, waits, state = None))]
+    #[pyo3(signature = (inputs, on_device, waits, state = None, stop = None))]
     fn run(
         &self,
         py: Python,
@@ -115,6 +183,7 @@ impl Session {
         on_device: bool,
         waits: bool,
         state: Option<&State>,
+        stop: Option<&Stop>,
     ) -> PyResult<(Vec<(String, PyTensor)>, RunRecord)> {
         let inputs = unwrapped(inputs);
         let residence = match (waits, on_device) {
@@ -124,15 +193,14 @@ impl Session {
         };
         let mut state = state.map(State::exclusive).transpose()?;
         let state = state.as_deref_mut();
-        let (outputs, record) = detached(py, || foreign::run(&self.0, inputs, state, residence))?;
+        let (outputs, record) = detached_until(py, stop, || foreign::run(&self.0, inputs, state, residence))?;
         Ok((outputs.into_iter().map(|(name, tensor)| (name, PyTensor(tensor))).collect(), RunRecord(record)))
     }
 
-    /// With no inputs, a dimension that nothing gives is 1.
-    fn plan(&self, py: Python, inputs: Inputs) -> PyResult<Plan> {
-        let inputs = unwrapped(inputs);
-        let is_open = inputs.is_empty();
-        let shapes = Shapes::new().inputs(inputs);
+    /// With no sizes at all, a dimension that nothing gives is 1.
+    fn plan(&self, py: Python, sizes: Sizes) -> PyResult<Plan> {
+        let is_open = sizes.0.is_empty() && sizes.1.is_empty() && sizes.2.is_empty();
+        let shapes = shapes(sizes);
         let plan = detached(py, || match self.0.plan(&shapes) {
             Err(Error::UnboundDimensions { names, .. }) if is_open => {
                 self.0.plan(&names.into_iter().fold(shapes, |shapes, name| shapes.dim(name, 1)))

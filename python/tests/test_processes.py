@@ -27,6 +27,10 @@ def test_calls_on_other_streams_and_in_outer_graphs():
     run("streams.py", EINFUSE_LIBCUDA=SIMULATOR)
 
 
+def test_the_cuda_provider_on_the_simulator():
+    run("simulated_service.py", EINFUSE_LIBCUDA=SIMULATOR)
+
+
 def test_a_child_that_is_forked_at_any_moment_can_work(tmp_path):
     run("forks.py", tmp_path)
 

@@ -212,6 +212,66 @@ def test_a_model_can_be_given_as_bytes():
             einfuse.Session(mistake)
 
 
+def parse(graph):
+    import onnx
+
+    return onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 17]> {graph}').SerializeToString()
+
+
+def test_inputs_and_outputs_have_types_and_named_dimensions(doubler):
+    session = doubler("bf16", dims={"n": 3})
+    assert session.inputs == (("X", ml_dtypes.bfloat16, ("m", 3)),)
+    assert session.outputs == (("Y", ml_dtypes.bfloat16, ("m", 3)),)
+    assert (session.dims, session.metadata, session.counters()["plans_made"]) == ({"m": None, "n": 3}, {}, 0)
+
+    session = einfuse.Session(parse("g (float[n, ?] x) => (float[] y) { y = Concat<axis = 0>(x, x) }"), "cpu")
+    assert [port.shape for port in session.inputs + session.outputs] == [("n", "x_dim1"), ("2*n", "x_dim1")]
+
+
+def test_a_length_that_holds_only_for_some_sizes_is_not_listed():
+    graph = "g (float[n] x) => (float[] y) <int64[1] a = {0}, int64[1] b = {2}> { y = Slice(x, a, b) }"
+    assert einfuse.Session(parse(graph), "cpu").outputs[0].shape == (None,)
+    assert einfuse.Session(parse(graph), "cpu", dims={"n": 1}).outputs[0].shape == (1,)
+
+
+def test_outputs_are_selected():
+    model = parse("g (float[n] x) => (float[n] y) { a = Neg(x)  b = Greater(x, a)  y = Unheard(a) }")
+    session, inputs = einfuse.Session(model, "cpu", outputs=["b", "a"]), {"x": np.float32([1])}
+    assert session.outputs == (("b", bool, ("n",)), ("a", np.float32, ("n",)))
+    assert pickle.loads(pickle.dumps(session.select_outputs(["a"]))).run(inputs) == {"a": -1}
+    assert session.select_outputs(["b"]).run(inputs) == {"b": True}
+    assert list(session.run(inputs)) == ["b", "a"]
+    with pytest.raises(ValueError, match="no tensor named `c`"):
+        session.select_outputs(["c"])
+    with pytest.raises(TypeError, match="list of names"):
+        session.select_outputs("a")
+
+
+@pytest.mark.parametrize("sizes", [{"shapes": {"X": (2, 3)}}, {"dims": {"m": 2, "n": np.int64(3)}}])
+def test_preparing_for_sizes_leaves_a_run_nothing_to_plan(doubler, sizes):
+    session = doubler(tune=True)
+    session.tune(**sizes)
+    session.prepare(**sizes)
+    assert session.plan(**sizes)["dims"] == {"m": 2, "n": 3} and session.counters()["runs"] == 0
+    profile = session.profile({"X": np.ones((2, 3), np.float32)})
+    assert [(step["kind"], step["ms"] >= 0) for step in profile["steps"]] == [("pointwise", True)]
+    assert (session.counters()["plans_made"], session.counters()["runs"]) == (1, 1)
+    with pytest.raises(ValueError, match="no size is given for dimension `n`"):
+        session.prepare(dims={"m": 2})
+
+
+def test_max_plans_and_seed():
+    model = parse("g (int64[1] s) => (float[] y) { y = ConstantOfShape(s) }")
+    for most in [1, 2]:
+        session = einfuse.Session(model, "cpu", max_plans=most)
+        assert [session.run({"s": np.int64([n])})["y"].size for n in (3, 0)] == [3, 0]
+        assert session.counters()["plans_kept"] == most
+
+    model = parse("g (float[n] x) => (float[n] y) <float p = {0.5}, bool on = {1}> { y = Dropout(x, p, on) }")
+    masks = [einfuse.Session(model, "cpu", seed=n).run({"x": np.ones(99, "f")})["y"].tolist() for n in (1, 1, 2)]
+    assert masks[0] == masks[1] != masks[2]
+
+
 def test_a_pickle_keeps_the_path_and_the_options(monkeypatch):
     monkeypatch.chdir(EXAMPLES)
     pickled = pickle.dumps(einfuse.Session("attention.ein", "cpu", precision="bf16", dims={"tokens": 9}))
@@ -255,6 +315,8 @@ def test_bad_models_and_options(doubler):
         einfuse.Session(EXAMPLES / "attention.ein", "cuda:99")
     with pytest.raises(ValueError, match="`threads` cannot be -1"):
         doubler(threads=-1)
+    with pytest.raises(ValueError, match="expected off, conv or all"):
+        doubler(cudnn="some")
 
 
 def test_the_command():
@@ -263,5 +325,7 @@ def test_the_command():
     assert [subprocess.run([*command, f"attention={count}"]).returncode for count in (1, 2)] == [0, 3]
 
 
-def test_pytorch_is_not_imported_until_it_is_asked_for():
-    subprocess.run([sys.executable, "-c", "import einfuse, sys; assert 'torch' not in sys.modules"], check=True)
+def test_the_import_loads_little_beyond_numpy():
+    program = "import numpy, sys; before = {*sys.modules}; import einfuse; print(*{*sys.modules} - before)"
+    added = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert {name.partition(".")[0] for name in added} == {"einfuse"}

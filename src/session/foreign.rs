@@ -3,25 +3,85 @@
 use std::collections::hash_map::Entry;
 use std::iter::once;
 use std::ops::Range;
+use std::path::Path;
 use std::slice;
 use std::sync::Arc;
 
+use bytes::Bytes;
 pub use einfuse_compiler::Tf32;
 pub use einfuse_cuda::search_python_sites;
+use einfuse_cuda_kernels::OLDEST_CAPABILITY;
+use einfuse_ir::InputSpec;
+use einfuse_onnx::Header;
 use einfuse_plan::{ARENA_ALIGNMENT, Sizes, Symbol};
 pub use einfuse_runtime::{DEFAULT_STREAM, Language, Listing, Owner};
-use einfuse_runtime::{Executable, HostBuffer, Input, Lease, Memory, Output};
+use einfuse_runtime::{Executable, HostBuffer, Input, Lease, Memory, Output, Rows};
 
 use super::backend::LoadedPlan;
 pub use super::backend::Residence;
 use super::{Loaded, Run, Session, State};
 use crate::feed::{Given, ports};
+pub use crate::interface::Interface;
 use crate::model::{LONGEST_FIXED_INPUT, Passes};
 use crate::tensor::{Storage, byte_count};
-use crate::{DType, Device, Error, Model, Plan, Port, Result, SessionOptions, Shapes, Tensor, Tensors, lock};
+use crate::{
+    DType, Device, Dim, Error, Model, Plan, Port, Result, SessionOptions, Shapes, Tensor, Tensors, lock,
+};
 
 /// What kernels assume of an address on a GPU.
 pub const ALIGNMENT: u64 = 16;
+
+/// How many GPUs the kernels can run on.
+pub fn usable_gpus() -> usize {
+    einfuse_cuda::devices().into_iter().flatten().filter(|gpu| gpu.capability >= OLDEST_CAPABILITY).count()
+}
+
+/// Reads an ONNX file, whatever it is called.
+pub fn open_onnx(path: &Path) -> Result<Model> {
+    path.metadata().map_err(Error::io(path))?;
+    Model::of_onnx(einfuse_onnx::Model::open(path))
+}
+
+/// As [`Model::from_onnx`], with external data in a folder, and with outputs as for [`Model::load_outputs`].
+pub fn decode_onnx(
+    bytes: impl AsRef<[u8]> + Send + 'static,
+    folder: Option<&Path>,
+    outputs: Option<&[String]>,
+) -> Result<Model> {
+    Model::of_onnx(einfuse_onnx::Model::from_bytes_with(Bytes::from_owner(bytes), folder, outputs))
+}
+
+pub fn header(model: &Model) -> Option<&Header> {
+    model.onnx().map(einfuse_onnx::Model::header)
+}
+
+/// An ONNX model with these inputs declared anew. One that is named after a weight takes its place.
+pub fn with_inputs(model: &Model, inputs: Vec<(String, DType, Vec<Dim>)>) -> Result<Model> {
+    let refusal = || Error::Unsupported("only an ONNX model's inputs can be declared anew".into());
+    let inputs = inputs.into_iter().map(|(name, dtype, shape)| InputSpec {
+        name: Symbol::new(&name),
+        dtype,
+        shape: shape.into_iter().map(|extent| extent.0).collect(),
+    });
+    Model::of_onnx(model.onnx().ok_or_else(refusal)?.clone().with_inputs(inputs.collect()))
+}
+
+/// A session for another form of a session's model, with its options, device and loaded weights.
+pub fn variant(session: &Session, model: &Model) -> Result<Session> {
+    on_engine_of(session, model, session.options.clone())
+}
+
+fn on_engine_of(session: &Session, model: &Model, options: SessionOptions) -> Result<Session> {
+    Ok(Session {
+        engine: session.engine.clone(),
+        ..Session::with_options(model, &options.device(Device::Cpu))?
+    })
+}
+
+/// What [`Session::prepare`] does first under [`SessionOptions::tune`].
+pub fn tune(session: &Session, shapes: &Shapes) -> Result<()> {
+    session.tune(shapes, &mut drop)
+}
 
 /// A session on another's device, with its threads or its arena and kernels. Its plans leave out a gradient that
 /// no output gives rise to.
@@ -32,11 +92,8 @@ pub fn sibling(
     deterministic: bool,
     tune: bool,
 ) -> Result<Session> {
-    let options = SessionOptions { tf32, deterministic, tune, ..session.options.clone() }.device(Device::Cpu);
-    Ok(Session {
-        engine: session.engine.clone(),
-        ..Session::with_options(&model.allowing_unused(), &options)?
-    })
+    let options = SessionOptions { tf32, deterministic, tune, ..session.options.clone() };
+    on_engine_of(session, &model.allowing_unused(), options)
 }
 
 /// The model with each of these outputs written over the input before it. Only a [`LoadedPass`] can run it.
@@ -88,6 +145,40 @@ pub fn copy(session: &Session, tensor: &Tensor) -> Result<Tensor> {
     let mut copy = HostBuffer::new(bytes.len())?;
     copy.as_mut().copy_from_slice(&bytes);
     Tensor::from_bytes(tensor.dtype(), tensor.shape(), copy)
+}
+
+/// Copies a tensor into the caller's memory, and waits for that. On a GPU it follows the work on `stream`.
+///
+/// # Safety
+/// The memory must have room for the tensor, and be apart from it. The stream must be live.
+pub unsafe fn store(
+    session: &Session,
+    tensor: &Tensor,
+    device: Device,
+    address: u64,
+    stream: usize,
+) -> Result<()> {
+    let len = byte_count(tensor.dtype(), tensor.shape())?;
+    if device == Device::Cpu || len == 0 {
+        // SAFETY: the caller's promise.
+        unsafe { host_bytes_mut(address, len) }.copy_from_slice(&tensor.bytes()?);
+        return Ok(());
+    }
+    let Some(memory) = session.engine.backend.memory().filter(|_| device == session.device()) else {
+        return Err(Error::InvalidTensor(format!(
+            "it is on {device}, and the session on {}",
+            session.device()
+        )));
+    };
+    // SAFETY: the caller's promise, and the copy ends before this returns.
+    let mut target = unsafe { memory.borrow(address, len, stream, Arc::new(())) };
+    match &tensor.0 {
+        Storage::Cuda { buffer, .. } if tensor.device() == device => {
+            target.copy_from(&****buffer, Rows::first(len))?
+        }
+        _ => target.write(&tensor.bytes()?)?,
+    }
+    Ok(memory.wait()?)
 }
 
 /// Does another library's work with the session's GPU, if it has one, as this thread's current device.

@@ -39,7 +39,7 @@ impl Message {
             (Type, 9) => Optional,
             (Type, 1) => TensorType,
             (TensorType, 2) => Shape,
-            (Model, 8) | (Function, 4 | 5 | 9) | (Node, 1 | 2 | 9) | (Tensor, 13) | (Shape, 1) => Leaf,
+            (Model, 8 | 14) | (Function, 4 | 5 | 9) | (Node, 1 | 2 | 9) | (Tensor, 13) | (Shape, 1) => Leaf,
             _ => return None,
         })
     }

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 use einfuse_core::Symbol;
-use einfuse_ir::{Builder, Error, Origin, Result, Value, ensure};
+use einfuse_ir::{Builder, Error, Origin, Result, Signature, Value, ensure};
 use rustc_hash::FxHashMap;
 
 use crate::attribute::Attributes;
@@ -68,11 +68,12 @@ pub(crate) fn model(
     builder: &mut Builder,
     graph: &OnnxGraph,
     functions: &[Function],
+    signature: &Signature,
     inputs: &[Value],
-    outputs: &[Symbol],
 ) -> Result<Vec<Value>> {
+    let (names, outputs) = (signature.inputs.iter().map(|input| input.name), &signature.outputs);
     let scope = Scope {
-        items: FxHashMap::default(),
+        items: names.zip(inputs.iter().cloned().map(Item::Tensor)).collect(),
         outer: None,
         caller: None,
         caller_attributes: &Attributes::default(),
@@ -80,7 +81,7 @@ pub(crate) fn model(
         depth: 0,
         totals: &Totals::default(),
     };
-    let results = scope.run(builder, graph, inputs.iter().cloned().map(Item::Tensor).collect(), outputs)?;
+    let results = scope.run(builder, graph, Vec::new(), outputs)?;
     let tensor = |(item, name): (&Item, &Symbol)| {
         item.tensor().cloned().map_err(|error| error.at(format!("output `{name}`")))
     };
@@ -130,6 +131,10 @@ impl<'a> Scope<'a> {
         self.items.reserve(graph.inputs.len() + needed.weights.len() + needed.nodes.len());
         self.items.extend(graph.inputs.iter().copied().zip(inputs));
         for (name, weight) in needed.weights {
+            // An input may take a weight's place.
+            if self.items.contains_key(name) {
+                continue;
+            }
             let item = match weight.clone()? {
                 // Only the main graph's names are unique, so only its weights can be named for training.
                 Initializer::Tensor(tensor) if self.depth == 0 => {

@@ -14,6 +14,7 @@ mod emit;
 mod expr;
 mod external_files;
 mod graph;
+mod header;
 pub mod limits;
 mod model;
 mod ops;
@@ -26,6 +27,7 @@ mod tensor;
 
 pub use contents::Access;
 pub use external_files::external_files;
+pub use header::{Declaration, Header, Length};
 pub use model::Model;
 pub use ops::operator_manual;
 pub use storage::failed_download;

@@ -6,18 +6,19 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use einfuse_core::Symbol;
-use einfuse_ir::{Builder, Error, Result, Signature, Source, Value, ensure};
+use einfuse_ir::{Builder, Error, InputSpec, Result, Signature, Source, Value, ensure};
 use prost::Message;
 
 use crate::graph::{Function, OnnxGraph, Reader};
 use crate::proto::ModelProto;
 use crate::storage::{self, ExternalData};
-use crate::{Access, census, emit, signature, support};
+use crate::{Access, Header, census, emit, signature, support};
 
 /// An ONNX model. Its weights stay in mapped files, and are not read until they are needed.
 #[derive(Clone)]
 pub struct Model {
     signature: Signature,
+    header: Arc<Header>,
     graph: Arc<OnnxGraph>,
     functions: Arc<[Function]>,
     /// The path is kept so that messages can name the file.
@@ -36,16 +37,32 @@ impl Model {
         let model = decode(storage::read(path, access)?)
             .and_then(|proto| Self::read(proto, ExternalData::beside(path, access)))
             .map_err(|error| error.at(path.to_string_lossy()))?;
-        let model = Self { file: Some(path.into()), ..model };
-        match outputs {
-            Some(names) => model.with_outputs(names),
-            None => model.checked(),
-        }
+        Self { file: Some(path.into()), ..model }.selected(outputs)
     }
 
     /// Reads a model from memory. Its external data, if it has any, is in `folder`.
     pub fn from_bytes(bytes: impl Into<Bytes>, folder: Option<&Path>) -> Result<Self> {
-        Self::read(decode(bytes.into())?, folder.map(ExternalData::in_folder).unwrap_or_default())?.checked()
+        Self::from_bytes_with(bytes.into(), folder, None)
+    }
+
+    /// What [`open_with`](Self::open_with) is to [`open`](Self::open).
+    pub fn from_bytes_with(bytes: Bytes, folder: Option<&Path>, outputs: Option<&[String]>) -> Result<Self> {
+        Self::read(decode(bytes)?, folder.map(ExternalData::in_folder).unwrap_or_default())?.selected(outputs)
+    }
+
+    pub fn header(&self) -> &Header {
+        &self.header
+    }
+
+    /// The model with these inputs declared anew. One that is named after a weight takes its place.
+    pub fn with_inputs(mut self, changed: Vec<InputSpec>) -> Result<Self> {
+        let mut kept = std::mem::take(&mut self.signature.inputs);
+        kept.retain(|old| changed.iter().all(|new| new.name != old.name));
+        self.signature.dims.clear();
+        for input in kept.into_iter().chain(changed) {
+            signature::add_input(&mut self.signature, input)?;
+        }
+        Ok(self)
     }
 
     /// The model with any of its tensors as the outputs. It keeps all its inputs.
@@ -64,6 +81,7 @@ impl Model {
     }
 
     fn read(proto: ModelProto, external: ExternalData) -> Result<Self> {
+        let header = Arc::new(Header::new(&proto));
         let mut reader = Reader::new(external, proto.opset_import, &proto.functions);
         let functions = proto.functions.into_iter().map(|function| reader.function(function));
         let functions = functions.collect::<Result<_>>()?;
@@ -71,7 +89,14 @@ impl Model {
         let declared = main.input.clone();
         let graph = reader.graph(main)?.closed()?;
         let signature = signature::signature(&graph, &declared)?;
-        Ok(Self { signature, graph: Arc::new(graph), functions, file: None })
+        Ok(Self { signature, header, graph: Arc::new(graph), functions, file: None })
+    }
+
+    fn selected(self, outputs: Option<&[String]>) -> Result<Self> {
+        match outputs {
+            Some(names) => self.with_outputs(names),
+            None => self.checked(),
+        }
     }
 
     fn checked(mut self) -> Result<Self> {
@@ -113,7 +138,7 @@ impl Source for Model {
     }
 
     fn emit(&self, builder: &mut Builder, inputs: &[Value]) -> Result<Vec<Value>> {
-        emit::model(builder, &self.graph, &self.functions, inputs, &self.signature.outputs)
+        emit::model(builder, &self.graph, &self.functions, &self.signature, inputs)
             .map_err(|error| self.placed(error))
     }
 }

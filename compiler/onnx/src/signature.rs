@@ -18,19 +18,23 @@ pub(crate) fn signature(graph: &OnnxGraph, declared: &[ValueInfo]) -> Result<Sig
     let mut signature = Signature { outputs: graph.outputs.clone(), ..Signature::default() };
     for input in declared.iter().filter(|input| inputs.contains(&Symbol::new(&input.name))) {
         let spec = input_spec(input, &taken).map_err(|error| error.at(format!("input `{}`", input.name)))?;
-        for name in spec.shape.iter().flat_map(Dim::symbols) {
-            if !signature.dims.contains(&(name, None)) {
-                signature.dims.push((name, None));
-            }
-        }
-        signature.inputs.push(spec);
-        signature.check_limits()?;
+        add_input(&mut signature, spec)?;
     }
     Ok(signature)
 }
 
+pub(crate) fn add_input(signature: &mut Signature, input: InputSpec) -> Result<()> {
+    for name in input.shape.iter().flat_map(Dim::symbols) {
+        if !signature.dims.contains(&(name, None)) {
+            signature.dims.push((name, None));
+        }
+    }
+    signature.inputs.push(input);
+    signature.check_limits()
+}
+
 /// An optional tensor is taken as one that is always given.
-fn tensor_type(input: &ValueInfo) -> Option<&TensorType> {
+pub(crate) fn tensor_type(input: &ValueInfo) -> Option<&TensorType> {
     let declared = input.r#type.as_ref()?;
     let inner = declared.optional_type.as_ref().and_then(|optional| optional.elem_type.as_ref());
     inner.unwrap_or(declared).tensor_type.as_ref()
