@@ -95,9 +95,10 @@ impl Findings {
         for (position, step) in plan.steps.iter_mut().enumerate() {
             let key = (step.kind(), step.sources.first().copied());
             let region = if key.0 == "fold" {
-                let fold = folds
-                    .iter_mut()
-                    .find(|(makers, _)| makers.iter().any(|name| step.sources.contains(name)));
+                let is_own = |makers: &[Symbol]| {
+                    makers.is_empty() || makers.iter().any(|name| step.sources.contains(name))
+                };
+                let fold = folds.iter_mut().find(|(makers, _)| is_own(makers));
                 // A product may be folded by several steps, and the first is credited with what that saves.
                 fold.map(|(_, fold)| Fused {
                     bytes_saved: std::mem::replace(&mut fold.bytes_saved, Dim::ZERO),

@@ -1,7 +1,7 @@
 //! Finds out why each candidate stayed unfused, by running the rules again on what was chosen.
 
 use egg::Id;
-use einfuse_ir::{Graph, NodeId, Op, Origin};
+use einfuse_ir::{Graph, NodeId, Op, Origin, Part};
 use einfuse_plan::{Form, Func};
 use rustc_hash::FxHashMap;
 
@@ -69,6 +69,10 @@ pub fn find(egraph: &mut EGraph, graph: &Graph, chosen: &[(Id, NodeId)]) -> (Vec
         let (what, (reason, other)) = match &graph[id].op {
             Op::Softmax(_) => ("softmax", miss.unwrap_or_else(|| why_stored(graph, &uses, id))),
             Op::Contract(product) if product.form == Form::Plain => ("product", miss?),
+            // It is no softmax, but what it normalises has been streamed all the same.
+            Op::Map(Func::Div | Func::Mul) if graph[id].args.iter().any(|&arg| is_streamed(graph, arg)) => {
+                return None;
+            }
             Op::Map(Func::Div | Func::Mul) => ("quotient", miss?),
             Op::Map(_) => ("expression", miss?),
             Op::Reduce(..) => ("sum", miss?),
@@ -107,6 +111,14 @@ fn miss(rule: &Rule, egraph: &mut EGraph, graph: &Graph, member: Id) -> Option<M
         (Err(further), _) if matcher.spare_steps > 0 => Some(further),
         (_, Miss::Near { subject, .. }) => Some(Miss::at_limit(subject, matcher.limit_met?)),
         (_, Miss::NotThePattern) => Some(Miss::at_limit(member, matcher.limit_met?)),
+    }
+}
+
+/// Whether a node is a fold's weighted values, but for views and conversions.
+fn is_streamed(graph: &Graph, id: NodeId) -> bool {
+    match graph[id].op {
+        Op::View(_) | Op::Map(Func::Cast(_)) => is_streamed(graph, graph[id].args[0]),
+        ref op => *op == Op::Get(Part::Output),
     }
 }
 

@@ -38,7 +38,8 @@ fn a_limit_is_blamed_only_where_it_kept_a_rule_from_applying() {
     assert!(text.contains("at most 48 operations in a row on the scores"), "{text}");
 
     // No rule would apply to these, however far it looked.
-    let text = attention("S[h, i, j]", &format!("sin(P[h, i, j]){}", " * S[h, i, j]".repeat(4)));
+    let weights = format!("sin(P[h, i, j]){}\noutput Z[h, i, j] = W[h, i, j]", " * S[h, i, j]".repeat(4));
+    let text = attention("S[h, i, j]", &weights);
     assert!(text.contains("changed after they are normalised") && !text.contains("at most 3"), "{text}");
 }
 

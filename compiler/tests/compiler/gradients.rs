@@ -44,7 +44,8 @@ fn check_differences(
                 floats(x).iter().zip(floats(direction)).map(|(x, along)| x + step * along).collect(),
             );
             let outputs = reference::run(forward, sizes, &moved).unwrap();
-            outputs.iter().map(|(name, y)| dot(y, find(inputs, &format!("grad_output.{name}")))).sum::<f64>()
+            let outputs = outputs.iter().filter(|(_, y)| y.dtype().is_float());
+            outputs.map(|(name, y)| dot(y, find(inputs, &format!("grad_output.{name}")))).sum::<f64>()
         };
         let (difference, slope) = (
             (loss(STEP) - loss(-STEP)) / (2.0 * STEP),
@@ -57,7 +58,7 @@ fn check_differences(
 }
 
 /// Checks the reference's gradients, then one plan and a pair of plans against them. Gives the one plan.
-fn check(seed: u64, emit: impl Fn(&mut Builder) -> Result<()>) -> Result<Compiled, String> {
+pub fn check(seed: u64, emit: impl Fn(&mut Builder) -> Result<()>) -> Result<Compiled, String> {
     let (request, options) = (request(2 + seed as i64 % 5), Options::new(Target::Cpu));
     let (forward, sizes) = (build_with(&request, &emit).unwrap(), &request.sizes);
     let live = forward.live();
@@ -92,7 +93,7 @@ fn check(seed: u64, emit: impl Fn(&mut Builder) -> Result<()>) -> Result<Compile
     for (name, expected) in expected {
         let [actual, expected] =
             [&tensors[&name], &expected].map(|tensor| tensor.scalars().collect::<Vec<_>>());
-        compare(&actual, &expected, 2e-4).map_err(|error| format!("split, {name}: {error}"))?;
+        compare(&actual, &expected, 2e-4).map_err(|error| in_plan(format!("split, {name}: {error}")))?;
     }
     Ok(compiled)
 }

@@ -23,7 +23,7 @@ pub fn seeds() -> Range<u64> {
 }
 
 /// Checks one draw: what it fuses to, each rule's two sides, the plan at two sizes, and that it is repeatable.
-fn check(generate: Generator, seed: u64, is_fused: Expectation) -> Result<(), String> {
+pub fn check(generate: Generator, seed: u64, is_fused: Expectation) -> Result<(), String> {
     let (first, second) = (request(2 + seed as i64 % 5), request(2 + seed as i64 % 7).sizes);
     let compile = || compile_with(&first, &Options::new(Target::Cpu), |builder| generate(builder, seed));
     let compiled = compile().map_err(|error| error.to_string())?;
@@ -118,9 +118,9 @@ fn random_graphs_keep_their_meaning() {
 /// A rule that no generator reaches would never have its two sides compared.
 #[test]
 fn every_rule_fires() {
-    use respell::{attention, attention_variant, conv, gelu, head_matmul, norm};
-    let generators: [Generator; 7] =
-        [attention, attention_variant, conv, gelu, head_matmul, norm, random_graph];
+    use respell::{attention, attention_variant, conv, fold, gelu, head_matmul, linear_chain, norm};
+    let generators: [Generator; 9] =
+        [attention, attention_variant, conv, fold, gelu, head_matmul, linear_chain, norm, random_graph];
     let mut unfired: BTreeSet<&str> = Equalities::rules().collect();
     for (seed, generate) in (0..1000).flat_map(|seed| generators.map(|generate| (seed, generate))) {
         let request = request(3);

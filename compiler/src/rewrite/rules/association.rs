@@ -53,7 +53,8 @@ fn regroup(m: &mut Matcher, inner: &At, x: Option<&At>, summed: &[Axis]) -> Outc
             ([side, 1 - side].map(|n| &operands[n]), [side, 1 - side].map(|n| &supports[n]));
         let (outside, inside): (Vec<Axis>, Vec<Axis>) = summed.iter().partition(|digit| of_a.contains(digit));
         let is_shared = |digit: &Axis| of_b.contains(digit) && (x.is_none() || of_x.contains(digit));
-        (!inside.is_empty() && summed.iter().all(is_shared)).or_miss()?;
+        let is_kept = |digit: &Axis| of_b.contains(digit) || of_x.contains(digit);
+        (!inside.is_empty() && inside.iter().all(is_shared) && outside.iter().all(is_kept)).or_miss()?;
 
         let all = m.space.leaves(&[&[m.whole], &summed[..], &depth].concat());
         let work = |parts: &[&[Axis]], without: &[Axis]| {

@@ -187,7 +187,7 @@ pub fn attention_variant(builder: &mut Builder, seed: u64) -> Result<()> {
     draw.output("out", &output)
 }
 
-fn softmax(draw: &mut Draw, scores: &Named) -> Result<Named> {
+pub(super) fn softmax(draw: &mut Draw, scores: &Named) -> Result<Named> {
     Ok(scores.with(draw.b.softmax(&scores.value, &[scores.axis('j')])?))
 }
 
@@ -214,7 +214,7 @@ fn changed_exponentials(draw: &mut Draw, scores: &Named) -> Result<Named> {
     draw.map(func, &[&exponentials, &other])
 }
 
-fn mask(draw: &mut Draw, scores: &Named, visible: &Named, fill: f64) -> Result<Named> {
+pub(super) fn mask(draw: &mut Draw, scores: &Named, visible: &Named, fill: f64) -> Result<Named> {
     let (zero, fill) = (draw.number(F32, 0.0), draw.number(F32, fill));
     match draw.rng.u8(..3) {
         0 => draw.map(Func::Select, &[visible, scores, &fill]),
