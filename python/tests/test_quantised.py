@@ -156,6 +156,23 @@ def test_matmul_n_bits(m, rows, bits, block, depth, zeros, dtype, accuracy):
         m.check(y, x @ w.T + bias, precision="f32")
 
 
+@pytest.mark.parametrize("dtype", [F32, np.float16])
+@pytest.mark.parametrize("is_normal", [0, 1])
+def test_levels_of_bitsandbytes(m, dtype, is_normal):
+    """The weight has an odd number of codes, and its blocks run across its rows."""
+    levels = np.array([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12
+    levels = np.concatenate([levels, -levels])
+    if is_normal:
+        below, above = (torch.special.ndtri(torch.linspace(0.5, 0.9677083, n).double()).numpy() for n in (8, 9))
+        levels = np.concatenate([-below[:0:-1], above]) / above[-1]
+    codes, scales, x = m.codes(U8, 7 * 21 + 1, bits=4), m.scales(10, dtype=dtype), m.floats(3, 21).astype(dtype)
+    y = m.ms_MatMulBnb4(
+        m.input(x), codes[::2] << 4 | codes[1::2], scales, K=21, N=7, block_size=16, quant_type=is_normal
+    )
+    w = (levels[codes[:-1]] * scales.repeat(16)[: 7 * 21]).reshape(7, 21)
+    m.check(y, x @ w.T, tolerance=1e-5 if dtype == F32 else 2e-3)
+
+
 @pytest.mark.parametrize("dtype", [U8, I8])
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("has_zeros", [False, True])

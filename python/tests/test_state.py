@@ -148,6 +148,54 @@ def test_what_is_cut_from_a_ragged_batch_is_gone():
     np.testing.assert_array_equal(session.run(inputs, state=state)["y"], session.run(inputs, state=fork)["y"])
 
 
+def grouped(before=(), operands="q, k, v", gains="", constants=None, **attributes):
+    inputs = [*declared("past"), ("last", INT32, ["batch"]), ("total", INT32, [])]
+    call = f"GroupQueryAttention({operands}, past.k, past.v, last, total, cos, sin{gains})"
+    attributes |= {"num_heads": HEADS, "kv_num_heads": SHARED, "do_rotary": 1}
+    angles = np.arange(20 * WIDTH // 2, dtype=np.float32).reshape(20, -1)
+    nodes = [*before, (f"y, present.k, present.v = com.microsoft.{call}", attributes)]
+    constants = {"cos": np.cos(angles), "sin": np.sin(angles)} | (constants or {})
+    return session_of(inputs, nodes, ["y", "present.k", "present.v"], **constants)
+
+
+@pytest.mark.parametrize(
+    ("room", "counts", "evicted"), [(0, [2, 1, 3, 1, 1], 4), (0, [7, 1], 4), (6, [5, 1, 1, 6, 1], 9)]
+)
+def test_a_sliding_cache_gives_what_a_whole_one_does(room, counts, evicted):
+    """With room for 6 and a window of 4, tokens leave three at a time."""
+    whole, sliding = (grouped(local_window_size=4, sliding_window_cache=n) for n in (0, 1))
+    initial = {f"past.{x}": np.zeros((2, SHARED, room, WIDTH), np.float32) for x in "kv"}
+    kept, latest, total = whole.state(PAIRS), sliding.state(PAIRS, initial if room else None), 0
+    for count in counts:
+        total += count
+        inputs = tokens(count) | {"last": np.int32([total - 1, total - 2]), "total": np.int32(total)}
+        expected = whole.run(inputs, state=kept)["y"]
+        np.testing.assert_allclose(sliding.run(inputs, state=latest)["y"], expected, atol=1e-5)
+    for name, array in latest.read().items():
+        assert array.shape[2] == max(room, 4)
+        np.testing.assert_allclose(array[0, :, : total - evicted], kept.read()[name][0, :, evicted:], atol=1e-6)
+
+
+def test_heads_are_normed_before_they_are_rotated():
+    norms = [
+        each
+        for x, epsilon in [("q", 0.5), ("k", 0.25)]
+        for each in [
+            (f"split_{x} = Reshape({x}, heads)", {}),
+            (f"normed_{x} = RMSNormalization(split_{x}, gain_{x})", {"epsilon": epsilon}),
+            (f"joined_{x} = Reshape(normed_{x}, joined)", {}),
+        ]
+    ]
+    gains = {"gain_q": normal(WIDTH), "gain_k": normal(WIDTH)}
+    apart = grouped(
+        norms, "joined_q, joined_k, v", constants=gains | {"heads": [0, 0, -1, WIDTH], "joined": [0, 0, -1]}
+    )
+    fused = grouped(gains=", " * 6 + "gain_q, gain_k", constants=gains, qk_norm_epsilon=0.5, k_norm_epsilon=0.25)
+    inputs = tokens(3) | {"last": np.int32([2, 2]), "total": np.int32(3)}
+    expected, found = (session.run(inputs, state=session.state(PAIRS))["y"] for session in (apart, fused))
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
 def test_a_window_slides_beside_a_tensor_that_is_passed_through():
     nodes = [
         ("all = Concat(past.window, x)", {"axis": 0}),

@@ -1,6 +1,6 @@
 //! onnxruntime's operators on weights that are quantised in blocks, with several codes in a byte.
 
-use einfuse_core::{Affine, DType, Dim, Encoding};
+use einfuse_core::{Affine, DType, Dim, Encoding, Scalar, Tensor};
 use einfuse_ir::{Builder, Error, Result, Value, ensure};
 
 use super::quantise::in_blocks;
@@ -12,11 +12,21 @@ use crate::expr::e;
 const DOMAIN: &str = "com.microsoft";
 /// The `accuracy_level` that allows a product to round its input to 8-bit integers.
 const INTEGER_ACCURACY: i64 = 4;
+/// What the codes of bitsandbytes stand for. FP4's highest bit is its sign, and NF4 has quantiles of a normal law.
+const FP4: [f32; 8] = [0.0, 1.0 / 192.0, 2.0 / 3.0, 1.0, 1.0 / 3.0, 0.5, 1.0 / 6.0, 0.25];
+#[rustfmt::skip]
+const NF4: [f32; 16] = [
+    -1.0, -0.696_192_8, -0.525_073_05, -0.394_917_5, -0.284_441_38, -0.184_773_43, -0.091_050_036, 0.0,
+    0.079_580_3, 0.160_930_2, 0.246_112_3, 0.337_915_24, 0.440_709_83, 0.562_617, 0.722_956_84, 1.0,
+];
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("MatMulNBits", 3..=6, "K N accuracy_level bits block_size weight_prepacked", matmul).domain(DOMAIN).note(
         "2, 4 or 8 bits, without `g_idx`. With an `accuracy_level` of 4, the CPU rounds its input to 8 bits in blocks.",
     ),
+    one("MatMulBnb4", 3..=3, "K N block_size quant_type training_mode transB", matmul_of_levels)
+        .domain(DOMAIN)
+        .note("FP4 or NF4. Its levels are not evenly spaced, so the weight is unpacked at load."),
     one("GatherBlockQuantized", 3..=4, "bits block_size gather_axis quantize_axis", gather)
         .domain(DOMAIN)
         .note("Integers of 2, 4 or 8 bits. An index out of range is an error, as in `Gather`."),
@@ -89,6 +99,41 @@ fn matmul(c: &mut Call) -> Result<Value> {
     let weights = c.transpose(&weights, &[1, 0])?;
     let product = c.matmul(x, &weights)?;
     c.optional(5)?.map_or(Ok(product.clone()), |bias| c.eval(e(product) + bias))
+}
+
+/// Each code picks one of 16 levels. Blocks run on from one row of the weight to the next.
+fn matmul_of_levels(c: &mut Call) -> Result<Value> {
+    let [x, bytes, scales] = c.inputs()?;
+    let [depth, columns, block, kind] =
+        ["K", "N", "block_size", "quant_type"].map(|name| c.attrs.required(name, Attributes::int));
+    let (depth, columns, block) = (Dim::new(depth?), Dim::new(columns?), block_size(block?)?);
+    let levels = match kind? {
+        0 => [FP4, FP4.map(|level| -level)].concat(),
+        1 => NF4.to_vec(),
+        kind => return Err(Error::Invalid(format!("attribute `quant_type` must be 0 or 1, not {kind}"))),
+    };
+    let levels = levels.into_iter().map(|level| Scalar::Float(level.into()));
+    let levels = c.constant(&Tensor::from_scalars(DType::F32, levels));
+
+    let (count, bytes) = (&depth * &columns, c.reshape(bytes, &[bytes.size(), Dim::ONE])?);
+    let blocks = c.div_ceil(&count, block)?;
+    c.expect_shape("the scales", scales, &[blocks])?;
+    // Here a byte's high bits come first.
+    let codes = unpack(c, &bytes, 4, &Dim::new(2))?;
+    let codes = c.flip(&codes, 1)?;
+    let codes = c.merge(&codes, 0)?;
+    ensure!(c.is_at_most(&count, &codes.size()), "the weight has fewer codes than `K` and `N` need");
+    let codes = c.slice(&codes, 0, &Dim::ZERO, &count, 1)?;
+    let codes = c.cast(&codes, DType::I64)?;
+    let weights = c.take(&levels, 0, &codes)?;
+    let scales = c.repeat(scales, 0, &block.into())?;
+    let scales = c.slice(&scales, 0, &Dim::ZERO, &count, 1)?;
+    let weights = c.eval_as(x.dtype, e(weights) * e(scales).cast(DType::F32))?;
+    let mut weights = c.reshape(&weights, &[columns, depth])?;
+    if c.attrs.flag("transB", true)? {
+        weights = c.transpose(&weights, &[1, 0])?;
+    }
+    c.matmul(x, &weights)
 }
 
 /// Spelled as a lookup in the dequantised table, which the compiler turns into lookups of its parts.
