@@ -49,9 +49,10 @@ def test_two_ddp_processes_match_one(tmp_path):
     run("data_parallel.py", tmp_path, GLOO_SOCKET_IFNAME="lo")
 
 
-def test_the_manuals_examples(monkeypatch):
+@pytest.mark.parametrize("page", ["docs/python.md", "docs/folds.md"])
+def test_the_manuals_examples(monkeypatch, page):
     monkeypatch.chdir(ROOT)
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples
     for example in examples:
-        exec(compile(example, "docs/python.md", "exec"), {"__name__": "example"})
+        exec(compile(example, page, "exec"), {"__name__": "example"})

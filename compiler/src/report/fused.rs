@@ -132,9 +132,11 @@ fn replaced(
     let mut seen = FxHashSet::default();
     let mut pending: Vec<Id> = results.iter().flat_map(ancestors).map(|member| egraph.find(member)).collect();
     pending.retain(|&class| seen.insert(class));
-    let (mut imported, mut rules, mut bytes_saved) = (Vec::new(), Vec::new(), Dim::ZERO);
+    let (mut imported, mut rules, mut bytes_saved) = (Vec::new(), Vec::<&str>::new(), Dim::ZERO);
     while let Some(class) = pending.pop() {
-        rules.extend_from_slice(&egraph.class(class).rewritten_by);
+        // A fold of a value that nothing needs any more is no part of the kernel.
+        let is_live = extraction.of(egraph, class).is_some();
+        rules.extend(egraph.class(class).rewritten_by.iter().filter(|rule| is_live || !streams(rule)));
         for member in egraph.class(class).members.iter().map(|&id| egraph.member(id)) {
             let is_dead = |&arg: &Id| extraction.of(egraph, arg).is_none() && !egraph.class(arg).is_fixed;
             pending.extend(member.args.iter().copied().filter(is_dead).filter(|&arg| seen.insert(arg)));

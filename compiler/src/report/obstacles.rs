@@ -42,7 +42,7 @@ impl Attempts {
         let (graph, bytes) = (&self.graph, Some(stored.bytes as u64));
         let is_maker = |&&id: &&NodeId| {
             graph.origin_of(id).is_some_and(|origin| stored.makers.contains(&origin.name))
-                && graph[id].len.eval(sizes) >= stored.len / 2
+                && (stored.len / 2..=stored.len).contains(&graph[id].len.eval(sizes))
                 && !matches!(graph[id].op, Op::View(_) | Op::Attention(_))
         };
         let makers = || uses.live.iter().filter(is_maker).filter(|_| !stored.is_score_gradient);

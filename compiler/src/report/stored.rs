@@ -55,7 +55,10 @@ pub fn find(plan: &Plan, sizes: &Sizes) -> Vec<Stored> {
     let mut families = UnionFind::new(plan.buffers.len());
     let mut is_member = vec![false; plan.buffers.len()];
     let (mut uses, mut writes) = (Vec::new(), Vec::new());
-    for step in &plan.steps {
+    // Finding which keys a mask leaves is no reduction of the model's.
+    let ranges = plan.steps.iter().filter_map(|step| step.kernel.attention()?.key_range.as_ref());
+    let ranges: Vec<BufferId> = ranges.map(|range| range.first.buffer).collect();
+    for step in plan.steps.iter().filter(|step| !step.writes().iter().any(|to| ranges.contains(to))) {
         let (matrices, written) = (matrices(step), step.writes());
         let is_maker = spreads(plan, step, sizes);
         let largest = written.iter().map(|&buffer| len(buffer)).max().unwrap_or(0);

@@ -11,6 +11,7 @@ use crate::rewrite::egraph::EGraph;
 use crate::rewrite::matcher::Matcher;
 use crate::rewrite::rule::{Miss, Rule};
 use crate::rewrite::rules::attention::ATTENTION;
+use crate::rewrite::rules::depths::JOIN_DEPTHS;
 use crate::rewrite::rules_at;
 use crate::uses::Uses;
 
@@ -51,7 +52,7 @@ pub fn find(egraph: &mut EGraph, graph: &Graph, chosen: &[(Id, NodeId)]) -> (Vec
     for &(member, node) in chosen {
         for rule in rules_at(egraph, member).into_iter().filter(|rule| !rule.is_last) {
             if let Some(Miss::Near { subject, reason }) = miss(rule, egraph, graph, member) {
-                match streams(rule.name) {
+                match streams(rule.name) || rule.name == JOIN_DEPTHS.name {
                     true => objections.push((node, reason)),
                     false => misses.push((subject, reason, node)),
                 }

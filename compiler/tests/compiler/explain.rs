@@ -59,6 +59,9 @@ fn a_slice_that_is_not_traced_to_its_piece_is_noted() {
 fn talking_heads_are_not_taken_for_a_softmax_over_queries() {
     let text = attention("sum(g) S[g, i, j] * A[g, h]", "sum(g) P[g, i, j] * B[g, h]");
     assert!(text.contains("such as the heads") && !text.contains("over queries"), "{text}");
+    // Taken for the product of queries and keys, the mixing would make every query a head of its own.
+    let text = attention("sum(g) S[g, i, j] * A[g, h]", "P[h, i, j]");
+    assert!(text.contains("mixed across the heads") && text.contains("0 fused"), "{text}");
 }
 
 #[test]

@@ -36,6 +36,9 @@ fn recognise(m: &mut Matcher, root: &Found) -> Outcome {
             .product
             .take()
             .ok_or_else(|| near("its scores do not come from a product of queries and keys"))?;
+        if mixes_heads(m, &inner, 1, &outer.summed) {
+            return Err(near("its scores are mixed across the heads of an earlier product"));
+        }
         let accumulator = m.dtype(&value).computed();
         if [&inner.operands[0]].into_iter().chain(&dropout).any(|at| m.dtype(at).computed() != accumulator) {
             return Err(near(
@@ -97,7 +100,7 @@ fn softmax_row(m: &mut Matcher, softmax: &Found, keys: &[Axis], value: &At) -> R
         Err("the softmax runs over the batch or heads, but the next product sums over keys")
     } else {
         let scores = product_behind(m, &softmax.arg(0), &keys);
-        Err(match scores.filter(|scores| !mixes_heads(m, scores, &kept)) {
+        Err(match scores.filter(|scores| !mixes_heads(m, scores, 0, &kept)) {
             Some(_) => "the softmax runs over queries, but the next product sums over keys",
             None => "the next product sums over another axis than the softmax runs over, such as the heads",
         })
@@ -111,9 +114,9 @@ fn product_behind(m: &mut Matcher, at: &At, keys: &[Axis]) -> Option<Product> {
     modifier.product.map(|(_, product)| product)
 }
 
-/// Whether a product sums over the heads of an earlier product of queries and keys, as talking heads do.
-fn mixes_heads(m: &mut Matcher, product: &Product, keys: &[Axis]) -> bool {
-    product_behind(m, &product.operands[0], keys)
+/// Whether a product sums over the heads of an earlier product of queries and keys on this side, as talking heads do.
+fn mixes_heads(m: &mut Matcher, product: &Product, side: usize, keys: &[Axis]) -> bool {
+    product_behind(m, &product.operands[side], keys)
         .is_some_and(|scores| scores.operands.iter().all(|operand| m.varies_along(operand, &product.summed)))
 }
 

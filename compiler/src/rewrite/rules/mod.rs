@@ -11,7 +11,7 @@ pub mod association;
 pub mod attention;
 mod choices;
 pub mod conv;
-mod depths;
+pub mod depths;
 mod exponentials;
 pub mod folds;
 mod gelu;
