@@ -60,7 +60,8 @@ impl Model {
     #[new]
     fn new(py: Python, source: ModelSource, outputs: Option<Vec<String>>) -> PyResult<Self> {
         let model = detached(py, || match (source, outputs) {
-            (ModelSource::Onnx(bytes), outputs) => foreign::decode_onnx(bytes, None, outputs.as_deref()),
+            (ModelSource::Onnx(bytes), Some(names)) => foreign::decode_outputs(bytes, &names),
+            (ModelSource::Onnx(bytes), None) => einfuse::Model::from_onnx(bytes),
             (ModelSource::File(path), Some(names)) => einfuse::Model::load_outputs(path, names),
             (ModelSource::File(path), None) => einfuse::Model::load(path),
         });
@@ -71,7 +72,7 @@ impl Model {
     #[staticmethod]
     fn onnx(py: Python, source: ModelSource, folder: Option<PathBuf>) -> PyResult<Self> {
         let model = detached(py, || match source {
-            ModelSource::Onnx(bytes) => foreign::decode_onnx(bytes, folder.as_deref(), None),
+            ModelSource::Onnx(bytes) => foreign::decode_onnx(bytes, folder.as_deref()),
             ModelSource::File(path) => foreign::open_onnx(&path),
         });
         model.map(Self)

@@ -86,6 +86,13 @@ def test_axes_of_one_name_may_differ_and_a_scalar_may_have_axes():
         np.testing.assert_array_equal(y, np.full(shape, 3, "f"), strict=True)
 
 
+def test_an_input_of_no_declared_rank_takes_any():
+    session = session_of("g (float[] x) => (int64[] s) { s = Shape(x) }")
+    assert session.get_inputs()[0].shape == []
+    for shape in [[2, 3], [], [4], [5, 1]]:
+        assert session.run(None, {"x": np.ones(shape, "f")})[0].tolist() == shape
+
+
 @pytest.mark.parametrize(
     ("names", "feed", "kind", "message"),
     [

@@ -12,7 +12,7 @@ pub use einfuse_compiler::Tf32;
 pub use einfuse_cuda::search_python_sites;
 use einfuse_cuda_kernels::OLDEST_CAPABILITY;
 use einfuse_ir::InputSpec;
-use einfuse_onnx::Header;
+use einfuse_onnx::{Access, Header};
 use einfuse_plan::{ARENA_ALIGNMENT, Sizes, Symbol};
 pub use einfuse_runtime::{DEFAULT_STREAM, Language, Listing, Owner};
 use einfuse_runtime::{Executable, HostBuffer, Input, Lease, Memory, Output, Rows};
@@ -36,19 +36,23 @@ pub fn usable_gpus() -> usize {
     einfuse_cuda::devices().into_iter().flatten().filter(|gpu| gpu.capability >= OLDEST_CAPABILITY).count()
 }
 
-/// Reads an ONNX file, whatever it is called.
+/// Reads an ONNX file, whatever it is called. An input of no declared rank is a scalar, until [`with_inputs`].
 pub fn open_onnx(path: &Path) -> Result<Model> {
     path.metadata().map_err(Error::io(path))?;
-    Model::of_onnx(einfuse_onnx::Model::open(path))
+    let model = einfuse_onnx::Model::read_file(path, Access::Snapshot);
+    Model::of_onnx(model.and_then(|model| model.with_inputs(Vec::new())))
 }
 
-/// As [`Model::from_onnx`], with external data in a folder, and with outputs as for [`Model::load_outputs`].
-pub fn decode_onnx(
-    bytes: impl AsRef<[u8]> + Send + 'static,
-    folder: Option<&Path>,
-    outputs: Option<&[String]>,
-) -> Result<Model> {
-    Model::of_onnx(einfuse_onnx::Model::from_bytes_with(Bytes::from_owner(bytes), folder, outputs))
+/// As [`open_onnx`], from memory. Any external data is in the folder.
+pub fn decode_onnx(bytes: impl AsRef<[u8]> + Send + 'static, folder: Option<&Path>) -> Result<Model> {
+    let model = einfuse_onnx::Model::read_bytes(Bytes::from_owner(bytes), folder);
+    Model::of_onnx(model.and_then(|model| model.with_inputs(Vec::new())))
+}
+
+/// What [`Model::load_outputs`] is to a file.
+pub fn decode_outputs(bytes: impl AsRef<[u8]> + Send + 'static, names: &[String]) -> Result<Model> {
+    let model = einfuse_onnx::Model::read_bytes(Bytes::from_owner(bytes), None);
+    Model::of_onnx(model.and_then(|model| model.selected(Some(names))))
 }
 
 pub fn header(model: &Model) -> Option<&Header> {

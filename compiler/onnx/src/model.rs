@@ -34,27 +34,45 @@ impl Model {
     /// As [`open`](Self::open) and then, if there are names, [`with_outputs`](Self::with_outputs), except that
     /// the rest of the model may use operators that cannot run.
     pub fn open_with(path: &Path, outputs: Option<&[String]>, access: Access) -> Result<Self> {
+        Self::read_file(path, access)?.selected(outputs)
+    }
+
+    /// The first half of opening a file. [`selected`](Self::selected) or [`with_inputs`](Self::with_inputs) must follow.
+    pub fn read_file(path: &Path, access: Access) -> Result<Self> {
         let model = decode(storage::read(path, access)?)
             .and_then(|proto| Self::read(proto, ExternalData::beside(path, access)))
             .map_err(|error| error.at(path.to_string_lossy()))?;
-        Self { file: Some(path.into()), ..model }.selected(outputs)
+        Ok(Self { file: Some(path.into()), ..model })
     }
 
     /// Reads a model from memory. Its external data, if it has any, is in `folder`.
     pub fn from_bytes(bytes: impl Into<Bytes>, folder: Option<&Path>) -> Result<Self> {
-        Self::from_bytes_with(bytes.into(), folder, None)
+        Self::read_bytes(bytes.into(), folder)?.selected(None)
     }
 
-    /// What [`open_with`](Self::open_with) is to [`open`](Self::open).
-    pub fn from_bytes_with(bytes: Bytes, folder: Option<&Path>, outputs: Option<&[String]>) -> Result<Self> {
-        Self::read(decode(bytes)?, folder.map(ExternalData::in_folder).unwrap_or_default())?.selected(outputs)
+    /// As [`read_file`](Self::read_file), from memory.
+    pub fn read_bytes(bytes: Bytes, folder: Option<&Path>) -> Result<Self> {
+        Self::read(decode(bytes)?, folder.map(ExternalData::in_folder).unwrap_or_default())
+    }
+
+    /// The model as its file declares it, with these outputs if there are names.
+    pub fn selected(self, outputs: Option<&[String]>) -> Result<Self> {
+        if let Some(input) = self.header.inputs.iter().find(|input| input.shape.is_none()) {
+            let error = Error::Unsupported("the model must declare its rank".into());
+            return Err(self.placed(error.at(format!("input `{}`", input.name))));
+        }
+        match outputs {
+            Some(names) => self.with_outputs(names),
+            None => self.checked(),
+        }
     }
 
     pub fn header(&self) -> &Header {
         &self.header
     }
 
-    /// The model with these inputs declared anew. One that is named after a weight takes its place.
+    /// The model with these inputs declared anew. One that is named after a weight takes its place. One whose
+    /// rank is still not declared is a scalar.
     pub fn with_inputs(mut self, changed: Vec<InputSpec>) -> Result<Self> {
         let mut kept = std::mem::take(&mut self.signature.inputs);
         kept.retain(|old| changed.iter().all(|new| new.name != old.name));
@@ -62,7 +80,7 @@ impl Model {
         for input in kept.into_iter().chain(changed) {
             signature::add_input(&mut self.signature, input)?;
         }
-        Ok(self)
+        self.checked()
     }
 
     /// The model with any of its tensors as the outputs. It keeps all its inputs.
@@ -90,13 +108,6 @@ impl Model {
         let graph = reader.graph(main)?.closed()?;
         let signature = signature::signature(&graph, &declared)?;
         Ok(Self { signature, header, graph: Arc::new(graph), functions, file: None })
-    }
-
-    fn selected(self, outputs: Option<&[String]>) -> Result<Self> {
-        match outputs {
-            Some(names) => self.with_outputs(names),
-            None => self.checked(),
-        }
     }
 
     fn checked(mut self) -> Result<Self> {

@@ -45,11 +45,11 @@ fn given_name(axis: &Dimension) -> Option<&str> {
 }
 
 fn input_spec(input: &ValueInfo, taken: &FxHashSet<&str>) -> Result<InputSpec> {
-    let unsupported = |message: &str| Error::Unsupported(message.into());
-    let tensor = tensor_type(input).ok_or_else(|| unsupported("only tensors are supported as inputs"))?;
+    let unsupported = || Error::Unsupported("only tensors are supported as inputs".into());
+    let tensor = tensor_type(input).ok_or_else(unsupported)?;
     let dtype = tensor::dtype(tensor.elem_type.into())?;
-    let shape = tensor.shape.as_ref().ok_or_else(|| unsupported("the model must declare its rank"))?;
-    limits::RANK.check(shape.dim.len())?;
+    let axes = tensor.shape.as_ref().map_or(&[][..], |shape| &shape.dim);
+    limits::RANK.check(axes.len())?;
     let extent = |(position, axis): (usize, &Dimension)| match (axis.dim_value, given_name(axis)) {
         (Some(length), _) if length >= 0 => Dim::new(length),
         (_, Some(name)) => Dim::named(name.into()),
@@ -61,6 +61,6 @@ fn input_spec(input: &ValueInfo, taken: &FxHashSet<&str>) -> Result<InputSpec> {
             Dim::named(Symbol::new(&name))
         }
     };
-    let shape = shape.dim.iter().enumerate().map(extent).collect();
+    let shape = axes.iter().enumerate().map(extent).collect();
     Ok(InputSpec { name: Symbol::new(&input.name), dtype, shape })
 }

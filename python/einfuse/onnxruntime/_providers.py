@@ -73,11 +73,11 @@ def _paired(providers: Providers, options: ProviderOptions) -> list[tuple[str, M
         if not isinstance(options, Sequence) or len(options) != len(listed):
             raise ValueError("`provider_options` must be a sequence of the same length as `providers`")
         listed = list(zip(listed, options, strict=True))
-    pairs = []
+    pairs: list[tuple[str, Mapping[Any, Any]]] = []
     for provider in listed:
         match provider:
             case str(name):
-                pairs.append((name, dict[Any, Any]()))
+                pairs.append((name, {}))
             case (str(name), {**settings}):
                 pairs.append((name, settings))
             case _:

@@ -227,6 +227,8 @@ class InferenceSession:
     @functools.cached_property
     def _outputs(self) -> "list[_native._Declared]":
         """A length that the file does not name keeps no name that einfuse made, and no formula."""
+        if any(shape is None for _, _, shape in self._header["inputs"]):
+            return self._header["outputs"]
         declared = self._header["inputs"] + self._header["outputs"]
         names = {length for _, _, shape in declared for length in shape or ()}
         return [
@@ -295,7 +297,8 @@ class InferenceSession:
     def _redeclared(self, inputs: Sequence[tuple[str, _native.Tensor]]) -> _Redeclared:
         """Checks the shapes as onnxruntime does, and lists the inputs for which that is laxer than the file.
 
-        It lets axes of one name differ, a scalar have any shape, and a weight that is listed as an input be given.
+        It lets axes of one name differ, a scalar or an input of no declared rank have any shape, and a weight that is
+        listed as an input be given.
         """
         sizes: dict[int | str | None, int] = {}
         unequal, loose = set(), set()
