@@ -9,6 +9,7 @@ use crate::attribute::Attributes;
 use crate::emit::{Item, Scope};
 use crate::expr::Expr;
 use crate::graph::{Node, OnnxGraph};
+use crate::ops::Operator;
 
 /// One use of an operator. It dereferences to the builder.
 pub(crate) struct Call<'a, 'r> {
@@ -106,6 +107,13 @@ impl<'a, 'r> Call<'a, 'r> {
     /// Counts tensors that are handled besides the node's own inputs.
     pub fn count_operands(&self, count: usize) -> Result<()> {
         self.scope.count_operands(count)
+    }
+
+    /// The result of another operator on `x`, as a part of this node.
+    pub fn apply(&mut self, operator: &Operator, x: Value, attrs: &Attributes) -> Result<Value> {
+        let items = [Item::Tensor(x)];
+        let results = operator.lower(&mut Call::new(self.builder, self.scope, self.node, &items, attrs))?;
+        results[0].tensor().cloned()
     }
 
     pub fn subgraph(&mut self, graph: &OnnxGraph, inputs: Vec<Item>) -> Result<Vec<Item>> {

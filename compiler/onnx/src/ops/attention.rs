@@ -5,7 +5,7 @@
 use einfuse_core::{DType, Dim, Reduction, Scalar};
 use einfuse_ir::{Error, Result, Value, ensure};
 
-use super::{Operator, many, one};
+use super::{Operator, linear_attention, many, one};
 use crate::attribute::Attributes;
 use crate::call::{Call, expect_rank_from, extents};
 use crate::emit::Item;
@@ -24,6 +24,13 @@ pub(super) const OPERATORS: &[Operator] = &[
     ),
     one("FlexAttention", 3..=3, "prob_mod scale score_mod softmax_precision", flex_attention)
         .domain("ai.onnx.preview"),
+    many(
+        "LinearAttention",
+        3..=6,
+        "chunk_size kv_num_heads q_num_heads scale update_rule v_num_heads",
+        linear_attention::lower,
+    )
+    .note("Runs as products on chunks of 64 tokens. The number of tokens is fixed."),
     one("RotaryEmbedding", 3..=4, "interleaved num_heads rotary_embedding_dim", rotary_embedding),
 ];
 

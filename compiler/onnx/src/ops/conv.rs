@@ -5,7 +5,7 @@ use einfuse_ir::{ConvAxis, Error, Phases, Result, Value, ensure};
 
 use super::activation::swish;
 use super::window::{AutoPad, moving_axes, per_axis, reach, stated_axes};
-use super::{Operator, many, one};
+use super::{Operator, many, one, regions};
 use crate::call::{Call, expect_rank_from, extents};
 use crate::expr::e;
 
@@ -20,6 +20,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         conv_transpose,
     )
     .note("Runs as convolutions of stride 1, with a set of output channels for each phase of the stride."),
+    one("DeformConv", 3..=5, "dilations group kernel_shape offset_group pads strides", regions::deform_conv),
     many("CausalConvWithState", 2..=4, "activation dilation", causal_conv),
 ];
 
@@ -37,7 +38,7 @@ pub(super) fn convolve(c: &mut Call, x: &Value, w: &Value) -> Result<Value> {
 }
 
 /// Checks the ranks and the stated size of the filter, and gives the number of groups.
-fn check_filter(c: &mut Call, x: &Value, w: &Value) -> Result<i64> {
+pub(super) fn check_filter(c: &mut Call, x: &Value, w: &Value) -> Result<i64> {
     expect_rank_from("the input", x, 3)?;
     ensure!(w.rank() == x.rank(), "the filter must have rank {}, not {}", x.rank(), w.rank());
     if let Some(taps) = c.attrs.ints("kernel_shape")? {

@@ -3,7 +3,7 @@
 use einfuse_core::{DType, Func};
 use einfuse_ir::{Result, Value, ensure};
 
-use super::{ANY, Operator, one};
+use super::{ANY, Operator, bit_cast, one};
 use crate::attribute::Attributes;
 use crate::call::Call;
 use crate::expr::e;
@@ -81,6 +81,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Cast", 1..=1, "round_mode saturate to", |c| {
         c.eval_as(c.attrs.required("to", Attributes::dtype)?, e(c.codes(0)?))
     }),
+    one("BitCast", 1..=1, "to", bit_cast::lower)
+        .note("Exact, except that a NaN keeps neither its sign nor its payload."),
     one("CastLike", 2..=2, "round_mode saturate", |c| c.eval_as(c.input(1)?.dtype, e(c.input(0)?))),
 ];
 

@@ -20,7 +20,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Einsum", 1..=ANY, "equation", einsum::lower).note("Operands are multiplied from left to right."),
 ];
 
-fn gemm(c: &mut Call) -> Result<Value> {
+pub(super) fn gemm(c: &mut Call) -> Result<Value> {
     let [a, b] = c.inputs()?;
     extents::<2>("B", b)?;
     let (a, b) = (transposed_if(c, "transA", a)?, transposed_if(c, "transB", b)?);

@@ -2,28 +2,36 @@
 
 mod activation;
 mod attention;
+mod bit_cast;
 mod constant;
 mod contributed;
 mod control;
 mod conv;
 mod einsum;
 mod elementwise;
+mod fused;
 mod gather;
+mod group_query;
+mod linear_attention;
 mod loss;
 mod manual;
 mod matmul;
+mod multi_head;
 mod norm;
 mod packed;
 mod pad;
 mod pool;
 mod qlinear;
 mod quantise;
+mod random;
 mod reduce;
+mod regions;
 mod resize;
 mod sample;
 mod scatter;
 mod sequence;
 mod shape;
+mod signal;
 mod slice;
 mod top_k;
 mod window;
@@ -59,6 +67,8 @@ const FAMILIES: &[(&str, &[Operator])] = &[
     ("Scattering", scatter::OPERATORS),
     ("Resizing", resize::OPERATORS),
     ("Sampling", sample::OPERATORS),
+    ("Signals", signal::OPERATORS),
+    ("Random numbers", random::OPERATORS),
     ("Quantisation", quantise::OPERATORS),
     ("onnxruntime's 8-bit operators", qlinear::OPERATORS),
     ("onnxruntime's packed weights", packed::OPERATORS),
@@ -67,6 +77,7 @@ const FAMILIES: &[(&str, &[Operator])] = &[
     ("Control flow", control::OPERATORS),
     ("Sequences and optional values", sequence::OPERATORS),
     ("onnxruntime's extensions", contributed::OPERATORS),
+    ("onnxruntime's fused operators", fused::OPERATORS),
 ];
 
 pub(crate) struct Operator {

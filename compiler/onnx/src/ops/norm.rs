@@ -48,6 +48,13 @@ fn per_channel(c: &mut Call, position: usize, x: &Value) -> Result<Expr> {
     Ok(e(c.spread(parameter, 1, x)?).cast(x.dtype))
 }
 
+/// The input at `position`, which has a value for each element of an example in `x`.
+fn per_feature(c: &mut Call, position: usize, x: &Value) -> Result<Expr> {
+    expect_rank_from("the input", x, 1)?;
+    let parameter = c.input(position)?;
+    Ok(e(c.reshape(parameter, &x.shape[1..])?).cast(x.dtype))
+}
+
 fn layer_norm(c: &mut Call) -> Result<Vec<Value>> {
     let given = c.input(0)?;
     let x = stashed(c, given)?;
@@ -77,18 +84,18 @@ pub(super) fn rms_norm(c: &mut Call) -> Result<Value> {
 fn batch_norm(c: &mut Call) -> Result<Vec<Value>> {
     let given = c.input(0)?;
     let training = c.attrs.flag("training_mode", false)?;
-    if !c.attrs.flag("spatial", true)? || (c.wants(1) && !training) {
-        return Err(Error::Unsupported(
-            "`spatial=0`, and training before opset 14, are not supported".into(),
-        ));
+    let is_spatial = c.attrs.flag("spatial", true)?;
+    if (training && !is_spatial) || (c.wants(1) && !training) {
+        return Err(Error::Unsupported("training before opset 14 is not supported".into()));
     }
     let x = stashed(c, given)?;
-    let (scale, bias, epsilon) = (per_channel(c, 1, &x)?, per_channel(c, 2, &x)?, epsilon(c)?);
+    let read = if is_spatial { per_channel } else { per_feature };
+    let (scale, bias, epsilon) = (read(c, 1, &x)?, read(c, 2, &x)?, epsilon(c)?);
     if !training {
         // One multiplier for each channel, which can be folded into a convolution's filter.
-        let variance = per_channel(c, 4, &x)?.lower(c)?;
+        let variance = read(c, 4, &x)?.lower(c)?;
         let factor = scale * c.inverse_deviation(&variance, epsilon)?;
-        let y = (e(&x) - per_channel(c, 3, &x)?) * factor + bias;
+        let y = (e(&x) - read(c, 3, &x)?) * factor + bias;
         return Ok(vec![c.eval_as(given.dtype, y)?]);
     }
     let axes: Vec<usize> = (0..x.rank()).filter(|&axis| axis != 1).collect();

@@ -138,7 +138,12 @@ fn gemm(c: &mut Call) -> Result<Value> {
 }
 
 /// Codes and their scale, times the inputs at `b`: its codes, scale and zero point, and a bias.
-fn scaled_matmul(c: &mut Call, [a, scale]: [Value; 2], zero: Option<&Value>, b: [usize; 4]) -> Result<Value> {
+pub(super) fn scaled_matmul(
+    c: &mut Call,
+    [a, scale]: [Value; 2],
+    zero: Option<&Value>,
+    b: [usize; 4],
+) -> Result<Value> {
     let weights = c.input(b[0])?;
     let a = centred(c, &a, zero, a.rank().saturating_sub(2))?;
     let weights = centred(c, weights, c.optional(b[2])?, weights.rank().saturating_sub(1))?;

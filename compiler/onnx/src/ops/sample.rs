@@ -4,7 +4,7 @@ use einfuse_core::{Affine, DType, Dim};
 use einfuse_ir::{Coordinate, Error, Result, Value, ensure};
 
 use super::resize::Filter;
-use super::{Operator, one};
+use super::{Operator, one, regions};
 use crate::call::{Call, expect_rank_from};
 use crate::expr::{Expr, e};
 
@@ -15,6 +15,13 @@ pub(super) const OPERATORS: &[Operator] = &[
         .domain("einfuse")
         .note("As in PyTorch, a position is reflected before it is rounded to the nearest pixel."),
     one("AffineGrid", 2..=2, "align_corners", affine_grid),
+    one(
+        "RoiAlign",
+        3..=3,
+        "coordinate_transformation_mode mode output_height output_width sampling_ratio spatial_scale",
+        regions::roi_align,
+    )
+    .note("`sampling_ratio` must be positive."),
 ];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -26,10 +33,36 @@ enum Padding {
 
 /// One of the pixels that a sample is made of, as far as some of the axes go.
 #[derive(Clone)]
-struct Tap {
-    coordinates: Vec<Coordinate>,
-    weight: Expr,
-    is_inside: Expr,
+pub(super) struct Tap {
+    pub coordinates: Vec<Coordinate>,
+    pub weight: Expr,
+    pub is_inside: Expr,
+}
+
+impl Tap {
+    /// The one tap on the axes that are not interpolated.
+    pub fn at(coordinates: Vec<Coordinate>) -> Vec<Self> {
+        vec![Self { coordinates, weight: e(1.0), is_inside: e(1.0) }]
+    }
+
+    /// Each tap on some axes with each tap on the next.
+    pub fn crossed(outer: &[Self], inner: &[Self]) -> Vec<Self> {
+        let both = |a: &Self, b: &Self| Self {
+            coordinates: [&a.coordinates[..], &b.coordinates].concat(),
+            weight: &a.weight * &b.weight,
+            is_inside: &a.is_inside & &b.is_inside,
+        };
+        outer.iter().flat_map(|a| inner.iter().map(move |b| both(a, b))).collect()
+    }
+
+    /// Each tap's weighted pixel of `x`, for samples of this shape and type.
+    pub fn terms(c: &mut Call, taps: Vec<Self>, x: &Value, shape: &[Dim], dtype: DType) -> Result<Vec<Expr>> {
+        let term = |tap: Self| {
+            let pixel = e(c.gather(x, shape, &tap.coordinates)?).cast(dtype);
+            Ok(tap.is_inside.select(pixel, 0.0) * tap.weight)
+        };
+        taps.into_iter().map(term).collect()
+    }
 }
 
 fn grid_sample(c: &mut Call, rounds_first: bool) -> Result<Value> {
@@ -44,26 +77,15 @@ fn grid_sample(c: &mut Call, rounds_first: bool) -> Result<Value> {
     c.expect_shape("the grid", grid, &[&x.shape[..1], points, &[Dim::new(spatial as i64)]].concat())?;
     let dtype = if x.dtype.is_float() { x.dtype.computed() } else { DType::F64 };
 
-    let coordinates = [0, 1].map(|axis| Coordinate::Affine(Affine::axis(axis))).into();
-    let mut taps = vec![Tap { coordinates, weight: e(1.0), is_inside: e(1.0) }];
+    let mut taps = Tap::at([0, 1].map(|axis| Coordinate::Affine(Affine::axis(axis))).into());
     for (n, pixels) in x.shape[2..].iter().enumerate() {
         // The grid names the last axis first.
         let position = c.pick(grid, rank - 1, (spatial - 1 - n) as i64)?;
         let position = c.unsqueeze(&position, 1)?;
         let along = taps_along(c, e(position).cast(grid.dtype.computed()), pixels, dtype, rounds_first)?;
-        let both = |a: &Tap, b: &Tap| Tap {
-            coordinates: [&a.coordinates[..], &b.coordinates].concat(),
-            weight: &a.weight * &b.weight,
-            is_inside: &a.is_inside & &b.is_inside,
-        };
-        taps = taps.iter().flat_map(|a| along.iter().map(move |b| both(a, b))).collect();
+        taps = Tap::crossed(&taps, &along);
     }
-    let shape = [&x.shape[..2], points].concat();
-    let term = |tap: Tap| {
-        let pixel = e(c.gather(x, &shape, &tap.coordinates)?).cast(dtype);
-        Ok(tap.is_inside.select(pixel, 0.0) * tap.weight)
-    };
-    let terms: Vec<Expr> = taps.into_iter().map(term).collect::<Result<_>>()?;
+    let terms = Tap::terms(c, taps, x, &[&x.shape[..2], points].concat(), dtype)?;
     c.eval_as(x.dtype, Expr::sum(terms))
 }
 

@@ -1,0 +1,234 @@
+//! `LinearAttention`, a chunk of tokens at a time.
+//!
+//! Each token decays a state `S`, adds `k ⊗ u` to it, and reads `qᵀS`. Within a chunk all that is matrix products,
+//! which are done for every chunk at once. Only the state passes from chunk to chunk.
+//!
+//! Tensors are `[batch, head, group, chunk, token, width]`. Only queries have more than one head in a group.
+
+use einfuse_core::{DType, Dim, Reduction, Scalar};
+use einfuse_ir::{Result, Value, ensure};
+
+use super::reduce::sum;
+use crate::attribute::Attributes;
+use crate::call::{Call, extents};
+use crate::expr::{Expr, e};
+use crate::limits::ROUNDS;
+
+const CHUNK: usize = 3;
+const TOKEN: usize = 4;
+const WIDTH: usize = 5;
+
+const LONGEST_CHUNK: i64 = 64;
+/// A log-decay that leaves nothing of a state. Unlike −∞, sums of it can be subtracted.
+const TOTAL_DECAY: f64 = -1e3;
+
+pub(super) fn lower(c: &mut Call) -> Result<Vec<Value>> {
+    let [query, _, value] = c.inputs()?;
+    let [batch, tokens, _] = extents("the query", query)?;
+    let length = c.pin(tokens)?;
+    // To give the state after each token, each is a chunk.
+    let chunk = if c.wants(2) { 1 } else { length.clamp(1, LONGEST_CHUNK) };
+    let chunks = ((length + chunk - 1) / chunk).max(1);
+    ROUNDS.check(chunks)?;
+    let Operands { q, k, v, decay, beta } = Operands::read(c, chunks, chunk)?;
+    let (heads, depth, width) = (&v.shape[1], &k.shape[WIDTH], &v.shape[WIDTH]);
+
+    let decay = Decay::new(c, decay)?;
+    let state_shape = [batch, heads, depth, width].map(Dim::clone);
+    let (mut state, kept) = match c.optional(3)? {
+        Some(past) => (c.cast(past, DType::F32)?, past.dtype),
+        None => (c.full(DType::F32, Scalar::Float(0.0), &state_shape)?, query.dtype),
+    };
+    c.expect_shape("the past state", &state, &state_shape)?;
+    state = c.unsqueeze(&state, 2)?;
+
+    // What a chunk writes is `fresh − recall·S`, for the state at its start.
+    let (fresh, recall) = match beta {
+        None => (v.clone(), None),
+        Some(beta) => {
+            let overlaps = decay.products(c, &k, &k)?;
+            let overlaps = c.eval(overlaps * &beta)?;
+            let solver = inverse_of_unit_triangle(c, &overlaps, chunk)?;
+            let (values, keys) = (c.eval(e(&v) * &beta)?, c.eval(e(&k) * &beta * &decay.from_start)?);
+            (c.matmul(&solver, &values)?, Some(c.matmul(&solver, &keys)?))
+        }
+    };
+    let lasting = c.eval(e(&k) * &decay.to_end)?;
+    let lasting = transposed(c, &lasting)?;
+    let (mut states, mut written) = (vec![state.clone()], Vec::new());
+    for n in 0..chunks {
+        c.check_room()?;
+        let mut update = c.pick(&fresh, CHUNK, n)?;
+        if let Some(recall) = &recall {
+            let recall = c.pick(recall, CHUNK, n)?;
+            let recalled = c.matmul(&recall, &state)?;
+            update = c.eval(e(update) - recalled)?;
+        }
+        let keys = c.pick(&lasting, CHUNK, n)?;
+        let added = c.matmul(&keys, &update)?;
+        let left = match &decay.whole {
+            Some(whole) => e(state) * c.pick(whole, CHUNK, n)?,
+            None => e(state),
+        };
+        state = c.eval(left + added)?;
+        states.push(state.clone());
+        written.push(update);
+    }
+
+    let (starts, written) = (c.stack(&states[..states.len() - 1], CHUNK)?, c.stack(&written, CHUNK)?);
+    let (decayed, scores) = (c.eval(e(&q) * &decay.from_start)?, decay.products(c, &q, &k)?);
+    let scores = c.eval(scores)?;
+    let output = e(c.matmul(&decayed, &starts)?) + c.matmul(&scores, &written)?;
+    let scale = c.attrs.float("scale")?.filter(|&scale| scale != 0.0);
+    let output = c.eval_as(query.dtype, output * scale.map_or_else(|| e(1.0) / e(depth).sqrt(), e))?;
+    let output = c.transpose(&output, &[0, CHUNK, TOKEN, 1, 2, WIDTH])?;
+    let output =
+        c.reshape(&output, &[batch.clone(), (chunks * chunk).into(), &value.shape[2] * &q.shape[2]])?;
+    let present = c.reshape(&state, &state_shape)?;
+    let mut results = vec![c.slice(&output, 1, &Dim::ZERO, tokens, 1)?, c.cast(&present, kept)?];
+    if c.wants(2) {
+        let all = c.stack(&states[1..], 1)?;
+        let all = c.slice(&all, 1, &Dim::ZERO, tokens, 1)?;
+        let all = c.squeeze(&all, &[3])?;
+        results.push(c.cast(&all, kept)?);
+    }
+    Ok(results)
+}
+
+/// The inputs in `f32`, by the heads of the state. The last chunk is filled with tokens that change nothing.
+struct Operands {
+    q: Value,
+    k: Value,
+    v: Value,
+    decay: Option<Value>,
+    beta: Option<Value>,
+}
+
+impl Operands {
+    fn read(c: &mut Call, chunks: i64, chunk: i64) -> Result<Self> {
+        let rules = [
+            ("gated_delta", (true, true)),
+            ("linear", (false, false)),
+            ("gated", (true, false)),
+            ("delta", (false, true)),
+        ];
+        let (decay, beta) = (c.optional(4)?, c.optional(5)?);
+        ensure!(
+            c.attrs.choice("update_rule", &rules)? == (decay.is_some(), beta.is_some()),
+            "gated rules alone take a decay, delta rules alone take a beta, and each needs its own"
+        );
+        let queries = Dim::new(c.attrs.required("q_num_heads", Attributes::int)?);
+        let keys = Dim::new(c.attrs.required("kv_num_heads", Attributes::int)?);
+        let heads = c.attrs.int("v_num_heads")?.filter(|&heads| heads != 0).map_or(keys.clone(), Dim::new);
+        let (group, copies) = (c.divide(&queries, &keys)?, c.divide(&heads, &keys)?);
+        ensure!(c.size_of(&heads) > 0, "attribute `v_num_heads` cannot be negative");
+        ensure!(
+            group.is_one() || copies.is_one(),
+            "queries and values cannot both have more heads than keys"
+        );
+
+        let [query, key, value] = c.inputs()?;
+        let chunked = |c: &mut Call, x: &Value, heads: &Dim, group: &Dim| {
+            let [_, tokens, packed] = extents("each input but the state", x)?;
+            c.expect_shape("each input but the state", x, &[&query.shape[..2], &x.shape[2..]].concat())?;
+            let width = c.divide(packed, &(heads * group))?;
+            let mut amounts = vec![(Dim::ZERO, Dim::ZERO); 3];
+            amounts[1].1 = Dim::new(chunks * chunk) - tokens;
+            let wide = c.cast(x, DType::F32)?;
+            let whole = c.pad(&wide, &amounts, Scalar::Float(0.0))?;
+            let shape =
+                [x.shape[0].clone(), chunks.into(), chunk.into(), heads.clone(), group.clone(), width];
+            let split = c.reshape(&whole, &shape)?;
+            c.transpose(&split, &[0, 3, 4, 1, 2, WIDTH])
+        };
+        let (q, k) = (chunked(c, query, &keys, &group)?, chunked(c, key, &keys, &Dim::ONE)?);
+        ensure!(c.equate(&q.shape[WIDTH], &k.shape[WIDTH])?, "the heads of queries and keys differ in width");
+        let (q, k) = (c.repeat(&q, 1, &copies)?, c.repeat(&k, 1, &copies)?);
+        let decay = decay.map(|decay| chunked(c, decay, &heads, &Dim::ONE)).transpose()?;
+        let beta =
+            beta.map(|beta| chunked(c, beta, &extents::<3>("beta", beta)?[2], &Dim::ONE)).transpose()?;
+        for (what, gate) in [("the decay", &decay), ("beta", &beta)] {
+            gate.iter().try_for_each(|gate| c.expect_broadcast(what, gate, &k.shape))?;
+        }
+        Ok(Self { q, k, v: chunked(c, value, &heads, &Dim::ONE)?, decay, beta })
+    }
+}
+
+/// What is left of the state's rows over stretches of a chunk. No factor is the inverse of a decay, which could overflow.
+struct Decay {
+    /// The running sums of the log-decay. They are `f64`, so that their differences are exact enough.
+    sums: Option<Value>,
+    from_start: Expr,
+    to_end: Expr,
+    /// Over the whole chunk, as a column.
+    whole: Option<Value>,
+}
+
+impl Decay {
+    fn new(c: &mut Call, logs: Option<Value>) -> Result<Self> {
+        let Some(logs) = logs else {
+            return Ok(Self { sums: None, from_start: e(1.0), to_end: e(1.0), whole: None });
+        };
+        let logs = c.eval_as(DType::F64, e(logs).max(TOTAL_DECAY))?;
+        let sums = c.scan(Reduction::Sum, &logs, TOKEN)?;
+        let last = c.slice(&sums, TOKEN, &(&sums.shape[TOKEN] - 1), &Dim::ONE, 1)?;
+        let column = transposed(c, &last)?;
+        Ok(Self {
+            from_start: factor(e(&sums)),
+            to_end: factor(e(last) - &sums),
+            whole: Some(c.eval(factor(e(column)))?),
+            sums: Some(sums),
+        })
+    }
+
+    /// Each row of `x` times each key of its chunk, decayed since that key's token. Later keys give 0.
+    fn products(&self, c: &mut Call, x: &Value, k: &Value) -> Result<Expr> {
+        let (row, column) = (c.positions(&k.shape[TOKEN], 0, 2)?, c.positions(&k.shape[TOKEN], 1, 2)?);
+        let is_seen = e(column).le(row);
+        let products = match &self.sums {
+            Some(sums) if !sums.shape[WIDTH].is_one() => {
+                let is_seen = c.eval(is_seen.clone())?;
+                let gap = e(c.unsqueeze(sums, TOKEN + 1)?) - c.unsqueeze(sums, TOKEN)?;
+                let gap = e(c.unsqueeze(&is_seen, 2)?).select(gap, 0.0);
+                let terms = e(c.unsqueeze(x, TOKEN + 1)?) * c.unsqueeze(k, TOKEN)? * factor(gap);
+                let products = sum(c, terms, &[WIDTH + 1])?;
+                e(c.squeeze(&products, &[WIDTH + 1])?)
+            }
+            sums => {
+                let keys = transposed(c, k)?;
+                let products = e(c.matmul(x, &keys)?);
+                match sums {
+                    Some(sums) => products * factor(is_seen.select(e(sums) - transposed(c, sums)?, 0.0)),
+                    None => products,
+                }
+            }
+        };
+        Ok(is_seen.select(products, 0.0))
+    }
+}
+
+fn factor(log: Expr) -> Expr {
+    log.cast(DType::F32).exp()
+}
+
+fn transposed(c: &mut Call, x: &Value) -> Result<Value> {
+    c.transpose(x, &[0, 1, 2, CHUNK, WIDTH, TOKEN])
+}
+
+/// The inverse of the identity plus what lies below the diagonal of `a`. Each round joins pairs of inverted diagonal
+/// blocks, which is stable where a power series is not.
+fn inverse_of_unit_triangle(c: &mut Call, a: &Value, side: i64) -> Result<Value> {
+    let (row, column) = (e(c.positions(&side.into(), 0, 2)?), e(c.positions(&side.into(), 1, 2)?));
+    let joining = |level: u32| {
+        let (row, column) = (&row >> f64::from(level), &column >> f64::from(level));
+        ((&row ^ &column).eq(1.0) & column.lt(row)).select(a, 0.0)
+    };
+    let mut inverse = c.eval(row.eq(&column).cast(DType::F32) - joining(0))?;
+    for level in (1..).take_while(|level| 1 << level < side) {
+        let corner = c.eval(joining(level))?;
+        let left = c.matmul(&inverse, &corner)?;
+        let correction = c.matmul(&left, &inverse)?;
+        inverse = c.eval(e(inverse) - correction)?;
+    }
+    Ok(inverse)
+}
