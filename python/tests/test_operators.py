@@ -155,6 +155,7 @@ CASES = {
         F.max_pool1d(x[0], 2), F.max_pool3d(x, 2), F.avg_pool2d(x, 3, 2, 1, count_include_pad=False),
         F.avg_pool3d(x, 2),
         F.adaptive_avg_pool2d(x, (3, 4)), F.adaptive_avg_pool2d(x.contiguous(memory_format=torch.channels_last), 1),
+        F.adaptive_avg_pool2d(x[0], (11, 2)), F.adaptive_avg_pool3d(x, (3, 2, 4)),
     ], IMAGE),
     "resizing": (lambda x: [
         F.interpolate(x, scale_factor=2), F.interpolate(x, (9, 4), mode="bilinear"), F.pixel_shuffle(x, 2),

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch._decomp import decomposition_table
 
-from . import elementwise, indexing, layers, reductions, tensors, transformer, views
+from . import adaptive, elementwise, indexing, layers, reductions, tensors, transformer, views
 from .table import SPELLERS, Speller
 
 __all__ = ["elementwise", "indexing", "layers", "reductions", "tensors", "transformer", "views"]
@@ -17,7 +17,7 @@ __all__ = ["elementwise", "indexing", "layers", "reductions", "tensors", "transf
 # PyTorch's decompositions are written for values, and the derivative of some is NaN where the operator's is not.
 # These are the ones that are safe to differentiate.
 _DECOMPOSED = """
-    _adaptive_avg_pool2d _unsafe_masked_index _weight_norm_interface addcdiv addcmul addr
+    _unsafe_masked_index _weight_norm_interface addcdiv addcmul addr
     binary_cross_entropy_with_logits channel_shuffle diag_embed eye glu im2col lerp
     mse_loss pixel_shuffle pixel_unshuffle roll rot90 upsample_bicubic2d upsample_bilinear2d
     upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
@@ -38,7 +38,7 @@ def speller(operator: Any) -> Speller | None:
 def decomposition(operator: Any) -> Callable[..., Any] | None:
     if _name(operator) in _DECOMPOSED.split():
         return decomposition_table.get(operator)
-    return transformer.DECOMPOSITIONS.get(_name(operator))
+    return (adaptive.DECOMPOSITIONS | transformer.DECOMPOSITIONS).get(_name(operator))
 
 
 @functools.cache
