@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 PROGRAMS = Path(__file__).parent / "programs"
 SIMULATOR = os.environ.get("EINFUSE_SIMULATOR", ROOT / "target/debug/libeinfuse_simulator.so")
