@@ -26,41 +26,14 @@ pub struct Tf32 {
     pub convolutions: bool,
 }
 
-#[derive(Clone, Copy)]
-pub(crate) enum FoldFeature {
-    SumWithValues,
-    NoValues,
-    WideDepth,
-    Reductions,
-}
-
 impl Options {
     pub fn new(target: Target) -> Self {
         Self { target, precision: None, tf32: Tf32::default(), deterministic: false, allow_unused: false }
     }
 
-    /// Whether the back end runs this kind of fold, both ways. Any does while `EINFUSE_FOLDS` is set.
-    pub(crate) fn runs(&self, feature: FoldFeature) -> bool {
-        use FoldFeature::*;
-        let is_cpu = self.target == Target::Cpu;
-        let has_landed = match feature {
-            SumWithValues if is_cpu => true,
-            NoValues if is_cpu => true,
-            WideDepth if is_cpu => true,
-            Reductions if is_cpu => true,
-
-            SumWithValues => true,
-            NoValues => true,
-            WideDepth => true,
-            Reductions => true,
-        };
-        has_landed || std::env::var_os("EINFUSE_FOLDS").is_some()
-    }
-
-    /// Whether a fold's gradient may sum those of vectors, or of tables. A GPU adds to a table in no fixed order.
-    pub(crate) fn reduces_in_folds(&self, has_table: bool) -> bool {
-        self.runs(FoldFeature::Reductions)
-            && (!has_table || self.target == Target::Cpu || !self.deterministic)
+    /// Whether a fold's gradient may add to that of a table, which a GPU does in no fixed order.
+    pub(crate) fn adds_to_tables(&self) -> bool {
+        self.target == Target::Cpu || !self.deterministic
     }
 
     /// The arithmetic for a contraction or an attention.

@@ -128,12 +128,11 @@ impl Tape<'_> {
         let matrices = (0..fold.matrices()).filter(|_| with_matrices).map(|n| (n, Part::Grad(n)));
         let operands = pass.operand_slopes.iter().rev().map(|&(op, _)| {
             let n = pass.operand(op);
-            let overlaps =
-                reads_overlap(fold, n, &self.graph[args[n]].len) && self.options.reduces_in_folds(true);
+            let overlaps = reads_overlap(fold, n, &self.graph[args[n]].len) && self.options.adds_to_tables();
             let part = match fold.code[op].0 {
                 ScoreOp::Lookup(..) => Part::TableGrad(n),
                 _ if overlaps => Part::TableGrad(n),
-                _ if fold.sides_of(n) != [true; 2] && self.options.reduces_in_folds(false) => Part::Total(n),
+                _ if fold.sides_of(n) != [true; 2] => Part::Total(n),
                 _ => Part::Grad(n),
             };
             (n, part)

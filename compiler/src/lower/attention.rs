@@ -51,7 +51,6 @@ impl<'g> Lowering<'g> {
         }
         let given = |what: Given| given.iter().find(|given| given.0 == what).map(|given| given.1.clone());
         let ends = given(Given::FirstKey).zip(given(Given::LastKey));
-        forward.key_range = ends.map(|(first, last)| KeyRange { first, last });
 
         let get = |part: Part| {
             self.uses.readers(id).iter().copied().find(|&get| graph[get].op == ir::Op::Get(part))
@@ -75,6 +74,8 @@ impl<'g> Lowering<'g> {
             }));
         }
         let cleared: Vec<NodeId> = tables.iter().map(|store| store.buffer).collect();
+        forward.key_range =
+            ends.filter(|_| operands.is_empty()).map(|(first, last)| KeyRange { first, last });
         let [of_queries, of_keys] = totals;
         let mut reductions =
             [group.code.with_totals(tables, of_queries), group.code.with_totals(Vec::new(), of_keys)];

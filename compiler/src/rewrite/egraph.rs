@@ -93,6 +93,8 @@ pub struct History {
     pub is_partial_sum: bool,
     /// Whether a rule has found a form that is always better, so that extraction must not choose this one.
     pub is_superseded: bool,
+    /// Whether it is there only for extraction, so that matching passes it over.
+    pub is_terminal: bool,
 }
 
 /// One e-node, with canonical operands.
@@ -138,8 +140,13 @@ impl EGraph {
             let reader = sole_reader(id)
                 .and_then(|next| if only_reorders(next) { sole_reader(next) } else { Some(next) });
             let is_partial_sum = is_sum(id) && reader.is_some_and(is_sum);
-            let history =
-                History { origin: graph.origin_of(id), parent: None, is_partial_sum, is_superseded: false };
+            let history = History {
+                origin: graph.origin_of(id),
+                parent: None,
+                is_partial_sum,
+                is_superseded: false,
+                is_terminal: false,
+            };
             let args: SmallVec<[Id; 3]> = node.args.iter().map(|&arg| classes[arg]).collect();
             let operation = Operation { op: node.op.clone(), dtype: node.dtype, len: node.len.clone() };
             classes[id] = egraph.insert(operation, &args, history);
@@ -212,7 +219,13 @@ impl EGraph {
         self.insert(
             operation,
             args,
-            History { origin, parent: Some(parent), is_partial_sum: false, is_superseded: false },
+            History {
+                origin,
+                parent: Some(parent),
+                is_partial_sum: false,
+                is_superseded: false,
+                is_terminal: false,
+            },
         )
     }
 
@@ -234,6 +247,10 @@ impl EGraph {
 
     pub fn supersede(&mut self, member: Id) {
         self.history[usize::from(member)].is_superseded = true;
+    }
+
+    pub fn hide_from_rules(&mut self, member: Id) {
+        self.history[usize::from(member)].is_terminal = true;
     }
 
     /// Restores congruence after unions.

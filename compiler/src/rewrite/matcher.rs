@@ -112,6 +112,7 @@ impl<'a> Matcher<'a> {
         while let Some(At { class, index }) = aliases.get(next).cloned() {
             for &id in &self.egraph.class(class).members {
                 if let Op::View(access) = &self.egraph.operation(id).op
+                    && !self.egraph.history(id).is_terminal
                     && let class = self.egraph.member(id).args[0]
                     && !access.is_padded()
                     && aliases.iter().all(|alias| alias.class != class)
@@ -154,7 +155,9 @@ impl<'a> Matcher<'a> {
     pub fn forms(&mut self, at: &At) -> Vec<Found> {
         let mut forms = Vec::new();
         for At { class, index } in self.aliases(at) {
-            let members = self.egraph.class(class).members.iter().map(|&id| self.egraph.member(id));
+            let members =
+                self.egraph.class(class).members.iter().filter(|&&id| !self.egraph.history(id).is_terminal);
+            let members = members.map(|&id| self.egraph.member(id));
             let computed =
                 members.filter(|member| !matches!(&member.operation.op, Op::View(view) if !view.is_padded()));
             forms.extend(computed.map(|member| Found { member, index: index.clone() }));

@@ -19,6 +19,8 @@ pub struct Rule {
     pub supersedes: bool,
     /// Whether it waits until the others have finished.
     pub is_last: bool,
+    /// Whether no rule ever sees its right side.
+    pub is_terminal: bool,
 }
 
 impl Rule {
@@ -28,7 +30,7 @@ impl Rule {
         starts_at: fn(&Op) -> bool,
         rewrite: fn(&mut Matcher, &Found) -> Outcome,
     ) -> Self {
-        Self { name, identity, starts_at, rewrite, supersedes: false, is_last: false }
+        Self { name, identity, starts_at, rewrite, supersedes: false, is_last: false, is_terminal: false }
     }
 
     /// For a rule whose left side can overflow or lose digits, or is always slower in a way that costs do not see.
@@ -39,6 +41,11 @@ impl Rule {
     /// For a rule whose results no kernel should be built on, since the model's own spelling makes a better one.
     pub const fn last(self) -> Self {
         Self { is_last: true, ..self }
+    }
+
+    /// For a rule whose right side would only hide its left side from the rules that look for that.
+    pub const fn terminal(self) -> Self {
+        Self { is_terminal: true, ..self }
     }
 }
 

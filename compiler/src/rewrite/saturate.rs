@@ -84,6 +84,9 @@ fn apply(rule: &Rule, egraph: &mut EGraph, facts: &Facts, root: Id) -> bool {
     if matcher.is_only_for_matching && usize::from(class) >= before {
         egraph.supersede(class);
     }
+    if rule.is_terminal && usize::from(class) >= before {
+        egraph.hide_from_rules(class);
+    }
     if rule.supersedes {
         egraph.supersede(root);
     }

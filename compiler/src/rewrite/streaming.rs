@@ -6,7 +6,7 @@ use einfuse_plan::{Dim, Form, Sizes};
 
 use super::egraph::EGraph;
 use crate::draft::NARROW;
-use crate::options::{FoldFeature, Options, enlarged};
+use crate::options::{Options, enlarged};
 
 /// Fewer scores than this stay in the nearest cache.
 const FEWEST_SCORES: i64 = 1 << 12;
@@ -49,16 +49,20 @@ impl Streaming {
     /// Whether some fold of a product might pay, if it has at most this many keys.
     pub fn may_pay(&self, product: &Contraction, most_keys: Option<&Dim>) -> bool {
         let Contraction { extents, kept, reads, form } = product;
-        let size = |is_counted: &dyn Fn(usize) -> bool| {
-            let counted = (0..extents.len()).filter(|&digit| is_counted(digit));
-            counted.fold(1_i64, |size, digit| size.saturating_mul(extents[digit].eval(&self.large)))
+        let pays_at = |sizes: &Sizes| {
+            let size = |is_counted: &dyn Fn(usize) -> bool| {
+                let counted = (0..extents.len()).filter(|&digit| is_counted(digit));
+                counted.fold(1_i64, |size, digit| size.saturating_mul(extents[digit].eval(sizes)))
+            };
+            let [a, b] =
+                [1, 0].map(|other| size(&|digit| digit < *kept && !reads[other].varies_along(digit)));
+            let (scores, inner) = (size(&|digit| digit < *kept), size(&|digit| digit >= *kept));
+            let most_keys = most_keys.map_or(i64::MAX, |keys| keys.eval(sizes));
+            let pays =
+                |queries, keys: i64| Shape { scores, queries, keys: keys.min(most_keys), inner }.pays(false);
+            inner > 1 && (pays(a, b) || pays(b, a))
         };
-        let [a, b] = [1, 0].map(|other| size(&|digit| digit < *kept && !reads[other].varies_along(digit)));
-        let (scores, inner) = (size(&|digit| digit < *kept), size(&|digit| digit >= *kept));
-        let most_keys = most_keys.map_or(i64::MAX, |keys| keys.eval(&self.large));
-        let pays =
-            |queries, keys: i64| Shape { scores, queries, keys: keys.min(most_keys), inner }.pays(false);
-        *form == Form::Plain && inner > 1 && (pays(a, b) || pays(b, a))
+        *form == Form::Plain && (pays_at(&self.large) || (self.now != self.large && pays_at(&self.now)))
     }
 
     /// Why no fold of a product along these keys pays, with values of this width or with none.
@@ -90,37 +94,32 @@ impl Streaming {
         })
     }
 
-    /// Whether a fold pays. A weight is packed for the product that it is in, so with one the sizes at hand decide.
+    /// Whether a fold pays at the sizes at hand, or at large ones. A weight is packed for the product that it is in, so
+    /// with one only the sizes at hand count.
     pub fn pays(&self, fold: &Attention, has_weight: bool) -> bool {
-        let sizes = if has_weight { &self.now } else { &self.large };
-        let [queries, keys, depth, width] =
-            [&fold.queries, &fold.keys, &fold.depth, &fold.width].map(|role| fold.size(role).eval(sizes));
-        let shape = Shape { scores: fold.scores().eval(sizes), queries, keys, inner: depth.max(width) };
+        let roles = [&fold.queries, &fold.keys, &fold.depth, &fold.width].map(|role| fold.size(role));
         // An MLP has the form of a sum with values, but too few keys to share its gradient among processors.
-        let is_mlp = fold.has_values
-            && fold
-                .size(&fold.keys)
-                .as_const()
-                .is_some_and(|keys| keys <= shape.inner.saturating_mul(MLP_RATIO))
-            && fold.queries.iter().all(|&digit| fold.extents[digit] != fold.size(&fold.keys));
-        let feature = match fold.has_values {
-            true => FoldFeature::SumWithValues,
-            false if depth > NARROW => FoldFeature::WideDepth,
-            false => FoldFeature::NoValues,
+        let may_be_mlp = fold.has_values
+            && (roles[1].as_const().is_some() || roles[2].as_const().is_none())
+            && fold.queries.iter().all(|&digit| fold.extents[digit] != roles[1]);
+        let pays_at = |sizes: &Sizes| {
+            let [queries, keys, depth, width] = roles.each_ref().map(|size| size.eval(sizes));
+            let shape = Shape { scores: fold.scores().eval(sizes), queries, keys, inner: depth.max(width) };
+            shape.pays(fold.has_values) && !(may_be_mlp && keys <= shape.inner.saturating_mul(MLP_RATIO))
         };
-        shape.pays(fold.has_values) && !is_mlp && self.options.runs(feature)
+        pays_at(&self.now) || (!has_weight && pays_at(&self.large))
     }
 }
 
-/// Whether a class is a pointwise function, or a softmax, of a product that is wanted. It needs no index arithmetic, so
-/// it is how a rule for folds declines nearly every node.
+/// Whether a class is a pointwise function, a softmax or a join of a product that is wanted. It needs no index arithmetic,
+/// so it is how a rule for folds declines nearly every node.
 pub fn leads_to_product(egraph: &EGraph, class: Id, is_wanted: impl Fn(&Contraction) -> bool) -> bool {
     let (mut classes, mut next) = (vec![egraph.find(class)], 0);
     while let Some(&class) = classes.get(next).filter(|_| next < SEARCHED) {
         for id in egraph.behind_views(class) {
             match &egraph.operation(id).op {
                 Op::Contract(product) if is_wanted(product) => return true,
-                Op::Map(_) | Op::Softmax(_) => {
+                Op::Map(_) | Op::Softmax(_) | Op::Concat(_) | Op::View(_) => {
                     for arg in egraph.member(id).args {
                         if !egraph.class(arg).is_fixed && !classes.contains(&arg) {
                             classes.push(arg);

@@ -139,6 +139,17 @@ fn tied_maxima_share_their_gradient() {
 }
 
 #[test]
+fn a_fold_of_its_maximum_does_not_hide_an_attention_in_16_bits() {
+    let statements = "T[i, j] = bf16(S[i, j])
+        M[i] = max(j) T[i, j]
+        E[i, j] = exp(T[i, j] - M[i])
+        P[i, j] = where(M[i] == -inf, 0, E[i, j] / sum(j) E[i, j])
+        output Y[i, e] = sum(j) P[i, j] * bf16(V[j, e])";
+    let plan = planned(256, 8, statements, &["Q"]).plan;
+    assert!(passes(&plan)[0] == 1 && folds(&plan).all(Attention::is_softmax_attention));
+}
+
+#[test]
 fn a_product_that_is_small_deep_or_stored_anyway_is_left_alone() {
     let total = "output Y[i] = logsumexp(j) S[i, j]";
     assert_eq!(passes(&planned(256, 4, total, &[]).plan), [1, 0]);

@@ -96,14 +96,12 @@ pub fn absorb(graph: &Graph, options: &Options, sizes: &Sizes, trained: &[Symbol
             }
             let Some(term) = expansion.expand(arg, &fold.reads[n], &mut { MOST_TERMS }) else { continue };
             let reads_matrix = |term: &Term| matches!(term, Term::Leaf { index, value: None, .. } if expansion.is_matrix(index));
-            let has_table =
-                term.any(&|term| matches!(term, Term::Lookup { table, .. } if is_trained[*table]));
             let has_dear_work = term.any(&Term::is_dear);
             let pays = match is_large {
                 true => needs_it || has_dear_work || uses.readers(arg).len() <= FEW_READERS,
                 false => !term.any(&reads_matrix),
             };
-            let can_reduce = !is_trained[arg] || options.reduces_in_folds(has_table || has_dear_work);
+            let can_reduce = !(is_trained[arg] && has_dear_work) || options.adds_to_tables();
             if pays && can_reduce && !matches!(term, Term::Leaf { .. }) {
                 expansion.terms.insert(n, term);
             }

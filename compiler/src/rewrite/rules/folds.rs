@@ -52,7 +52,8 @@ pub static FOLD_VALUES: Rule = Rule::new(
     "contract(s, v) → fold(q, k, v, f), s = f(contract(q, k))",
     is_plain_product,
     values,
-);
+)
+.terminal();
 
 fn values(m: &mut Matcher, root: &Found) -> Outcome {
     let Op::Contract(product) = root.op() else { return Err(Miss::NotThePattern) };
@@ -83,7 +84,7 @@ pub static FOLD_SUM: Rule = Rule::new(
     "Σ s, Σ softmax(s)·t → fold(q, k, f), s and t functions of contract(q, k); Σ (s − r) → Σ s − Σ r, r = lse s",
     |op| matches!(op, Op::Reduce(Fold::SUM, _)),
     sum,
-);
+).terminal();
 
 fn sum(m: &mut Matcher, root: &Found) -> Outcome {
     let Row { element, digit, .. } = large_row(m, root)?;
@@ -143,7 +144,8 @@ pub static FOLD_LOG_SUM_EXP: Rule = Rule::new(
     "lse s → fold(q, k, f), s = f(contract(q, k))",
     |op| matches!(op, Op::Reduce(Fold::LogSumExp, _)),
     log_sum_exp,
-);
+)
+.terminal();
 
 fn log_sum_exp(m: &mut Matcher, root: &Found) -> Outcome {
     let Row { element, digit, .. } = large_row(m, root)?;
@@ -159,7 +161,8 @@ pub static FOLD_EXTREME: Rule = Rule::new(
     "max s, argmax s → fold(q, k, f), s = f(contract(q, k)); min s → −max −s",
     |op| matches!(op, Op::Reduce(Fold::MAX | MIN, _)),
     extreme,
-);
+)
+.terminal();
 
 fn extreme(m: &mut Matcher, root: &Found) -> Outcome {
     let row = large_row(m, root)?;
@@ -216,7 +219,8 @@ pub static FOLD_PICK: Rule = Rule::new(
     "f(p)[n] → f(Σⱼ where(j = n, p[j], 0)) or f(contract(q, k[n])), p = contract(q, k); s[argmax s] → max s",
     |op| matches!(op, Op::Gather(addressing) if addressing.axes.len() == 1),
     pick,
-);
+)
+.terminal();
 
 /// As a sum, a picked column shares the pass of the row's other folds, and its gradient needs no scatter. Where a row has
 /// several, their keys are looked up.
@@ -272,7 +276,7 @@ fn pick(m: &mut Matcher, root: &Found) -> Outcome {
 }
 
 /// The element where the coordinate of `column` is `position`. It runs over the root's digits and `inner`.
-fn looked_up(m: &mut Matcher, at: &At, inner: &[Axis], column: Axis, position: &At) -> Option<At> {
+pub fn looked_up(m: &mut Matcher, at: &At, inner: &[Axis], column: Axis, position: &At) -> Option<At> {
     if !m.varies_along(at, &[column]) {
         return Some(at.clone());
     }
@@ -291,13 +295,15 @@ fn looked_up(m: &mut Matcher, at: &At, inner: &[Axis], column: Axis, position: &
 pub static FOLD_SLICE: Rule = Rule::new(
     "fold-slice",
     "f(contract(q, k))[i] → f(contract(q[i], k[i])), i one element of each row, as on a diagonal",
-    |op| matches!(op, Op::View(view) if !view.is_padded() && !view.broadcasts()),
+    |op| matches!(op, Op::View(view) if !view.is_padded()),
     slice,
-);
+)
+.terminal();
 
 fn slice(m: &mut Matcher, root: &Found) -> Outcome {
     let Op::View(view) = root.op() else { return Err(Miss::NotThePattern) };
-    let (source, len) = (root.member.args[0], root.member.operation.len.generous());
+    let len = view.index.axes().map(|digit| &view.extents[digit]).product::<Dim>().generous();
+    let source = root.member.args[0];
     (len < m.egraph.operation(source).len.generous()).or_miss()?;
     let is_thin = |product: &Contraction| {
         let vary =
@@ -309,7 +315,7 @@ fn slice(m: &mut Matcher, root: &Found) -> Outcome {
     })
     .or_miss()?;
     let (index, _) = m.space.pull(&root.index, view).or_miss()?;
-    let mut scores = Scores::over(&[m.whole], Sought::Large);
+    let mut scores = Scores::over(&m.space.by_stride(&index), Sought::Large);
     let result = scores.trace(m, &At { class: source, index }, 0).or_miss()?;
     let (_, product) = scores.product.as_ref().or_miss()?;
     // A weight may be packed or quantised for the whole product.
