@@ -1,7 +1,7 @@
 //! The rule that makes one product of a sum of several, so that a fold can stream their sum.
 
-use einfuse_ir::Op;
 use einfuse_ir::limits::Limit;
+use einfuse_ir::{Contraction, Op};
 use einfuse_plan::{Axis, Dim, Form, Func};
 
 use super::products::as_scaled;
@@ -25,8 +25,17 @@ struct Terms {
     others: Vec<(f64, At)>,
 }
 
+/// Whether a product is large along both of its sides. The projections that a residual stream adds up are not.
+fn makes_scores(m: &Matcher, product: &Contraction) -> bool {
+    let sides = product.reads.iter().map(|read| {
+        let own = (0..product.kept).filter(|&digit| !read.varies_along(digit));
+        own.map(|digit| &product.extents[digit]).product::<Dim>()
+    });
+    m.egraph.streaming.may_pay(product, sides.min_by_key(Dim::generous).as_ref())
+}
+
 fn is_large(m: &Matcher, at: &At) -> bool {
-    leads_to_product(m.egraph, at.class, |product| m.egraph.streaming.may_pay(product, None))
+    leads_to_product(m.egraph, at.class, |product| makes_scores(m, product))
 }
 
 fn join_depths(m: &mut Matcher, root: &Found) -> Outcome {
@@ -89,9 +98,10 @@ impl Terms {
         if is_large(m, &term)
             && let Some(depth) = m.deeper(depth, TERMS)
         {
-            let large = m.forms(&term).into_iter().find(|form| {
-                matches!(form.op(), Op::Contract(product) if m.egraph.streaming.may_pay(product, None))
-            });
+            let large = m
+                .forms(&term)
+                .into_iter()
+                .find(|form| matches!(form.op(), Op::Contract(product) if makes_scores(m, product)));
             if let Some(product) = large.and_then(|form| m.open(&form, None)) {
                 return self.products.push((factor, product));
             }
