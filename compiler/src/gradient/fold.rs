@@ -155,8 +155,17 @@ impl Derivation<'_> {
                 [0.0, f64::NEG_INFINITY, f64::NAN].map(|number| tape.number(max, number));
             let tests = [tape.apply(Func::Lt, &[hidden, max]), tape.apply(Func::Lt, &[zero, log_ties])];
             let is_tied = tape.apply(Func::And, &tests);
+            // All the keys of a hidden row are tied, but it seldom has a gradient that is worth visiting them for.
+            let (is_hidden, is_idle) =
+                (tape.apply(Func::Eq, &[max, hidden]), tape.apply(Func::Eq, &[gradient, zero]));
+            let has_gradient = tape.apply(Func::Not, &[is_idle]);
+            let is_tied = tape.apply(Func::Select, &[is_hidden, has_gradient, is_tied]);
+            let all = Access { index: Affine::constant(&keys), ..Access::splat(tape.graph[max].len.clone()) };
+            let all = index(tape, all);
+            let all = tape.convert(all, tape.dtype(max));
             let ties = tape.apply(Func::Exp, &[log_ties]);
             let ties = tape.apply(Func::Round, &[ties]);
+            let ties = tape.apply(Func::Select, &[is_hidden, all, ties]);
             let (shared, is_nan) =
                 (tape.apply(Func::Div, &[gradient, ties]), tape.apply(Func::IsNan, &[max]));
             let whole = tape.apply(Func::Select, &[is_nan, nan, gradient]);
