@@ -75,6 +75,33 @@ def chamfer_distance(points, targets):
     return distances.min(1).values.mean() + distances.min(0).values.mean()
 
 
+def quiet_attention(q, k, v):
+    return F.pad(causal(q @ k.mT), (0, 1)).softmax(-1)[..., :-1] @ v
+
+
+def momentum_contrast(queries, queue):
+    positives = (queries * queries.flip(0)).sum(-1, keepdim=True)
+    logits = torch.cat([positives, queries @ queue.T], 1) / 0.2
+    return F.cross_entropy(logits, torch.zeros(TOKENS, dtype=torch.int64))
+
+
+def two_view_loss(first, second):
+    logits = torch.cat([first @ second.T / 0.5, first @ first.T / 0.5 - 1e9 * torch.eye(TOKENS)], 1)
+    return F.cross_entropy(logits, torch.arange(TOKENS))
+
+
+def hardest_negative_loss(images, captions):
+    scores = images @ captions.T
+    costs = (0.2 + scores - scores.diag()[:, None]).clamp(min=0)
+    return costs.masked_fill(torch.eye(TOKENS, dtype=torch.bool), 0).max(1).values
+
+
+def quantiser(x, codes):
+    nearest = (codes.square().sum(1) - 2 * x @ codes.T).argmin(1, keepdim=True)
+    encodings = x.new_zeros(TOKENS, TOKENS).scatter_(1, nearest, 1)
+    return encodings @ codes, encodings.mean(0)
+
+
 def heads():
     return [variable(HEADS, TOKENS, WIDTH) for _ in range(3)]
 
@@ -94,6 +121,11 @@ LAYERS = {
     contrastive_loss: lambda: rows()[:1],
     policy_loss: lambda: [*rows(), torch.arange(TOKENS).masked_fill(torch.rand(TOKENS) < 0.2, -100)],
     chamfer_distance: rows,
+    quiet_attention: heads,
+    momentum_contrast: rows,
+    two_view_loss: rows,
+    hardest_negative_loss: rows,
+    quantiser: rows,
 }
 
 
@@ -110,6 +142,32 @@ def test_a_layer_streams_its_scores(layer):
         compiled(layer)(*LAYERS[layer]())
     assert max(*saved, *(plan["arena_bytes"] for plan in plans)) < MOST_BYTES, text
     assert "\nfused " in text and ", 0 not fused" in text
+
+
+JOINS = {
+    "both ends": lambda q, k: F.pad(q @ k.T + k[:, 0], (2, 3), value=-0.5),
+    "cropped": lambda q, k: F.pad(q @ k.T, (-2, 3), value=1.0),
+    "rows": lambda q, k: F.pad(q @ k.T, (1, 0, 1, 1)),
+    "other queries": lambda q, k: torch.cat([q @ k.T, (k @ k.T).tanh()], 1),
+    "no slope outside": lambda q, k: torch.cat([(q @ k.T).abs().sqrt(), q[:, :1], causal(q @ q.T)], 1),
+}
+
+
+@pytest.mark.parametrize("join", JOINS)
+def test_joined_scores_keep_their_meaning(join):
+    check(lambda q, k: JOINS[join](q, k).logsumexp(1), *rows())
+
+
+def test_the_keys_of_a_hidden_row_share_the_gradient_of_its_maximum():
+    bias = torch.zeros(TOKENS, 1, dtype=torch.float64)
+    bias[::5] = -math.inf
+    assert count(check(lambda q, k, bias: (q @ k.T + bias).amax(1), *rows(), bias), "fold") == 1
+
+
+@pytest.mark.parametrize("position", [-1, 3])
+def test_a_number_is_not_scattered_out_of_range(position):
+    with pytest.raises(IndexError, match="out of range"):
+        compiled(lambda x, positions: x.scatter(1, positions, 1.0))(torch.zeros(2, 3), torch.tensor([[0], [position]]))
 
 
 def test_attention_with_no_weight_function_is_regrouped():

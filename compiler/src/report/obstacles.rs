@@ -160,7 +160,9 @@ impl<'a> Matrix<'a> {
             Op::View(view) if view.is_padded() => {
                 "it is padded or shifted, and so is not read a tile at a time"
             }
-            Op::Concat(_) => "it is joined to another tensor, other than for a softmax that weights values",
+            Op::Concat(_) => {
+                "it is joined to another tensor, other than a product of the same queries or a number for each row"
+            }
             Op::Map(_) if others.clone().any(|other| self.comes_from_a_product(other)) => {
                 "it meets a second product, and a kernel streams only one, or a sum of them"
             }

@@ -59,6 +59,17 @@ fn two_products_with_nothing_between_them_take_linear_time() {
     for_each_seed(seeds().step_by(5), |seed| check(respell::linear_chain, seed, is_linear));
 }
 
+#[test]
+fn a_product_with_one_hot_rows_is_a_lookup() {
+    let has_no_product = |compiled: &Compiled, _| {
+        compiled.plan.steps.iter().all(|step| step.flops(&request(1000).sizes) < 256 * 1000)
+    };
+    for seed in 0..4 {
+        check(respell::one_hot_product, seed, has_no_product).unwrap();
+        crate::gradients::check(seed, |builder| respell::one_hot_product(builder, seed)).unwrap();
+    }
+}
+
 fn chain(dtype: &str, [rows, inputs, hidden, outputs]: [usize; 4], options: &Options) -> Compiled {
     let program = format!(
         "input X: {dtype}[{rows}, {inputs}]

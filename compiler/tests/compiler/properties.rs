@@ -119,8 +119,18 @@ fn random_graphs_keep_their_meaning() {
 #[test]
 fn every_rule_fires() {
     use respell::{attention, attention_variant, conv, fold, gelu, head_matmul, linear_chain, norm};
-    let generators: [Generator; 9] =
-        [attention, attention_variant, conv, fold, gelu, head_matmul, linear_chain, norm, random_graph];
+    let generators: [Generator; 10] = [
+        attention,
+        attention_variant,
+        conv,
+        fold,
+        gelu,
+        head_matmul,
+        linear_chain,
+        norm,
+        respell::one_hot_product,
+        random_graph,
+    ];
     let mut unfired: BTreeSet<&str> = Equalities::rules().collect();
     for (seed, generate) in (0..1000).flat_map(|seed| generators.map(|generate| (seed, generate))) {
         let request = request(3);

@@ -17,7 +17,9 @@ pub mod folds;
 mod gelu;
 mod guards;
 pub mod heads;
+mod joins;
 pub mod norms;
+mod one_hot;
 mod parts;
 mod probabilities;
 mod products;
@@ -32,6 +34,7 @@ pub static RULES: &[&Rule] = &[
     &products::SUM_OF_PRODUCTS,
     &products::NO_SUM,
     &products::SCALAR_OUT,
+    &one_hot::ONE_HOT,
     &heads::BLOCK_DIAGONAL,
     &gelu::GELU,
     &norms::SUM_OF_SQUARES,

@@ -9,6 +9,8 @@ use einfuse_plan::{Affine, Axis, DType, Dim, FoldKind, Func};
 use indexmap::IndexMap;
 use rustc_hash::FxBuildHasher;
 
+use super::folds::FOLD_SLICE;
+use super::joins::as_one_product;
 use crate::draft::Draft;
 use crate::rewrite::matcher::{At, Found, Matcher, Product, Row};
 use crate::rewrite::rule::{Miss, OrMiss, Outcome};
@@ -102,6 +104,12 @@ impl Scores {
             }
             Op::Map(func) if let Some(depth) = m.deeper(depth, MODIFIERS) => {
                 self.trace_map(m, *func, &form.args(), depth)
+            }
+            Op::Concat(_) | Op::View(_) if may_normalise => {
+                let depth = m.deeper(depth + SOFTMAX_DEPTH, MODIFIERS)?;
+                let class = as_one_product(m, form, depth)?;
+                let joined = self.trace(m, &At { class, index: form.index.clone() }, depth)?;
+                Some(self.code[joined].0.clone())
             }
             _ => None,
         });
@@ -200,7 +208,7 @@ impl Scores {
     pub fn draft(&self, m: &mut Matcher, fold: Attention, matrices: &[&At]) -> Draft<Id> {
         let mut draft = Draft { fold, args: Vec::new() };
         for operand in matrices.iter().copied().chain(&self.operands) {
-            let At { class, index } = m.base(operand);
+            let At { class, index } = apart_from_scores(m, operand);
             draft.add_operand(class, index);
         }
         let moved = |(op, dtype): &(ScoreOp, DType)| match op {
@@ -284,6 +292,26 @@ impl Scores {
         m.egraph.streamed.insert(kernel, self.classes());
         Ok(Streamed { kernel, kept, rows, unfolded })
     }
+}
+
+/// The element where it is first computed, unless that is a large product of which a slice, such as the diagonal, has
+/// been computed by itself.
+fn apart_from_scores(m: &mut Matcher, at: &At) -> At {
+    let mut aliases = m.aliases(at).into_iter();
+    let Some(slice) =
+        aliases.find(|alias| m.egraph.class(alias.class).rewritten_by.contains(&FOLD_SLICE.name))
+    else {
+        return m.base(at);
+    };
+    // A slice that is broadcast has become a view of a smaller class.
+    let unspread = m.egraph.class(slice.class).members.iter().find_map(|&id| {
+        let member = m.egraph.member(id);
+        let Op::View(view) = &member.operation.op else { return None };
+        let is_smaller = m.egraph.operation(member.args[0]).len.generous() < member.operation.len.generous();
+        (is_smaller && !view.is_padded()).then_some(())?;
+        Some(At { class: member.args[0], index: m.space.pull(&slice.index, view)?.0 })
+    });
+    unspread.unwrap_or(slice)
 }
 
 /// Whether an element is a constant or an input, and so cannot have been computed from the scores.

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._graph import Length, Number, Operand, Unsupported, Value, inverse
 from .elementwise import scaled
-from .table import Call, Results, axis_of, spells, with_axis
+from .table import Call, Results, axis_of, is_single, spells, with_axis
 
 
 def _strict(positions: Value) -> Value:
@@ -53,8 +54,15 @@ def _gather(c: Call, x: Value, dim: int, positions: Value, sparse_grad: bool = F
 @spells("scatter.src scatter.value")
 def _scatter(c: Call, x: Value, dim: int, positions: Value, source: Operand, reduction: str = "none") -> Value:
     (table, places), shape = _elements(x, positions), with_axis(positions).shape
+    axis = axis_of(x, dim)
+    lengths = enumerate(zip(shape, table.shape, strict=True))
     if isinstance(source, Value):
         updates = with_axis(source).op("Slice", [0] * len(shape), shape)
+    elif is_single([shape[axis]]) and all(n == axis or statically_known_true(a == b) for n, (a, b) in lengths):
+        # One number in each row is a choice, which need not be stored. The lookup refuses a position out of range.
+        columns = c.graph.arange(table.shape[axis])
+        spread = columns.reshape([table.shape[axis], *[1] * (table.rank - 1 - axis)])
+        return table.unless(columns.op("Gather", places).equals(spread), c.checked(source)).reshape(c.shape)
     else:
         updates = c.value(c.checked(source)).expand(shape)
     return table.op("ScatterElements", places, updates, axis=dim, reduction=reduction).reshape(c.shape)

@@ -45,6 +45,20 @@ pub fn linear_chain(builder: &mut Builder, seed: u64) -> Result<()> {
     draw.output("y", &y)
 }
 
+/// One-hot rows times a table. A row whose position is negative is all zeros.
+pub fn one_hot_product(builder: &mut Builder, seed: u64) -> Result<()> {
+    let mut draw = Draw::new(builder, seed);
+    for (letter, extents) in [('i', &[0][..]), ('j', &[256, 300]), ('w', &[2, 5])] {
+        draw.declare(letter, extents);
+    }
+    let (positions, j) = (draw.input("positions", DType::I64, "i")?, draw.iota('j')?);
+    let positions = draw.with_number(Func::Sub, &positions, 1.0)?;
+    let is_hot = draw.map(Func::Eq, &[&positions, &j])?;
+    let (rows, table) = (draw.map(Func::Cast(F32), &[&is_hot])?, draw.input("table", F32, "jw")?);
+    let y = draw.product(&rows, &table, "j")?;
+    draw.output("y", &y)
+}
+
 struct Folding<'a, 'r> {
     draw: Draw<'a, 'r>,
     q: Named,

@@ -9,7 +9,7 @@ mod projections;
 mod transformer;
 
 pub use self::attention::{attention, attention_variant};
-pub use self::folds::{extreme_fold, fold, fold_look_alike, linear_chain};
+pub use self::folds::{extreme_fold, fold, fold_look_alike, linear_chain, one_hot_product};
 pub use self::layers::{gelu, norm};
 pub use self::products::{conv, head_matmul};
 pub use self::projections::{column_sums, projections};
