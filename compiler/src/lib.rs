@@ -27,7 +27,9 @@ pub use self::gradient::OUTPUT_GRADIENT;
 pub use self::options::{Options, Tf32};
 pub use self::prepare::in_place::Journal;
 use self::report::Findings;
-pub use self::report::{AttentionSpec, ConvSpec, FoldOp, FoldSpec, HeadMatmulSpec, Mask, Reason, Region, Report, Verdict};
+pub use self::report::{
+    AttentionSpec, ConvSpec, FoldOp, FoldSpec, HeadMatmulSpec, Mask, Reason, Region, Report, Verdict,
+};
 use self::rewrite::Extraction;
 pub use self::rewrite::{Equalities, Equality, Saturation};
 pub use self::verify::{verify_graph, verify_plan};

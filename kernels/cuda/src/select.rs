@@ -61,12 +61,16 @@ pub fn candidates(
     let mut all: Vec<Candidates> = Vec::new();
     for span in spans(plan) {
         let tuned = tuning.0.get(&span.start);
-        let joined = all.last().and_then(|last| last.tail.clone()).filter(|tail| tail.steps.contains(&span.start));
+        let joined =
+            all.last().and_then(|last| last.tail.clone()).filter(|tail| tail.steps.contains(&span.start));
         // A choice that is being tried must run as it is.
-        let own = Tail::after(plan, span.start).filter(|_| !matches!(tuned, Some(Tuned::Always(_)))).map(Arc::new);
+        let own =
+            Tail::after(plan, span.start).filter(|_| !matches!(tuned, Some(Tuned::Always(_)))).map(Arc::new);
         let selector = Selector { plan, hardware, libraries, tail: own.as_deref() };
         let steps = match &joined {
-            Some(tail) if tail.always_runs() => vec![Candidates { position: span.start, ..Candidates::default() }],
+            Some(tail) if tail.always_runs() => {
+                vec![Candidates { position: span.start, ..Candidates::default() }]
+            }
             _ => Candidates::of_span(&selector, tuned, span),
         };
         all.extend(steps.into_iter().map(|step| Candidates { tail: joined.clone().or(own.clone()), ..step }));

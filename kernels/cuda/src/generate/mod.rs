@@ -61,7 +61,10 @@ impl Geometry {
     }
 
     /// Gives a product its own kernels where it has few rows, and leaves all else to the `others`.
-    fn with_few_rows(few: Option<Kernels<few_rows::Geometry>>, others: impl FnOnce() -> Kernels<Self>) -> Kernels<Self> {
+    fn with_few_rows(
+        few: Option<Kernels<few_rows::Geometry>>,
+        others: impl FnOnce() -> Kernels<Self>,
+    ) -> Kernels<Self> {
         let Some(Kernels { mut sources, limits, geometry }) = few else { return others() };
         let is_enough = EXTREMES.iter().all(|&size| geometry.suits(|dim| dim.eval_with(|_| size)));
         let others = (!is_enough).then(others).map(|others| {

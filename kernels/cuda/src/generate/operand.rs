@@ -56,7 +56,8 @@ impl<'a> Tiled<'a> {
         let run = roles[if depth_major { 2 } else { 1 }].last().map_or(1, |&axis| {
             access_width(&operand.index, &operand.bounds, axis, common_factor(chunk, [&scope.extents[axis]]))
         });
-        let at_full_speed = run == chunk && (math == Math::I8 || scope.dtype(operand.buffer) == math.storage());
+        let at_full_speed =
+            run == chunk && (math == Math::I8 || scope.dtype(operand.buffer) == math.storage());
         Self { operand, roles, depth_major, run, at_full_speed }
     }
 

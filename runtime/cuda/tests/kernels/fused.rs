@@ -151,7 +151,11 @@ impl Case {
             .map(|_| run(&executable, &s.sizes, &inputs).unwrap_or_else(|error| panic!("{case}: {error}")));
         assert_close(&first, &self.expected(&s, &inputs), 1e-3, &format!("{case} ({ran})"));
         assert!(first.iter().map(Tensor::bytes).eq(second.iter().map(Tensor::bytes)), "{case}");
-        assert_eq!(ran.contains("wgmma"), arch == "sm_90" && self.math == Math::Bf16 && !ran.contains("few rows"), "{case}: {ran}");
+        assert_eq!(
+            ran.contains("wgmma"),
+            arch == "sm_90" && self.math == Math::Bf16 && !ran.contains("few rows"),
+            "{case}: {ran}"
+        );
         (ran, executable.schedule(&s.sizes).unwrap().summary().concat().len())
     }
 }
