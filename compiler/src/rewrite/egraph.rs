@@ -173,6 +173,10 @@ impl EGraph {
         &self.history[usize::from(member)]
     }
 
+    pub fn arity(&self, id: Id) -> usize {
+        self.inner.id_to_node(id).args.len()
+    }
+
     pub fn member(&self, id: Id) -> Member {
         let node = self.inner.id_to_node(id);
         let args = node.args.iter().map(|&arg| self.find(arg)).collect();

@@ -115,11 +115,13 @@ impl Streaming {
 /// so it is how a rule for folds declines nearly every node.
 pub fn leads_to_product(egraph: &EGraph, class: Id, is_wanted: impl Fn(&Contraction) -> bool) -> bool {
     let (mut classes, mut next) = (vec![egraph.find(class)], 0);
-    while let Some(&class) = classes.get(next).filter(|_| next < SEARCHED) {
+    while let Some(&class) = classes.get(next) {
         for id in egraph.behind_views(class) {
             match &egraph.operation(id).op {
                 Op::Contract(product) if is_wanted(product) => return true,
-                Op::Map(_) | Op::Softmax(_) | Op::Concat(_) | Op::View(_) => {
+                Op::Map(_) | Op::Softmax(_) | Op::Concat(_) | Op::View(_)
+                    if classes.len() + egraph.arity(id) <= SEARCHED =>
+                {
                     for arg in egraph.member(id).args {
                         if !egraph.class(arg).is_fixed && !classes.contains(&arg) {
                             classes.push(arg);
