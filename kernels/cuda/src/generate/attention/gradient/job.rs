@@ -108,7 +108,9 @@ impl Job<'_> {
             2 if is_plain && tile.depth.max(tile.width) < 128 => 192,
             _ => 160,
         };
-        sums <= 128 && recomputed <= 64 && sums + recomputed <= most
+        // Storing a gradient for each score takes registers for its addresses, and waits on memory whatever the tile.
+        let most_recomputed = if self.operands.is_empty() { 64 } else { 32 };
+        sums <= 128 && recomputed <= most_recomputed && sums + recomputed <= most
     }
 
     /// The bytes of shared memory for a tile. This must agree with the layout of `Gradient` in the headers.
