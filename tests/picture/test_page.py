@@ -24,7 +24,7 @@ def plan(model, format):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """Layers of attention and then a softmax that cannot fuse, with markup and control codes in every name."""
+    """Layers of attention and then a small softmax that stays unfused, with markup and control codes in every name."""
     nodes = []
 
     def node(operator, *inputs, **attributes):
@@ -41,7 +41,7 @@ def model(tmp_path_factory):
     def tensor(name, *shape):
         return helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
 
-    graph = helper.make_graph(nodes, "layers", [tensor(MARKUP, 64, 16), tensor("w", 16, 16)], [tensor(y, 64, 16)])
+    graph = helper.make_graph(nodes, "layers", [tensor(MARKUP, 40, 16), tensor("w", 16, 16)], [tensor(y, 40, 16)])
     path = tmp_path_factory.mktemp("picture") / "<b>.onnx"
     onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]), path)
     return path
