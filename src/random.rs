@@ -2,7 +2,7 @@
 
 use einfuse_compiler::OUTPUT_GRADIENT;
 use einfuse_ir::{Binding, Graph, Op};
-use einfuse_plan::{DType, Func, Scalar, Sizes};
+use einfuse_plan::{DType, Func, Routine, Scalar, Sizes};
 use einfuse_runtime::check_room;
 use fastrand::Rng;
 
@@ -83,7 +83,7 @@ fn uses(graph: &Graph, sizes: &Sizes) -> Vec<Use> {
                 node.args.iter().for_each(|&arg| add(arg, Use { table: None, decides: true }));
             }
             // What is added to a position, or multiplies it, is unknown here, so only 0 is safe.
-            Op::Map(Func::Add | Func::Mul) | Op::Scan(..) | Op::Reduce(..) => {
+            Op::Map(Func::Add | Func::Mul) | Op::Routine(Routine::Scan(_)) | Op::Reduce(..) => {
                 node.args
                     .iter()
                     .for_each(|&arg| add(arg, Use { table: inherited.table.map(|_| 1), ..inherited }));

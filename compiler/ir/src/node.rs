@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use einfuse_core::{
-    Affine, Axis, Bound, DType, Dim, Encoding, Form, Func, Reduction, Scalar, Stored, Symbol,
+    Affine, Axis, Bound, DType, Dim, Encoding, Form, Func, Reduction, Routine, Scalar, Stored, Symbol,
 };
 use smallvec::SmallVec;
 
@@ -38,8 +38,7 @@ pub enum Op {
     Reduce(Fold, Dim),
     /// Normalises each run of this many elements.
     Softmax(Dim),
-    /// An inclusive running fold along each run of this many elements.
-    Scan(Reduction, Dim),
+    Routine(Routine),
     Contract(Arc<Contraction>),
     /// Each operand has this many rows, and the result's row is their rows end to end.
     Concat(Dim),
@@ -133,7 +132,8 @@ impl Op {
             Self::Index(access) | Self::View(access) => {
                 access.extents.iter().chain(of_read(&access.index, &access.bounds)).collect()
             }
-            Self::Reduce(_, n) | Self::Softmax(n) | Self::Scan(_, n) | Self::Concat(n) => vec![n],
+            Self::Reduce(_, n) | Self::Softmax(n) | Self::Concat(n) => vec![n],
+            Self::Routine(routine) => routine.dims().into_iter().map(|(_, dim)| dim).collect(),
             Self::Contract(product) => {
                 let reads = product.reads.iter().flat_map(|read| of_read(&read.index, &read.bounds));
                 product.extents.iter().chain(reads).collect()

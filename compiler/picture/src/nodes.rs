@@ -109,7 +109,7 @@ fn operation(op: &Op) -> Option<String> {
         Op::Reduce(Fold::Plain(reduction), _) => reduction.name(),
         Op::Reduce(Fold::LogSumExp, _) => "logsumexp",
         Op::Softmax(_) => "softmax",
-        Op::Scan(..) => "scan",
+        Op::Routine(routine) => routine.name(),
         Op::Contract(product) if matches!(product.form, Form::Conv(_)) => "conv",
         Op::Contract(_) => "product",
         Op::Concat(_) => "concat",

@@ -1,7 +1,7 @@
 //! What a step reads and writes.
 
 use crate::{
-    Affine, Attention, AttentionGrad, BufferId, Grads, Kernel, Matmul, Operand, Program, RowSum, Scan, Step,
+    Affine, Attention, AttentionGrad, BufferId, Grads, Kernel, Matmul, Operand, Program, RowSum, Step,
 };
 
 /// A kernel's operands and programs, by shared or by mutable reference.
@@ -15,7 +15,7 @@ macro_rules! parts {
     ($kernel:expr $(, $mut:tt)?) => {{
         let mut parts = Parts { read: Vec::new(), written: Vec::new(), programs: Vec::new() };
         let attention = match $kernel {
-            Kernel::Scan(_) => None,
+            Kernel::Routine { .. } => None,
             Kernel::Loop(kernel) => {
                 parts.programs.push(&$($mut)? kernel.program);
                 None
@@ -103,15 +103,15 @@ impl Step {
     /// The buffers read, each once, in a fixed order.
     pub fn reads(&self) -> Vec<BufferId> {
         match &self.kernel {
-            Kernel::Scan(scan) => vec![scan.input],
+            Kernel::Routine { inputs, .. } => distinct(inputs.iter().copied()),
             _ => distinct(self.operands().into_iter().map(|operand| operand.buffer)),
         }
     }
 
     /// The buffers written, each once, in a fixed order. Several steps may each write a part of one buffer.
     pub fn writes(&self) -> Vec<BufferId> {
-        if let Kernel::Scan(scan) = &self.kernel {
-            return vec![scan.output];
+        if let Kernel::Routine { output, .. } = self.kernel {
+            return vec![output];
         }
         let Parts { written, programs, .. } = parts!(&self.kernel);
         let stored = programs.into_iter().flat_map(Program::writes).map(|store| store.buffer);
@@ -121,7 +121,7 @@ impl Step {
     /// Every mention of a buffer.
     pub fn buffers_mut(&mut self) -> Vec<&mut BufferId> {
         match &mut self.kernel {
-            Kernel::Scan(Scan { input, output, .. }) => vec![input, output],
+            Kernel::Routine { inputs, output, .. } => inputs.iter_mut().chain([output]).collect(),
             kernel => {
                 let Parts { read, written, programs } = parts!(kernel, mut);
                 let operands = read.into_iter().chain(written).map(|operand| &mut operand.buffer);

@@ -3,9 +3,7 @@
 //! Each axis of a step has exactly one role. A role lists its axes outermost first, and may have none (a
 //! length of 1) or several (their row-major product). Every extent is at least 1.
 
-use crate::{
-    Attention, AttentionGrad, Axis, BufferId, DType, Dim, Form, Operand, Program, Reduction, Symbol,
-};
+use crate::{Attention, AttentionGrad, Axis, BufferId, DType, Dim, Form, Operand, Program, Routine, Symbol};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Step {
@@ -19,7 +17,12 @@ pub struct Step {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Kernel {
     Loop(Loop),
-    Scan(Scan),
+    /// The step's extents are the routine's.
+    Routine {
+        routine: Routine,
+        inputs: Vec<BufferId>,
+        output: BufferId,
+    },
     Matmul(Box<Matmul>),
     Attention(Box<Attention>),
     AttentionGrad(Box<AttentionGrad>),
@@ -32,15 +35,6 @@ pub struct Loop {
     /// What the program's reductions run over.
     pub columns: Vec<Axis>,
     pub program: Program,
-}
-
-/// An inclusive running fold along each row. Both buffers are contiguous, with `extents = [rows, columns]`,
-/// and have one computed type.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Scan {
-    pub reduction: Reduction,
-    pub input: BufferId,
-    pub output: BufferId,
 }
 
 /// The type that a product's operands are rounded to.

@@ -93,13 +93,9 @@ impl Plan {
         let read = |operand: &Operand| self.element(operand, &[], &[]);
         match &step.kernel {
             Kernel::Loop(kernel) => self.statements(&kernel.program, "").0,
-            Kernel::Scan(scan) => {
-                vec![format!(
-                    "{} = running {} of {}",
-                    self.label(scan.output),
-                    scan.reduction.name(),
-                    self.label(scan.input)
-                )]
+            Kernel::Routine { routine, inputs, output } => {
+                let inputs = join(inputs.iter().map(|&input| self.label(input)));
+                vec![format!("{} = {routine} of {inputs}", self.label(*output))]
             }
             Kernel::Matmul(kernel) => {
                 let mut lines = vec![format!("sum = Σ {} * {}", read(&kernel.a), read(&kernel.b))];
@@ -311,7 +307,10 @@ impl Step {
     pub(crate) fn roles(&self) -> Vec<(&'static str, &[Axis])> {
         match &self.kernel {
             Kernel::Loop(kernel) => vec![("rows", &kernel.rows), ("columns", &kernel.columns)],
-            Kernel::Scan(_) => vec![("rows", &[0]), ("columns", &[1])],
+            Kernel::Routine { routine, .. } => {
+                const AXES: &[Axis] = &[0, 1, 2, 3, 4, 5, 6, 7];
+                routine.dims().into_iter().map(|(name, _)| name).zip(AXES.chunks(1)).collect()
+            }
             Kernel::Matmul(kernel) => {
                 vec![
                     ("batch", &kernel.batch),

@@ -16,7 +16,7 @@ impl Step {
                 "scatter"
             }
             Kernel::Loop(_) => "pointwise",
-            Kernel::Scan(_) => "scan",
+            Kernel::Routine { routine, .. } => routine.name(),
             Kernel::Matmul(kernel) => match &kernel.form {
                 Form::Plain => "matmul",
                 Form::PerHead => "head_matmul",
@@ -53,7 +53,7 @@ impl Step {
                 );
                 times.fold(0, u64::saturating_add)
             }
-            Kernel::Scan(_) => points,
+            Kernel::Routine { routine, .. } => routine.operations().eval(sizes).unsigned_abs(),
             Kernel::Matmul(kernel) => points.saturating_mul(if kernel.paired.is_some() { 4 } else { 2 }),
             Kernel::Attention(kernel) => products(kernel, 1, 1),
             Kernel::AttentionGrad(kernel) => match kernel.grads {

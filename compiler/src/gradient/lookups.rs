@@ -90,7 +90,7 @@ impl Tape<'_> {
                 let gathered = gather(self, share);
                 (self.apply(Func::Mul, &[share, table_wins]), self.apply(Func::Mul, &[gathered, update_wins]))
             }
-            Some(Reduction::Product) => return Err(self.unsupported(id)),
+            Some(Reduction::Product) => return Err(self.unsupported(id, "multiplying scatter")),
         };
         self.accumulate(table, |_| of_table);
         self.accumulate(updates, |_| of_updates);

@@ -12,8 +12,10 @@ mod slices;
 mod split;
 mod views;
 
+use std::fmt::Display;
+
 use einfuse_ir::{Access, Binding, Error, Fold, Graph, NodeId, Op, Part, Result, ensure};
-use einfuse_plan::{DType, Dim, Func, Scalar, Symbol};
+use einfuse_plan::{DType, Dim, Func, Routine, Scalar, Symbol};
 use rustc_hash::FxHashMap;
 
 use self::partials::{Algebra, partial};
@@ -232,12 +234,12 @@ impl Tape<'_> {
             Op::Softmax(length) => {
                 self.accumulate(args[0], |tape| tape.through_softmax(id, length, gradient))
             }
-            Op::Scan(reduction, length) => {
-                let gradient = self
-                    .through_scan(id, *reduction, length, gradient)
-                    .ok_or_else(|| self.unsupported(id))?;
-                self.accumulate(args[0], |_| gradient);
+            Op::Routine(Routine::Scan(scan))
+                if let Some(gradient) = self.through_scan(id, scan, gradient) =>
+            {
+                self.accumulate(args[0], |_| gradient)
             }
+            Op::Routine(routine) => return Err(self.unsupported(id, routine)),
             Op::Contract(product) => {
                 (0..2).for_each(|side| {
                     self.send_back(args[side], |tape| tape.through_product(id, product, side, gradient))
@@ -257,10 +259,8 @@ impl Tape<'_> {
         self.convert(holds, self.dtype(operands[0]))
     }
 
-    fn unsupported(&self, id: NodeId) -> Error {
-        let error = Error::Unsupported(
-            "gradients through a multiplying scatter or a running extreme are not supported".into(),
-        );
+    fn unsupported(&self, id: NodeId, operation: impl Display) -> Error {
+        let error = Error::Unsupported(format!("gradients through a {operation} are not supported"));
         match self.graph.origin_of(id) {
             Some(origin) => error.at(format!("node `{}`", origin.name)),
             None => error,

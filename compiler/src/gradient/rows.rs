@@ -1,7 +1,7 @@
 //! Gradients of reductions, softmax and scans.
 
 use einfuse_ir::{Fold, NodeId, Op};
-use einfuse_plan::{Affine, Dim, Func, Reduction};
+use einfuse_plan::{Affine, Dim, Func, Reduction, Routine, Scan};
 
 use super::Tape;
 use super::partials::Algebra;
@@ -87,28 +87,22 @@ impl Tape<'_> {
         self.apply(Func::Sub, &[gradient, shares])
     }
 
-    pub(super) fn through_scan(
-        &mut self,
-        id: NodeId,
-        reduction: Reduction,
-        length: &Dim,
-        gradient: NodeId,
-    ) -> Option<NodeId> {
+    pub(super) fn through_scan(&mut self, id: NodeId, scan: &Scan, gradient: NodeId) -> Option<NodeId> {
         let x = self.graph[id].args[0];
-        match reduction {
-            Reduction::Sum => Some(self.sum_from_end(gradient, length)),
+        match scan.reduction {
+            Reduction::Sum => Some(self.sum_from_end(gradient, scan)),
             // With a row's first zero taken as 1, later products that hold it count only for that zero itself.
             Reduction::Product => {
                 let [zero, one] = [0.0, 1.0].map(|value| self.number(x, value));
                 let is_zero = self.indicator(Func::Eq, [x, zero]);
-                let zeros_so_far = self.add_like(x, Op::Scan(Reduction::Sum, length.clone()), &[is_zero]);
+                let zeros_so_far = self.running(Reduction::Sum, is_zero, scan);
                 let rank = self.apply(Func::Mul, &[zeros_so_far, is_zero]);
                 let is_first_zero = self.apply(Func::Eq, &[rank, one]);
                 let mended = self.apply(Func::Select, &[is_first_zero, one, x]);
-                let mended = self.add_like(x, Op::Scan(reduction, length.clone()), &[mended]);
+                let mended = self.running(Reduction::Product, mended, scan);
                 let [plain, at_zero] = [id, mended].map(|products| {
                     let weighted = self.apply(Func::Mul, &[gradient, products]);
-                    self.sum_from_end(weighted, length)
+                    self.sum_from_end(weighted, scan)
                 });
                 let (before_zero, is_past_zero) =
                     (self.apply(Func::Div, &[plain, x]), self.apply(Func::Lt, &[zero, zeros_so_far]));
@@ -119,11 +113,16 @@ impl Tape<'_> {
         }
     }
 
-    fn sum_from_end(&mut self, x: NodeId, length: &Dim) -> NodeId {
-        let extents = [self.graph[x].len.div_rem(length).0, length.clone()];
+    /// Another running fold along the rows of a scan.
+    fn running(&mut self, reduction: Reduction, x: NodeId, like: &Scan) -> NodeId {
+        self.add_like(x, Op::Routine(Routine::Scan(Scan { reduction, ..like.clone() })), &[x])
+    }
+
+    fn sum_from_end(&mut self, x: NodeId, scan: &Scan) -> NodeId {
+        let (extents, length) = ([scan.rows.clone(), scan.columns.clone()], &scan.columns);
         let backwards = Affine::new(length - 1, [(0, length.clone()), (1, Dim::new(-1))]);
         let reversed = self.graph.view_over(x, &extents, &[0, 1], &backwards);
-        let sums = self.add_like(x, Op::Scan(Reduction::Sum, length.clone()), &[reversed]);
+        let sums = self.running(Reduction::Sum, reversed, scan);
         self.graph.view_over(sums, &extents, &[0, 1], &backwards)
     }
 }

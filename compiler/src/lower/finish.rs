@@ -135,7 +135,9 @@ impl Lowering<'_> {
             Kind::Generated | Kind::Scatter => {
                 return loop_step(space, [&group.rows, &group.columns], program, group.sources);
             }
-            Kind::Scan(scan, extents) => (extents.into(), Kernel::Scan(scan)),
+            Kind::Routine(routine, inputs, output) => {
+                (routine.extents(), Kernel::Routine { routine, inputs, output })
+            }
             Kind::Kernel(mut kernel) => (number_axes(&mut kernel, program, space), kernel),
         };
         Step { extents, kernel, sources: group.sources }

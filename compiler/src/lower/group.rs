@@ -1,7 +1,7 @@
 //! A step under construction. Until the plan is finished, a buffer is numbered by the node that it holds.
 
 use einfuse_ir::{NodeId, Space};
-use einfuse_plan::{Affine, Axis, Dim, Kernel, Reg, Scan, Store, Symbol};
+use einfuse_plan::{Affine, Axis, Kernel, Reg, Routine, Store, Symbol};
 
 use super::code::Code;
 
@@ -38,7 +38,8 @@ pub enum Kind {
     Generated,
     /// Nothing joins it: its stores are not at the points of its loop.
     Scatter,
-    Scan(Scan, [Dim; 2]),
+    /// With its operands and its result.
+    Routine(Routine, Vec<NodeId>, NodeId),
     /// A product, an attention or its gradient.
     Kernel(Kernel),
 }

@@ -1,7 +1,7 @@
-//! Starts a step for each product and scan.
+//! Starts a step for each product and routine.
 
 use einfuse_ir::{Contraction, NodeId};
-use einfuse_plan::{Axis, Dim, Form, Func, Kernel, Math, Matmul, Op, Operand, Program, Reduction, Scan};
+use einfuse_plan::{Axis, Form, Func, Kernel, Math, Matmul, Op, Operand, Program, Routine};
 
 use super::Lowering;
 use super::emit::Refusal;
@@ -72,20 +72,12 @@ impl Lowering<'_> {
         Ok(self.push(group))
     }
 
-    pub(super) fn place_scan(
-        &mut self,
-        id: NodeId,
-        reduction: Reduction,
-        length: &Dim,
-    ) -> Result<usize, Refusal> {
+    pub(super) fn place_routine(&mut self, id: NodeId, routine: &Routine) -> Result<usize, Refusal> {
         let (node, mut group) = (&self.graph[id], self.new_group(&[]));
         let mut emitter = self.emitter(&mut group, self.groups.len());
-        emitter.require_stored(node.args[0])?;
+        node.args.iter().try_for_each(|&arg| emitter.require_stored(arg))?;
         emitter.add_source(id);
-        group.kind = Kind::Scan(
-            Scan { reduction, input: node.args[0], output: id },
-            [node.len.div_rem(length).0, length.clone()],
-        );
+        group.kind = Kind::Routine(routine.clone(), node.args.to_vec(), id);
         Ok(self.push(group))
     }
 }

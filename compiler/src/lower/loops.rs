@@ -147,7 +147,7 @@ impl<'g> Lowering<'g> {
     /// make in full, each element once.
     fn join(&self, task: &Task, alone: &Group, home: usize) -> Option<Group<'g>> {
         let host = &self.groups[home];
-        if matches!(host.kind, Kind::Scatter | Kind::Scan(..)) || host.code.work() > PROGRAM_LIMIT {
+        if matches!(host.kind, Kind::Scatter | Kind::Routine(..)) || host.code.work() > PROGRAM_LIMIT {
             return None;
         }
         let held = host.values.iter().map(|held| (held.node, &held.index));

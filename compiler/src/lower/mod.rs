@@ -122,9 +122,7 @@ impl<'g> Lowering<'g> {
                 self.retrying(|lowering| lowering.place_attention_grad(id, gradient))
             }
             Op::Get(part) => self.place_part(id, *part),
-            Op::Scan(reduction, length) => {
-                self.retrying(|lowering| lowering.place_scan(id, *reduction, length))
-            }
+            Op::Routine(routine) => self.retrying(|lowering| lowering.place_routine(id, routine)),
             Op::Concat(rows) => self.place_concat(id, rows),
             Op::Scatter(addressing, combine) => self.place_scatter(id, addressing, *combine),
             _ => self.place_generated(id),

@@ -154,7 +154,7 @@ impl<'a> Matrix<'a> {
         let node = &self.graph[id];
         let mut others = node.args.iter().copied().filter(|arg| !self.nodes.contains(arg));
         Some(match &node.op {
-            Op::Scan(..) => "a running total goes along it, and so needs more than a tile",
+            Op::Routine(_) => "a running total goes along it, and so needs more than a tile",
             Op::Contract(_) => "another product mixes its elements into a matrix that is as large",
             Op::Gather(_) | Op::Scatter(..) => "its elements are moved or overwritten by position",
             Op::View(view) if view.is_padded() => {

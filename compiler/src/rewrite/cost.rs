@@ -108,7 +108,8 @@ impl Pricer<'_> {
             Op::Concat(_) => generated(len, 0, 2, args().filter(|&arg| needs_copy(egraph, arg)).count()),
             Op::Reduce(_, length) => generated(self.count([&member.operation.len, length]), 1, 1, 1),
             Op::Softmax(_) => generated(len, SOFTMAX_FLOPS, 2, 1),
-            Op::Scan(..) | Op::Scatter(..) => generated(len, 1, 2, 1),
+            Op::Scatter(..) => generated(len, 1, 2, 1),
+            Op::Routine(routine) => generated(self.count([&routine.operations()]), 1, 2, 1),
             Op::Contract(product) => self.contraction(member, product),
             // Its rule has found that it pays, and it shares its product and its launch with the row's other folds.
             Op::Attention(fold) if !fold.has_values => generated(self.scores(fold), 1, 0, 0),

@@ -4,7 +4,7 @@ use einfuse_ir::{Addressing, Graph, Node, NodeId, Op, Part};
 use einfuse_plan::{DType, Dim, Sizes};
 
 use super::bounds::Points;
-use super::{Checked, result_type};
+use super::{Checked, result_type, routine_result};
 
 pub fn check(graph: &Graph, sizes: &Sizes) -> Checked {
     let mut is_declared = vec![false; graph.node_count()];
@@ -59,14 +59,14 @@ fn check_node(graph: &Graph, id: NodeId, sizes: &Sizes) -> Checked {
 fn arity(op: &Op) -> Option<usize> {
     Some(match op {
         Op::Input(_) | Op::Const(_) | Op::Scalar(_) | Op::Index(_) => 0,
-        Op::View(_) | Op::Reduce(..) | Op::Softmax(_) | Op::Scan(..) | Op::Get(_) => 1,
+        Op::View(_) | Op::Reduce(..) | Op::Softmax(_) | Op::Get(_) => 1,
         Op::Map(func) => func.arity(),
         Op::Contract(_) => 2,
         Op::Gather(addressing) => 1 + addressing.axes.len(),
         Op::Scatter(addressing, _) => 2 + addressing.axes.len(),
         Op::Attention(attention) => attention.reads.len(),
         Op::AttentionGrad(gradient) => gradient.forward.reads.len() + gradient.given.len(),
-        Op::Concat(_) | Op::Decode(_) => return None,
+        Op::Concat(_) | Op::Decode(_) | Op::Routine(_) => return None,
     })
 }
 
@@ -92,7 +92,11 @@ fn expected_len(node: &Node, args: &[&Node], sizes: &Sizes) -> Checked<i64> {
         Op::Index(access) | Op::View(access) => product(&access.extents, sizes),
         Op::Map(_) => all_of(args, len(args[0]))?,
         Op::Reduce(_, run) => runs(args[0], run)?,
-        Op::Softmax(run) | Op::Scan(_, run) => runs(args[0], run).map(|_| len(args[0]))?,
+        Op::Softmax(run) => runs(args[0], run).map(|_| len(args[0]))?,
+        Op::Routine(routine) => {
+            let operands: Vec<_> = args.iter().map(|arg| (arg.dtype, &arg.len)).collect();
+            routine_result(routine, &operands, sizes)?.1
+        }
         Op::Contract(contraction) => product(&contraction.extents[..contraction.kept], sizes),
         Op::Concat(rows) => args.iter().map(|arg| runs(arg, rows).map(|_| len(arg))).sum::<Checked<_>>()?,
         Op::Gather(addressing) => all_of(&args[1..], product(&addressing.base.extents, sizes))?,
@@ -121,9 +125,8 @@ fn expected_type(node: &Node, args: &[&Node]) -> Checked<DType> {
         Op::Input(_) | Op::Scalar(_) | Op::Index(_) | Op::Decode(_) | Op::Get(_) => Ok(node.dtype),
         Op::Const(stored) => Ok(stored.0.dtype()),
         Op::Map(func) => result_type(*func, &types),
-        Op::View(_) | Op::Reduce(..) | Op::Softmax(_) | Op::Scan(..) | Op::Concat(_) => {
-            same(&types, node.dtype)
-        }
+        Op::View(_) | Op::Reduce(..) | Op::Softmax(_) | Op::Concat(_) => same(&types, node.dtype),
+        Op::Routine(routine) => Ok(routine.result(types[0]).0),
         Op::Contract(_) => alike(&types),
         Op::Attention(_) | Op::AttentionGrad(_) => {
             alike(&types[..node.op.fold().map_or(0, |fold| fold.matrices())])

@@ -17,7 +17,7 @@ mod graph;
 mod plan;
 
 use einfuse_ir::Graph;
-use einfuse_plan::{DType, Func, Guard, Plan, Sizes};
+use einfuse_plan::{DType, Dim, Func, Guard, Plan, Routine, Sizes};
 
 /// An error says where the fault is, and what it is.
 type Checked<T = ()> = Result<T, String>;
@@ -67,4 +67,15 @@ fn result_type(func: Func, operands: &[DType]) -> Checked<DType> {
     let agree = operands.iter().enumerate().all(|(position, &dtype)| dtype == expected(position));
     require!(agree && func.accepts(last), "{} does not take {operands:?}", func.name());
     Ok(func.result_type(last))
+}
+
+/// The type and length of a routine's result, if the operands are those that it asks for.
+fn routine_result(routine: &Routine, operands: &[(DType, &Dim)], sizes: &Sizes) -> Checked<(DType, i64)> {
+    let (element, _) = *operands.first().ok_or("a routine has no operands")?;
+    let given: Vec<_> = operands.iter().map(|(dtype, len)| (*dtype, len.eval(sizes))).collect();
+    let needed: Vec<_> =
+        routine.operands(element).iter().map(|(dtype, len)| (*dtype, len.eval(sizes))).collect();
+    require!(given == needed, "a {} needs {needed:?}, but has {given:?}", routine.name());
+    let (dtype, len) = routine.result(element);
+    Ok((dtype, len.eval(sizes)))
 }

@@ -6,7 +6,7 @@ use einfuse_plan::{
 };
 
 use super::bounds::Points;
-use super::{Checked, result_type};
+use super::{Checked, result_type, routine_result};
 
 pub fn check(plan: &Plan, sizes: &Sizes) -> Checked {
     check_ports(plan, sizes)?;
@@ -85,19 +85,21 @@ impl<'a> StepChecker<'a> {
     fn run(plan: &'a Plan, step: &'a Step, sizes: &'a Sizes) -> Checked<Vec<(BufferId, i64)>> {
         let mut checker = Self { plan, step, points: Points::new(&step.extents, sizes), written: Vec::new() };
         require!(checker.points.extents.iter().all(|&extent| extent >= 1), "an extent is below 1");
-        checker.check_kernel()?;
+        checker.check_kernel(sizes)?;
         step.programs().into_iter().try_for_each(|program| checker.check_program(program))?;
         Ok(checker.written)
     }
 
-    fn check_kernel(&mut self) -> Checked {
+    fn check_kernel(&mut self, sizes: &Sizes) -> Checked {
         match &self.step.kernel {
             Kernel::Loop(kernel) => self.check_roles(&[&kernel.rows, &kernel.columns])?,
-            Kernel::Scan(scan) => {
-                self.check_roles(&[&[0], &[1]])?;
-                let index = Affine::row_major(self.step.extents.iter().enumerate());
-                self.read(&Operand::new(scan.input, index.clone()), self.dtype(scan.output))?;
-                self.write(scan.output, &index)?;
+            Kernel::Routine { routine, inputs, output } => {
+                require!(self.step.extents == routine.extents(), "its extents are not its routine's");
+                let of = |id: &BufferId| (self.plan.buffers[*id].dtype, &self.plan.buffers[*id].len);
+                let (dtype, len) =
+                    routine_result(routine, &inputs.iter().map(of).collect::<Vec<_>>(), sizes)?;
+                require!(of(output).0 == dtype, "its result is not {dtype}");
+                self.written.push((*output, len));
             }
             Kernel::Matmul(kernel) => {
                 self.check_roles(&[&kernel.batch, &kernel.rows, &kernel.columns, &kernel.depth])?;

@@ -17,7 +17,7 @@ mod matmul;
 mod multiply;
 mod program;
 mod reader;
-mod scan;
+mod routine;
 mod scratch;
 mod select;
 mod simd;

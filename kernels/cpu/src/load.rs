@@ -12,7 +12,7 @@ use crate::loops::LoadedLoop;
 use crate::matmul::depthwise::Depthwise;
 use crate::matmul::packed::{Loader, PackedWeights};
 use crate::matmul::{as_loop, encoded, gemm, integer, winograd};
-use crate::scan::LoadedScan;
+use crate::routine;
 use crate::select::{Choice, Processor};
 use crate::simd::Isa;
 use crate::step::{Binder, Bound, Loaded, Method, Run};
@@ -49,7 +49,9 @@ impl LoadedStep {
         let loaded: Box<dyn Loaded> = match (&step.kernel, choice.method) {
             (_, Method::Deferred) => Box::new(gradient::Deferred),
             (Kernel::Loop(kernel), _) => Box::new(LoadedLoop::new(kernel, &step.extents, buffers, isa)),
-            (Kernel::Scan(kernel), _) => Box::new(LoadedScan::new(kernel, buffers, isa)),
+            (Kernel::Routine { routine, inputs, output }, _) => {
+                routine::load(routine, inputs, *output, buffers, isa)
+            }
             (Kernel::Attention(kernel), _) => attention::load(kernel, buffers, isa),
             (Kernel::AttentionGrad(kernel), Method::Gradient) => {
                 gradient::load((step, kernel), None, buffers, isa)

@@ -15,7 +15,7 @@ use crate::multiply::TileWidth;
 use crate::simd::portable::Portable;
 use crate::simd::{Isa, dispatch};
 use crate::step::{Method, WinogradAxes};
-use crate::{loops, scan};
+use crate::{loops, routine};
 
 /// What choices depend on.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -87,7 +87,7 @@ impl Choice {
         let step = &plan.steps[position];
         let (method, reason) = match &step.kernel {
             Kernel::Loop(_) => (Method::Loop, "each operation is one vectorised call on a tile"),
-            Kernel::Scan(_) => (Method::Scan, "each row is folded from its start"),
+            Kernel::Routine { routine, .. } => (Method::Routine, routine::reason(routine)),
             Kernel::Matmul(kernel) => product(plan, step, kernel),
             Kernel::Attention(_) => (Method::RowAttention, "few queries: the lanes lie along the keys"),
             Kernel::AttentionGrad(_) if gradient::deferred(plan, position).is_some() => {
@@ -234,7 +234,7 @@ impl Schedule {
 fn name(method: Method, step: &Step, in_blocks: bool) -> Option<&'static str> {
     let is_attention = step.kernel.attention().is_some_and(|kernel| kernel.is_softmax_attention());
     Some(match method {
-        Method::Loop | Method::Scan => step.kind(),
+        Method::Loop | Method::Routine => step.kind(),
         Method::DotProducts => "dot_products",
         Method::Depthwise(_) => "depthwise",
         Method::Gemm { .. } => "gemm",
@@ -268,7 +268,7 @@ fn tasks(method: Method, plan: &Plan, position: usize, space: Space, processor: 
     let (tile @ TileWidth { panel, .. }, threads) = (processor.tile_for(step), processor.threads());
     match &step.kernel {
         Kernel::Loop(kernel) => loops::tasks(kernel, &step.extents, space, threads),
-        Kernel::Scan(_) => scan::tasks(space, threads),
+        Kernel::Routine { routine, .. } => routine::tasks(routine, space, threads),
         Kernel::Matmul(kernel) => match method {
             Method::DotProducts => loops::tasks(&as_loop(kernel), &step.extents, space, threads),
             Method::Depthwise(channel) => depthwise::split(kernel, channel, space, threads).1,

@@ -16,7 +16,7 @@ const TASK_GRAIN: usize = 8192;
 pub enum Method {
     /// Pointwise work, row reductions or a scatter.
     Loop,
-    Scan,
+    Routine,
     /// A product that is rewritten as a loop.
     DotProducts,
     /// With the axis that the lanes lie along.

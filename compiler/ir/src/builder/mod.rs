@@ -20,7 +20,7 @@ mod views;
 
 use std::rc::Rc;
 
-use einfuse_core::{Affine, DType, Dim, Encoding, Scalar, Stored, Symbol, Tensor};
+use einfuse_core::{Affine, DType, Dim, Encoding, Routine, Scalar, Stored, Symbol, Tensor};
 use rustc_hash::FxHashMap;
 
 pub(crate) use self::dims::Lessons;
@@ -204,6 +204,14 @@ impl<'r> Builder<'r> {
     pub fn lengths(&mut self, lengths: &[Dim]) -> Value {
         let elements: Vec<NodeId> = lengths.iter().map(|length| self.length(length).id).collect();
         self.add(Op::Concat(Dim::ONE), &elements, DType::I64, vec![Dim::new(lengths.len() as i64)])
+    }
+
+    /// The result of a routine, seen as `shape`. Unless that is empty, the operands have the types and lengths that the
+    /// routine asks for, and none of its own lengths is 0.
+    pub fn routine(&mut self, routine: Routine, operands: &[&Value], shape: Vec<Dim>) -> Value {
+        let (dtype, _) = routine.result(operands[0].dtype);
+        let args: Vec<NodeId> = operands.iter().map(|operand| operand.id).collect();
+        self.add(Op::Routine(routine), &args, dtype, shape)
     }
 
     fn splat(&mut self, dtype: DType, value: Scalar, shape: Vec<Dim>) -> Value {

@@ -1,6 +1,6 @@
 //! Operations along axes: reductions, softmax and scans.
 
-use einfuse_core::{Axis, DType, Dim, Func, Reduction, Scalar};
+use einfuse_core::{Axis, DType, Dim, Func, Reduction, Routine, Scalar, Scan};
 
 use super::{Builder, Value};
 use crate::{Fold, Op, Result, ensure};
@@ -64,7 +64,8 @@ impl Builder<'_> {
         }
         let wide = self.cast(x, x.dtype.computed())?;
         let Rows { value, order, length } = self.rows(&wide, &[axis])?;
-        let result = self.add(Op::Scan(reduction, length), &[value.id], wide.dtype, value.shape);
+        let scan = Scan { reduction, rows: value.shape[..x.rank() - 1].iter().product(), columns: length };
+        let result = self.routine(Routine::Scan(scan), &[&value], value.shape.clone());
         let result = self.untranspose(&result, &order)?;
         self.cast(&result, x.dtype)
     }

@@ -8,6 +8,7 @@ mod fold;
 mod movement;
 mod needs;
 mod products;
+mod routine;
 
 use einfuse_core::{DType, Func, Scalar, Sizes, Symbol, Tensor};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -15,6 +16,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 pub(crate) use self::movement::{addresses, concat, view};
 pub use self::needs::peak_bytes;
 pub(crate) use self::needs::work;
+pub use self::routine::evaluate_routine;
 use crate::{Error, Fold, Graph, NodeId, Op, Result, ensure, rounding};
 
 /// The graph's outputs, given its inputs by name. Float outputs are `f64`, whatever their declared type.
@@ -145,15 +147,7 @@ pub(crate) fn evaluate_node(
         Op::Softmax(length) => {
             rows(length).flat_map(|row| softmax(&floats(row))).map(Scalar::Float).collect()
         }
-        Op::Scan(reduction, length) => {
-            let step =
-                |total: &mut Option<Scalar>, &next: &Scalar| {
-                    Some(*total.insert(
-                        total.map_or(next, |total| reduction.func().eval(node.dtype, &[total, next])),
-                    ))
-                };
-            rows(length).flat_map(|row| row.iter().scan(None, step)).collect()
-        }
+        Op::Routine(routine) => evaluate_routine(routine, graph[node.args[0]].dtype, args, sizes),
         Op::Contract(product) => products::contract(product, args, node.dtype, sizes),
         Op::Concat(count) => concat(count.eval(sizes) as usize, args),
         Op::Gather(addressing) => {

@@ -5,13 +5,13 @@ use einfuse_plan::{Hardware, Kernel, Loop, Plan, Sizes, Step};
 use super::attention::{self, gradient};
 use super::launch::{BlockPerTile, Kernels, Launches};
 use super::writer::Scope;
-use super::{direct, matmul, pointwise, row, scan, scatter};
+use super::{direct, matmul, pointwise, routine, row, scatter};
 
 pub(super) enum Geometry {
     Pointwise(BlockPerTile),
     Row(row::Geometry),
     Scatter(scatter::Geometry),
-    Scan(scan::Geometry),
+    Routine(routine::Geometry),
     Matmul(matmul::Geometry),
     Attention(attention::Geometry),
     Gradient(gradient::Geometry),
@@ -27,7 +27,9 @@ pub(super) fn kernels(plan: &Plan, step: &Step, hardware: &Hardware) -> Kernels<
             scatter::kernels(&scope, kernel).map(Geometry::Scatter)
         }
         Kernel::Loop(kernel) => without_columns(&scope, kernel, hardware),
-        Kernel::Scan(kernel) => scan::kernels(&scope, kernel).map(Geometry::Scan),
+        Kernel::Routine { routine, inputs, output } => {
+            routine::kernels(&mut scope, routine, inputs, *output, hardware).map(Geometry::Routine)
+        }
         Kernel::Matmul(kernel) if direct::suits(&scope, kernel) => {
             direct::kernels(scope, kernel, hardware).map(Geometry::Row)
         }
@@ -55,7 +57,7 @@ impl Geometry {
             Self::Pointwise(geometry) => Launches::of([geometry.grid(sizes)]),
             Self::Row(geometry) => geometry.launches(sizes, hardware),
             Self::Scatter(geometry) => geometry.launches(sizes, hardware),
-            Self::Scan(geometry) => geometry.launches(sizes),
+            Self::Routine(geometry) => geometry.launches(sizes, hardware),
             Self::Matmul(geometry) => geometry.launches(sizes, hardware),
             Self::Attention(geometry) => geometry.launches(sizes, hardware),
             Self::Gradient(geometry) => geometry.launches(sizes, hardware),

@@ -1,8 +1,9 @@
 //! What a step means, a point at a time, with sums in `f64`.
 
+use einfuse_ir::reference::evaluate_routine;
 use einfuse_plan::{
     Affine, Attention, AttentionGrad, Axis, Bound, DType, FoldKind, Func, Grads, Kernel, Lookup, Loop,
-    Matmul, Op, Operand, Program, Scalar, Step,
+    Matmul, Op, Operand, Program, Scalar, Sizes, Step,
 };
 use rustc_hash::FxHashMap;
 
@@ -86,13 +87,10 @@ impl Memory {
                 points(step, &origin, &role).iter().for_each(|query| self.attend(step, kernel, query));
             }
             Kernel::AttentionGrad(kernel) => self.differentiate(step, kernel),
-            Kernel::Scan(scan) => {
-                let (dtype, mut values) = self.buffers[scan.input].clone();
-                for row in values.chunks_mut(step.extents[1].generous() as usize) {
-                    (1..row.len())
-                        .for_each(|i| row[i] = scan.reduction.func().eval(dtype, &[row[i - 1], row[i]]));
-                }
-                self.buffers[scan.output].1 = values;
+            Kernel::Routine { routine, inputs, output } => {
+                let args: Vec<&[Scalar]> = inputs.iter().map(|&input| &self.buffers[input].1[..]).collect();
+                let values = evaluate_routine(routine, self.buffers[inputs[0]].0, &args, &Sizes::default());
+                self.buffers[*output].1 = values;
             }
         }
     }

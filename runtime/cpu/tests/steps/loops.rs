@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use einfuse_cpu::{Engine, Error};
 use einfuse_plan::{
-    Affine, Bound, DType, Dim, Func, Kernel, Lookup, Op, Operand, Reduction, Scalar, Scan, Store,
+    Affine, Bound, DType, Dim, Func, Kernel, Lookup, Op, Operand, Reduction, Routine, Scalar, Scan, Store,
 };
 
 use crate::case::Case;
@@ -245,7 +245,8 @@ fn scans_carry_from_tile_to_tile() {
         let mut case = Case::new(0);
         let axes = case.axes(&[5, 4500]);
         let (input, output) = (case.input(dtype, &[&axes]).buffer, case.output(dtype, &[&axes]).buffer);
-        case.step(Kernel::Scan(Scan { reduction, input, output }));
+        let routine = Routine::Scan(Scan { reduction, rows: Dim::new(5), columns: Dim::new(4500) });
+        case.step(Kernel::Routine { routine, inputs: vec![input], output });
         case.check(1e-7, 1e-40);
     }
 }

@@ -249,7 +249,8 @@ fn every_reduction_and_scan_is_right_in_every_size_of_type() {
             let folded = reduce(&mut p, reduction, x);
             s.emit(&mut p, folded, dtype, "r");
             let output = s.output(dtype, "rc").buffer;
-            s.step(Kernel::Scan(Scan { reduction, input: input.buffer, output }));
+            let scan = Scan { reduction, rows: s.extent("r"), columns: s.extent("c") };
+            s.routine(Routine::Scan(scan), &[input.buffer], output);
         }
         s.run_loop("r", "c", p);
         check(&s, 108, 1e-4, dtype.name());

@@ -135,6 +135,10 @@ impl Sketch {
         self.steps.push(Step { extents, kernel, sources: vec!["the node".into()] });
     }
 
+    pub fn routine(&mut self, routine: Routine, inputs: &[BufferId], output: BufferId) {
+        self.step_along(routine.extents(), Kernel::Routine { routine, inputs: inputs.into(), output });
+    }
+
     pub fn run_loop(&mut self, rows: &str, columns: &str, program: Program) {
         self.step(Kernel::Loop(Loop { rows: self.axes(rows), columns: self.axes(columns), program }));
     }

@@ -45,7 +45,7 @@ impl<'a> Prepared<'a> {
             Kernel::AttentionGrad(kernel) => {
                 Box::new(Backward::new(&mut scope, &mut packing, kernel, hardware)?)
             }
-            Kernel::Loop(_) | Kernel::Scan(_) => return None,
+            Kernel::Loop(_) | Kernel::Routine { .. } => return None,
         };
         Some(Self { scope, packing, design, math, hardware: *hardware })
     }

@@ -1,6 +1,6 @@
 //! Running folds along rows.
 
-use einfuse_plan::{Buffer, BufferId, DType, Scan};
+use einfuse_plan::{BufferId, DType, Scan};
 
 use crate::Error;
 use crate::access::{Space, chunks, share};
@@ -13,7 +13,7 @@ use crate::step::{Binder, Bound, Loaded, Run, task_count};
 use crate::view::View;
 
 #[derive(Clone, Copy)]
-pub(crate) struct LoadedScan {
+pub(super) struct LoadedScan {
     input: BufferId,
     output: BufferId,
     /// Bytes in an element of the buffers, and in one of the running totals.
@@ -24,8 +24,7 @@ pub(crate) struct LoadedScan {
 }
 
 impl LoadedScan {
-    pub fn new(&Scan { reduction, input, output }: &Scan, buffers: &[Buffer], isa: Isa) -> Self {
-        let dtype = buffers[input].dtype;
+    pub fn new(scan: &Scan, input: BufferId, output: BufferId, dtype: DType, isa: Isa) -> Self {
         // Totals of floats are kept in `f64`, so that the end of a long row is as accurate as its start.
         let total = if dtype.is_float() { DType::F64 } else { held(dtype) };
         let (widen, narrow) = dispatch!(isa, V => match dtype {
@@ -37,31 +36,21 @@ impl LoadedScan {
             output,
             sizes: (dtype.size(), total.size()),
             widen,
-            scan: scanner(reduction, dtype),
+            scan: scanner(scan.reduction, dtype),
             narrow,
         }
     }
 }
 
-pub(crate) fn tasks(space: Space, threads: usize) -> usize {
+pub(super) fn tasks(space: Space, threads: usize) -> usize {
     task_count(space.count(&[0]), space.count(&[0, 1]), threads)
 }
 
 impl Loaded for LoadedScan {
     fn bind(&self, space: Space, binder: &mut Binder) -> Result<Box<dyn Bound>, Error> {
-        let fits = |rows: usize, columns: usize, buffer: BufferId| {
-            let Buffer { dtype, len, .. } = &space.buffers[buffer];
-            *dtype == dtype.computed()
-                && dtype.size() == self.sizes.0
-                && space.eval(len) >= (rows * columns) as isize
-        };
-        match *space.extents {
-            [rows, columns] if fits(rows, columns, self.input) && fits(rows, columns, self.output) => {
-                let (tasks, totals) = (tasks(space, binder.threads), binder.scratch.reserve::<u64>(1 + TILE));
-                Ok(Box::new(BoundScan { step: *self, rows, columns, tasks, totals }))
-            }
-            _ => Err(Error::InvalidPlan("a scan does not match its buffers".into())),
-        }
+        let (rows, columns) = (space.extents[0], space.extents[1]);
+        let (tasks, totals) = (tasks(space, binder.threads), binder.scratch.reserve::<u64>(1 + TILE));
+        Ok(Box::new(BoundScan { step: *self, rows, columns, tasks, totals }))
     }
 }
 

@@ -1,21 +1,20 @@
 //! Running folds.
 
-use einfuse_plan::{Dim, Scan, Sizes};
+use einfuse_plan::{BufferId, Dim, Scan, Sizes};
 
-use super::launch::{Grid, Kernels, Launches, power_of_two};
-use super::scalar::{constant, fold};
-use super::writer::{Entry, Scope, Writer, emit};
+use crate::generate::launch::{Grid, Kernels, Launches, power_of_two};
+use crate::generate::scalar::{constant, fold};
+use crate::generate::writer::{Entry, Scope, Writer, emit};
 
 const MOST_THREADS: usize = 1024;
 
-pub(super) fn kernels(scope: &Scope, kernel: &Scan) -> Kernels<Geometry> {
+pub(super) fn kernels(scope: &Scope, kernel: &Scan, input: BufferId, output: BufferId) -> Kernels<Geometry> {
     let (rows, columns) = (scope.extents[0].clone(), scope.extents[1].clone());
-    let dtype = scope.dtype(kernel.output).computed();
+    let dtype = scope.dtype(output).computed();
     let identity = constant(kernel.reduction.identity(dtype), dtype);
 
     let mut out = Writer::new(scope);
-    let arguments =
-        [out.source(kernel.input), out.target(kernel.output), out.dim(&columns), identity].join(", ");
+    let arguments = [out.source(input), out.target(output), out.dim(&columns), identity].join(", ");
     emit!(out, "DEVICE void run() const {{ scan_row({arguments}, {}); }}", fold(kernel.reduction));
     let launch_bounds = (MOST_THREADS, 1);
     let source = out.finish(Entry {
@@ -28,7 +27,7 @@ pub(super) fn kernels(scope: &Scope, kernel: &Scan) -> Kernels<Geometry> {
     Kernels { sources: vec![source], limits: Vec::new(), geometry: Geometry { rows, columns } }
 }
 
-pub(super) struct Geometry {
+pub(in crate::generate) struct Geometry {
     rows: Dim,
     columns: Dim,
 }
