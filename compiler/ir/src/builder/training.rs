@@ -1,11 +1,11 @@
-//! What only training needs: weights that change, and dropout.
+//! Weights that are trained, random numbers and dropout.
 
-use einfuse_core::{DType, Dim, Func, Scalar, Symbol, Tensor};
+use einfuse_core::{Affine, DType, Dim, Func, Scalar, Symbol, Tensor};
 
 use super::{Builder, Value};
 use crate::{Result, ensure};
 
-/// The input that dropout draws from: one `u64`, which should be well mixed and new for each run.
+/// The input that random numbers are drawn from: one `u64`, which should be well mixed and new for each run.
 pub const SEED_INPUT: &str = "einfuse.seed";
 
 /// The increment and the two mixing rounds of SplitMix64. Its last shift is left out, as it keeps the top bits.
@@ -28,10 +28,29 @@ impl Builder<'_> {
         self.input_once(name, tensor.dtype(), &shape)
     }
 
-    /// Zeroes each element with this probability, and scales the rest to keep the mean.
+    /// Uniform `u64`s, whose top bits are the best mixed.
     ///
-    /// The mask is a function of the seed, the stream and the element's position alone. So it is the same on
-    /// every device and in the backward pass, and need not be stored. Give each dropout its own stream.
+    /// Each is a function of the seed, the stream and its position alone. So it is the same on every device and in the
+    /// backward pass, and need not be stored. Give each use its own stream.
+    pub fn random_bits(&mut self, shape: &[Dim], stream: u64) -> Result<Value> {
+        self.check_shape(shape)?;
+        let seed = self.input_once(Symbol::new(SEED_INPUT), DType::U64, &[])?;
+        let start =
+            self.with_bits(Func::Add, &seed, stream.wrapping_mul(STREAM_LENGTH).wrapping_mul(GOLDEN_GAMMA))?;
+        let position = self.index(shape, &Affine::row_major(shape.iter().enumerate()))?;
+        let counter = self.cast(&position, DType::U64)?;
+        let advance = self.with_bits(Func::Mul, &counter, GOLDEN_GAMMA)?;
+        let mut state = self.binary(Func::Add, &start, &advance)?;
+        for (shift, multiplier) in ROUNDS {
+            let shifted = self.with_bits(Func::Shr, &state, shift)?;
+            let mixed = self.binary(Func::Xor, &state, &shifted)?;
+            state = self.with_bits(Func::Mul, &mixed, multiplier)?;
+        }
+        Ok(state)
+    }
+
+    /// Zeroes each element with this probability, by [`random_bits`](Self::random_bits), and scales the rest to keep
+    /// the mean.
     pub fn dropout(&mut self, x: &Value, probability: f64, stream: u64) -> Result<Value> {
         ensure!(
             (0.0..=1.0).contains(&probability),
@@ -41,19 +60,8 @@ impl Builder<'_> {
         if probability == 0.0 {
             return Ok(x.clone());
         }
-        let seed = self.input_once(Symbol::new(SEED_INPUT), DType::U64, &[])?;
-        let start =
-            self.with_bits(Func::Add, &seed, stream.wrapping_mul(STREAM_LENGTH).wrapping_mul(GOLDEN_GAMMA))?;
-        let position = self.index(&x.shape, &x.position())?;
-        let counter = self.cast(&position, DType::U64)?;
-        let advance = self.with_bits(Func::Mul, &counter, GOLDEN_GAMMA)?;
-        let mut state = self.binary(Func::Add, &start, &advance)?;
-        for (shift, multiplier) in ROUNDS {
-            let shifted = self.with_bits(Func::Shr, &state, shift)?;
-            let mixed = self.binary(Func::Xor, &state, &shifted)?;
-            state = self.with_bits(Func::Mul, &mixed, multiplier)?;
-        }
-        let is_dropped = self.with_bits(Func::Lt, &state, (probability * 2_f64.powi(64)) as u64)?;
+        let bits = self.random_bits(&x.shape, stream)?;
+        let is_dropped = self.with_bits(Func::Lt, &bits, (probability * 2_f64.powi(64)) as u64)?;
         let scale = if probability < 1.0 { 1.0 / (1.0 - probability) } else { 0.0 };
         let [zero, scale] = [0.0, scale].map(|number| self.scalar(x.dtype, number));
         let factor = self.select(&is_dropped, &zero, &scale)?;

@@ -2,8 +2,8 @@
 
 use std::f64::consts::TAU;
 
-use einfuse_core::{Affine, DType, Dim, Reduction, Scalar, Symbol};
-use einfuse_ir::{Builder, Result, SEED_INPUT, Value, ensure};
+use einfuse_core::{DType, Dim, Reduction};
+use einfuse_ir::{Result, Value, ensure};
 
 use super::reduce::sum;
 use super::{Operator, one};
@@ -23,37 +23,13 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Multinomial", 1..=1, "dtype sample_size seed", multinomial),
 ];
 
-/// The increment and the mixing rounds of SplitMix64, and the distance between streams, which are dropout's.
-const GOLDEN_GAMMA: u64 = 0x9e37_79b9_7f4a_7c15;
-const ROUNDS: [(f64, u64); 2] = [(30.0, 0xbf58_476d_1ce4_e5b9), (27.0, 0x94d0_49bb_1331_11eb)];
-const STREAM_LENGTH: u64 = 1 << 48;
-
-fn seed(c: &mut Call) -> Result<Value> {
-    let name = Symbol::new(SEED_INPUT);
-    match c.graph().inputs.iter().find(|input| input.name == name) {
-        Some(input) => {
-            Ok(Value { id: input.node, dtype: c.graph()[input.node].dtype, shape: input.shape.to_vec() })
-        }
-        None => Builder::input(c, name, DType::U64, &[]),
-    }
-}
-
 /// Numbers from 0 up to but not including 1, on the finest grid that `dtype` holds. They have its computed type.
 fn draw(c: &mut Call, shape: &[Dim], dtype: DType) -> Result<Expr> {
     ensure!(dtype.is_float(), "it needs floats, not {dtype}");
-    let bits = |c: &mut Call, bits: u64| c.full(DType::U64, Scalar::Int(bits as i64), &[]).map(e);
-    // Making a tensor of the shape checks it, before its lengths are multiplied.
-    let size = c.full(DType::Bool, false.into(), shape)?.size();
-    let position = c.index(&[size], &Affine::axis(0))?;
-    let stream = c.new_stream().wrapping_mul(STREAM_LENGTH);
-    let counter = e(c.reshape(&position, shape)?).cast(DType::U64) + bits(c, stream)?;
-    let mut state = counter * bits(c, GOLDEN_GAMMA)? + seed(c)?;
-    for (shift, multiplier) in ROUNDS {
-        state = (&state ^ (&state >> shift)) * bits(c, multiplier)?;
-    }
-    let state = &state ^ (&state >> 31.0);
+    let stream = c.new_stream();
+    let bits = e(c.random_bits(shape, stream)?);
     let digits = super::bit_cast::fraction_bits(dtype) + 1;
-    c.eval((state >> f64::from(64 - digits)).cast(dtype.computed()) * 0.5_f64.powi(digits)).map(e)
+    c.eval((bits >> f64::from(64 - digits)).cast(dtype.computed()) * 0.5_f64.powi(digits)).map(e)
 }
 
 /// The shape and the type of a result, which are stated or else those of the input.
