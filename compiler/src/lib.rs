@@ -164,9 +164,9 @@ impl<'a> Recognised<'a> {
         }
         let planned = |graph: &Graph| plan(graph, self.options, &self.sizes);
         let journal = self.journal.map(|journal| journal.map(|graph| Arc::new(planned(graph))));
-        let plan = planned(&self.fused);
-        self.findings.add_quantised(&self.fused, self.options);
-        let (plan, report) = self.findings.attach(plan);
+        let (prepared, quantised) = prepare::prepare(&self.fused, self.options, &self.sizes);
+        self.findings.add_quantised(quantised);
+        let (plan, report) = self.findings.attach(lower::lower(&prepared, self.options, &self.sizes));
         Ok(Compiled {
             plan,
             graph: self.stated,
@@ -194,7 +194,7 @@ impl<'a> Recognised<'a> {
 }
 
 fn plan(graph: &Graph, options: &Options, sizes: &Sizes) -> Plan {
-    lower::lower(&prepare::prepare(graph, options, sizes), options, sizes)
+    lower::lower(&prepare::prepare(graph, options, sizes).0, options, sizes)
 }
 
 /// A GPU kernel keeps a head in registers, so its width must be a constant.

@@ -22,8 +22,7 @@ impl Lowering<'_> {
     pub(super) fn finish(mut self) -> Plan {
         let graph = self.graph;
         let mut steps = self.live_steps();
-        let outputs: Vec<NodeId> =
-            (0..graph.outputs.len()).map(|n| self.settle_output(n, &mut steps)).collect();
+        let outputs = self.settle_outputs(&mut steps);
         let scatters = self.uses.live.iter().filter(|&&id| matches!(graph[id].op, Op::Scatter(..)));
         let replaced = || (0..graph.outputs.len()).filter_map(|n| replaced_input(graph, n));
         let overwritten = scatters.map(|&id| self.memory_of(id)).chain(replaced()).collect();

@@ -3,7 +3,7 @@
 
 use einfuse_ir::{Graph, NodeId, Op};
 use einfuse_plan::{self as plan, Affine, Kernel, Loop, Operand, Program, Step, Store};
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Lowering;
 use super::storage::Storage;
@@ -102,23 +102,37 @@ impl Lowering<'_> {
         Some(found.into_iter().collect())
     }
 
-    /// Has an output end in the memory of the input that it replaces, and gives the buffer of the output.
-    pub(super) fn settle_output(&self, output: usize, steps: &mut Vec<Step>) -> NodeId {
-        let aside = self.memory_of(self.graph.outputs[output].node);
-        let Some(input) = replaced_input(self.graph, output) else { return aside };
-        let Some(first) =
-            steps.iter().position(|step| step.writes().contains(&aside)).filter(|_| aside != input)
-        else {
-            return input;
-        };
-        let uses_input = |step: &Step| step.reads().contains(&input) || step.writes().contains(&input);
-        if steps[first..].iter().any(uses_input) {
-            steps.push(self.copy(aside, input));
-        } else {
-            let mentions = steps[first..].iter_mut().flat_map(Step::buffers_mut);
-            mentions.filter(|buffer| **buffer == aside).for_each(|buffer| *buffer = input);
+    /// Has each output end in the memory of any input that it replaces, and gives the buffers of the outputs.
+    pub(super) fn settle_outputs(&self, steps: &mut Vec<Step>) -> Vec<NodeId> {
+        // For each buffer, the positions of the steps that mention it, in order.
+        let mut users: FxHashMap<NodeId, Vec<usize>> = FxHashMap::default();
+        for (position, step) in steps.iter_mut().enumerate() {
+            step.buffers_mut()
+                .into_iter()
+                .for_each(|buffer| users.entry(*buffer).or_default().push(position));
         }
-        input
+        let settle = |output: usize| {
+            let aside = self.memory_of(self.graph.outputs[output].node);
+            let Some(input) = replaced_input(self.graph, output) else { return aside };
+            let last_use = users.get(&input).and_then(|own| own.last().copied());
+            let own = users.entry(aside).or_default();
+            let first_write = own.iter().position(|&position| steps[position].writes().contains(&aside));
+            let Some(first) = first_write.filter(|_| aside != input) else { return input };
+            let new_users = if last_use >= Some(own[first]) {
+                own.push(steps.len());
+                steps.push(self.copy(aside, input));
+                vec![steps.len() - 1]
+            } else {
+                for &position in &own[first..] {
+                    let mentions = steps[position].buffers_mut().into_iter();
+                    mentions.filter(|buffer| **buffer == aside).for_each(|buffer| *buffer = input);
+                }
+                own.split_off(first)
+            };
+            users.entry(input).or_default().extend(new_users);
+            input
+        };
+        (0..self.graph.outputs.len()).map(settle).collect()
     }
 
     fn copy(&self, from: NodeId, to: NodeId) -> Step {

@@ -25,11 +25,12 @@ pub fn before_gradients(graph: &Graph) -> Graph {
     operands::merge_heads(&siblings::merge(graph, &[Weights::Converted]))
 }
 
-pub fn prepare(graph: &Graph, options: &Options, sizes: &Sizes) -> Graph {
+/// Also says what became of each node with quantised operands.
+pub fn prepare(graph: &Graph, options: &Options, sizes: &Sizes) -> (Graph, Vec<quantised::Outcome>) {
     let verify = |pass, graph: &Graph| verify::graph_after(pass, graph, sizes);
     let graph = detach::remove(graph);
     verify("removing detach marks", &graph);
-    let (graph, _) = quantised::recognise(&graph, options);
+    let (graph, outcomes) = quantised::recognise(&graph, options);
     verify("recognising quantisation", &graph);
     let graph = picks::hoist(&graph);
     verify("hoisting lookups", &graph);
@@ -48,5 +49,5 @@ pub fn prepare(graph: &Graph, options: &Options, sizes: &Sizes) -> Graph {
     let mut graph = operands::convert(&graph, options);
     separate_outputs(&mut graph);
     verify("converting operands", &graph);
-    graph
+    (graph, outcomes)
 }

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use egg::Id;
 use einfuse_ir::limits::Limit;
-use einfuse_ir::{Graph, NodeId, Origin};
+use einfuse_ir::{NodeId, Origin};
 use einfuse_plan::{Dim, Plan, Sizes, Symbol};
 use rustc_hash::FxHashMap;
 
@@ -23,7 +23,6 @@ use self::named::Named;
 use self::obstacles::Attempts;
 pub use self::spec::{AttentionSpec, ConvSpec, FoldOp, FoldSpec, HeadMatmulSpec, Mask, Region};
 use self::unfused::Unfused;
-use crate::options::Options;
 use crate::prepare::quantised;
 use crate::rewrite::egraph::EGraph;
 use crate::rewrite::{Extraction, Saturation};
@@ -69,9 +68,9 @@ impl Findings {
         Self { fused, folds, unfused, attempts, named, limit_reached: egraph.limit_reached, saturation }
     }
 
-    /// Adds what becomes of the quantised nodes of a graph.
-    pub(crate) fn add_quantised(&mut self, graph: &Graph, options: &Options) {
-        for (origin, outcome) in quantised::recognise(graph, options).1 {
+    /// Adds what became of the quantised nodes of a graph.
+    pub(crate) fn add_quantised(&mut self, outcomes: Vec<quantised::Outcome>) {
+        for (origin, outcome) in outcomes {
             match outcome {
                 Ok(kind) => self.named.entry(kind).or_insert((origin, 0)).1 += 1,
                 Err(reason) => {
