@@ -6,10 +6,11 @@ use std::collections::HashMap;
 
 use crate::fault::{Result, ensure, fail};
 
-const NAMES: [&str; 11] = [
+const NAMES: [&str; 12] = [
     "ARCH",
     "STRICT",
     "BLOCKS",
+    "RESIDENT",
     "MEMORY",
     "DRIVER_VERSION",
     "FAIL",
@@ -88,6 +89,11 @@ pub(crate) fn strict() -> Result<bool> {
 /// How many blocks of each launch to run.
 pub(crate) fn block_limit() -> Result<u64> {
     number("BLOCKS", u64::MAX)
+}
+
+/// How many blocks of a launch may be under way at once. No simulated GPU has more multiprocessors than the default.
+pub(crate) fn resident_blocks() -> Result<u64> {
+    number("RESIDENT", 170).map(|count| count.max(1))
 }
 
 /// How many queries find work unfinished before one finds it over.

@@ -55,7 +55,7 @@ impl Decoder<'_> {
             "activemask" => self.active_mask(),
             "membar" | "fence" => self.fence(),
             "griddepcontrol" => self.grid_dependency(),
-            "nanosleep" => self.source(0, Type::U32).map(|_| nothing()),
+            "nanosleep" if self.take("u32") => self.source(0, Type::U32).map(|_| Op::Sleep),
             "trap" => Ok(Op::Effect(Box::new(|_, _, _| fail!(LaunchFailed, "the kernel trapped")))),
             "mma" => self.mma(),
             "ldmatrix" => self.load_matrices(),

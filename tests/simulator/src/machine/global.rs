@@ -152,7 +152,7 @@ impl Block<'_> {
     fn check_race(&mut self, thread: Thread, address: u64, size: usize, access: Access<'_>) -> Result {
         let (warp, clocks, handover) = (thread.warp, &self.shared.clocks, &mut self.handover);
         let (epoch, threads) = (clocks.warps[warp].epoch, [thread.number() as u16; 2]);
-        let own = Visitors { block: handover.block, earlier_block: 0, epoch, threads };
+        let own = Visitors { block: handover.own.number, earlier_block: 0, epoch, threads };
         match access {
             Access::StrongRead => handover.observe(address, warp, clocks),
             Access::StrongWrite if size <= LONGEST_FLAG => handover.release(address, warp, clocks),

@@ -1,5 +1,5 @@
-//! The machine that runs a decoded kernel: blocks one after another, and in a block each warp in turn until
-//! it has to wait.
+//! The machine that runs a decoded kernel: each block in turn until it ends or sleeps, and in a block each warp in turn
+//! until it has to wait.
 
 pub mod access;
 pub mod barriers;
@@ -34,6 +34,8 @@ pub enum Op {
     Collective(Option<Slot>, Effect),
     /// Is tried again until it gives `true`.
     Wait(Effect<bool>),
+    /// Lets other blocks run.
+    Sleep,
     Branch(u32),
     Switch(Slot, Box<[u32]>),
     Exit,

@@ -23,29 +23,35 @@ pub struct Overlap<'a> {
     ahead: &'a [&'a Footprint],
     /// All of `ahead` in one, so that an access is one search.
     union: OnceCell<Footprint>,
+    pub own: BlockState,
+    pub guarantees: Guarantees,
+}
+
+/// What belongs to the running block.
+#[derive(Default)]
+pub struct BlockState {
     /// In each warp, the lanes that are known to be past the wait.
     past: [Mask; 32],
     /// The epoch in which each warp first waited.
     waits: [Option<u32>; 32],
-    pub guarantees: Guarantees,
 }
 
 impl<'a> Overlap<'a> {
     pub fn new(ahead: &'a [&'a Footprint]) -> Self {
         let guarantees = Guarantees { at_end: true, at_signal: true };
-        Self { ahead, union: OnceCell::new(), past: [0; 32], waits: [None; 32], guarantees }
+        Self { ahead, union: OnceCell::new(), own: BlockState::default(), guarantees }
     }
 
     pub fn end_block(&mut self) {
-        if self.waits == [None; 32] {
+        if self.own.waits == [None; 32] {
             self.guarantees = Guarantees { at_end: false, at_signal: false };
         }
-        (self.past, self.waits) = ([0; 32], [None; 32]);
+        self.own = BlockState::default();
     }
 
     pub fn wait(&mut self, warp: usize, mask: Mask, clocks: &Clocks) {
-        self.past[warp] |= mask;
-        self.waits[warp].get_or_insert(clocks.warps[warp].epoch);
+        self.own.past[warp] |= mask;
+        self.own.waits[warp].get_or_insert(clocks.warps[warp].epoch);
     }
 
     pub fn signal(&mut self, warp: usize, mask: Mask, clocks: &Clocks) {
@@ -55,13 +61,13 @@ impl<'a> Overlap<'a> {
     /// Whether a thread has waited, or a barrier orders it after one that has.
     #[inline]
     fn is_past(&mut self, Thread { warp, lane }: Thread, clocks: &Clocks) -> bool {
-        if self.past[warp] >> lane & 1 != 0 {
+        if self.own.past[warp] >> lane & 1 != 0 {
             return true;
         }
-        let mut waits = self.waits.iter().zip(&clocks.warps[warp].known.warps);
+        let mut waits = self.own.waits.iter().zip(&clocks.warps[warp].known.warps);
         let follows = waits.any(|(wait, &known)| wait.is_some_and(|epoch| epoch < known));
         if follows {
-            self.past[warp] = ALL_LANES;
+            self.own.past[warp] = ALL_LANES;
         }
         follows
     }

@@ -1,10 +1,13 @@
-//! Runs a launch: picks the next warp, and within it the next group of lanes.
+//! Runs a launch: picks the next block, within it the next warp, and within that the next group of lanes.
+
+use std::collections::VecDeque;
+use std::mem::swap;
 
 use super::barriers::Barriers;
-use super::overlap::{Guarantees, Overlap};
+use super::overlap::{self, Guarantees, Overlap};
 use super::registers::{ALL_LANES, Mask, Registers, each_lane, lanes};
 use super::shared::Shared;
-use super::{Block, Kernel, Launch, Op, Warp};
+use super::{Block, Kernel, Launch, Op, Warp, handover};
 use crate::counters::{Counter, Counts};
 use crate::fault::{Kind, Result, ensure, fail};
 use crate::hopper;
@@ -15,6 +18,8 @@ use crate::settings;
 const BRANCHES_IN_A_TURN: u32 = 1 << 12;
 /// A block that needs more such turns is taken never to end.
 const LONGEST_BLOCK: u32 = 1 << 14;
+/// So is one that sleeps more often.
+const MOST_SLEEPS: u32 = 1 << 18;
 
 /// Lanes of one warp that are at the same instruction.
 #[derive(Clone, Copy)]
@@ -34,6 +39,7 @@ enum Stop {
     Regroup,
     Stalled,
     TurnOver,
+    Asleep,
 }
 
 /// Runs a launch, which may start while those `ahead` of it still run.
@@ -44,15 +50,13 @@ pub fn run(
     memory: &mut Memory,
     counts: &mut Counts,
 ) -> Result<Guarantees> {
-    let warps = launch.threads().div_ceil(32) as usize;
-    let mut tasks: Vec<_> = (0..warps).map(|index| Task::new(kernel, index)).collect();
     let mut block = Block {
         launch,
         global: memory,
         shadow: Default::default(),
         handover: Default::default(),
         overlap: Overlap::new(ahead),
-        shared: Shared::new(kernel.shared_bytes + launch.dynamic_shared_bytes, kernel.shared_grain, warps),
+        shared: shared_memory(kernel, launch),
         barriers: Barriers::default(),
         hopper: Default::default(),
         counts: Counts::default(),
@@ -61,38 +65,119 @@ pub fn run(
     };
     block.counts[Counter::Launches] = 1;
     block.counts[Counter::DependentLaunches] = u64::from(!ahead.is_empty());
-    let [x, y, z] = launch.grid.map(u64::from);
-    let outcome = (0..(x * y * z).min(settings::block_limit()?)).try_for_each(|number| {
-        let place = [number % x, number / x % y, number / x / y].map(|n| n as u32);
-        run_block(kernel, &mut block, &mut tasks, place)
-            .map_err(|fault| fault.at(format_args!("kernel `{}`, block {place:?}", kernel.name)))
-    });
+    let outcome = run_blocks(kernel, &mut block);
     *counts = block.counts;
     outcome.map(|()| block.overlap.guarantees)
 }
 
-fn run_block(kernel: &Kernel, block: &mut Block<'_>, tasks: &mut [Task], place: [u32; 3]) -> Result {
-    block.counts[Counter::Blocks] += 1;
-    block.handover.start_block();
-    block.shared.start_block();
-    block.hopper = Default::default();
-    block.barriers.start_block(tasks.len());
-    tasks.iter_mut().for_each(|task| task.start_block(kernel, block.launch, place));
-    let mut long_turns = 0;
-    while tasks.iter().any(|task| task.warp.live != 0) {
-        let executed = block.counts[Counter::Instructions];
-        for task in tasks.iter_mut().filter(|task| task.warp.live != 0) {
-            long_turns += u32::from(task.take_turn(kernel, block)? == Stop::TurnOver);
+/// A new block starts whenever there is room for it, and otherwise the one that has slept longest goes on.
+fn run_blocks(kernel: &Kernel, block: &mut Block<'_>) -> Result {
+    let [x, y, z] = block.launch.grid.map(u64::from);
+    let (mut unstarted, room) = (0..(x * y * z).min(settings::block_limit()?), settings::resident_blocks()?);
+    let (mut running, mut asleep) = (Progress::new(kernel, block.launch), VecDeque::<Sleeper>::new());
+    loop {
+        if let Some(number) = ((asleep.len() as u64) < room).then(|| unstarted.next()).flatten() {
+            running.start(
+                kernel,
+                block,
+                number,
+                [number % x, number / x % y, number / x / y].map(|n| n as u32),
+            );
+        } else if let Some(mut sleeper) = asleep.pop_front() {
+            sleeper.swap(&mut running, block);
+        } else {
+            return Ok(());
         }
-        if long_turns > LONGEST_BLOCK || block.shared.clocks.exhausted() {
-            fail!(Deadlock, "deadlock: the block does not end; {}", whereabouts(kernel, block, tasks));
-        }
-        if block.counts[Counter::Instructions] == executed {
-            fail!(Deadlock, "deadlock: every thread is waiting; {}", whereabouts(kernel, block, tasks));
+        let has_ended = running.resume(kernel, block);
+        let place = running.place;
+        if !has_ended.map_err(|fault| fault.at(format_args!("kernel `{}`, block {place:?}", kernel.name)))? {
+            let mut sleeper = Sleeper::default();
+            sleeper.swap(&mut running, block);
+            asleep.push_back(sleeper);
+            // The sleeper has taken the registers and shared memory, so a block that starts next needs others.
+            if !unstarted.is_empty() && (asleep.len() as u64) < room {
+                (running, block.shared) =
+                    (Progress::new(kernel, block.launch), shared_memory(kernel, block.launch));
+            }
         }
     }
-    block.overlap.end_block();
-    hopper::check_finished(&block.hopper, tasks.iter().map(|task| &task.warp.hopper))
+}
+
+fn shared_memory(kernel: &Kernel, launch: &Launch) -> Shared {
+    let warps = launch.threads().div_ceil(32) as usize;
+    Shared::new(kernel.shared_bytes + launch.dynamic_shared_bytes, kernel.shared_grain, warps)
+}
+
+/// How far a block has come.
+#[derive(Default)]
+struct Progress {
+    place: [u32; 3],
+    tasks: Vec<Task>,
+    long_turns: u32,
+    sleeps: u32,
+}
+
+/// All that is a block's own, while others run.
+#[derive(Default)]
+struct Sleeper {
+    progress: Progress,
+    shared: Option<Shared>,
+    barriers: Barriers,
+    hopper: hopper::BlockState,
+    handover: handover::BlockState,
+    overlap: overlap::BlockState,
+}
+
+impl Sleeper {
+    fn swap(&mut self, running: &mut Progress, block: &mut Block<'_>) {
+        swap(&mut self.progress, running);
+        swap(self.shared.get_or_insert_with(|| Shared::new(0, 4, 0)), &mut block.shared);
+        swap(&mut self.barriers, &mut block.barriers);
+        swap(&mut self.hopper, &mut block.hopper);
+        swap(&mut self.handover, &mut block.handover.own);
+        swap(&mut self.overlap, &mut block.overlap.own);
+    }
+}
+
+impl Progress {
+    fn new(kernel: &Kernel, launch: &Launch) -> Self {
+        let tasks = (0..launch.threads().div_ceil(32) as usize).map(|index| Task::new(kernel, index));
+        Self { tasks: tasks.collect(), ..Self::default() }
+    }
+
+    fn start(&mut self, kernel: &Kernel, block: &mut Block<'_>, number: u64, place: [u32; 3]) {
+        (self.place, self.long_turns, self.sleeps) = (place, 0, 0);
+        block.counts[Counter::Blocks] += 1;
+        block.handover.start_block(number as u32 + 1);
+        block.shared.start_block();
+        block.hopper = Default::default();
+        block.barriers.start_block(self.tasks.len());
+        self.tasks.iter_mut().for_each(|task| task.start_block(kernel, block.launch, place));
+    }
+
+    /// Runs the block until it ends, which gives `true`, or until a warp of it sleeps.
+    fn resume(&mut self, kernel: &Kernel, block: &mut Block<'_>) -> Result<bool> {
+        let Self { tasks, long_turns, sleeps, .. } = self;
+        while tasks.iter().any(|task| task.warp.live != 0) {
+            let (executed, slept) = (block.counts[Counter::Instructions], *sleeps);
+            for task in tasks.iter_mut().filter(|task| task.warp.live != 0) {
+                let stop = task.take_turn(kernel, block)?;
+                *long_turns += u32::from(stop == Stop::TurnOver);
+                *sleeps += u32::from(stop == Stop::Asleep);
+            }
+            if *long_turns > LONGEST_BLOCK || *sleeps > MOST_SLEEPS || block.shared.clocks.exhausted() {
+                fail!(Deadlock, "deadlock: the block does not end; {}", whereabouts(kernel, block, tasks));
+            }
+            if block.counts[Counter::Instructions] == executed {
+                fail!(Deadlock, "deadlock: every thread is waiting; {}", whereabouts(kernel, block, tasks));
+            }
+            if *sleeps > slept {
+                return Ok(false);
+            }
+        }
+        block.overlap.end_block();
+        hopper::check_finished(&block.hopper, tasks.iter().map(|task| &task.warp.hopper)).map(|()| true)
+    }
 }
 
 fn whereabouts(kernel: &Kernel, block: &Block<'_>, tasks: &[Task]) -> String {
@@ -157,7 +242,7 @@ impl Task {
                 fault.at(format_args!("thread {thread}, PTX line {line}"))
             })?;
             self.add(Group { stalled: stop == Stop::Stalled, ..group });
-            if stop == Stop::TurnOver {
+            if matches!(stop, Stop::TurnOver | Stop::Asleep) {
                 return Ok(stop);
             }
         }
@@ -222,6 +307,7 @@ impl Task {
                         return Ok(Stop::Stalled);
                     }
                 }
+                Op::Sleep => stop = Some(Stop::Asleep),
                 Op::Branch(target) => {
                     if mask == group.mask {
                         next = *target as usize;
