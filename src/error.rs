@@ -166,7 +166,9 @@ impl Error {
 
     fn of_lookup(position: i64, extent: i64, message: String) -> Self {
         match einfuse_plan::Fault::of_lookup(position, extent) {
-            einfuse_plan::Fault::Index { .. } => Self::IndexOutOfRange(message),
+            einfuse_plan::Fault::Index { .. } | einfuse_plan::Fault::SequenceLength { .. } => {
+                Self::IndexOutOfRange(message)
+            }
             einfuse_plan::Fault::ZeroDivisor => Self::DivisionByZero(message),
         }
     }

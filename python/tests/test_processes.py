@@ -47,6 +47,18 @@ def test_quantised_models_on_the_simulator():
         run("simulated_quantised.py", *precisions, EINFUSE_LIBCUDA=SIMULATOR, **settings)
 
 
+def test_programs_of_plans_on_the_simulator():
+    # Without conftest.py, which would import PyTorch.
+    command = [sys.executable, "-m", "pytest", "--noconftest", "-q", Path(__file__).with_name("test_programs.py")]
+    settings = {"EINFUSE_LIBCUDA": SIMULATOR, "DEVICE_UNDER_TEST": "cuda"}
+    subprocess.run(command, env=os.environ | settings, check=True, timeout=600)
+
+
+def test_a_tagger_on_the_simulator():
+    settings = {"EINFUSE_SIMULATOR_ARCH": "sm_86", "EINFUSE_SIMULATOR_STRICT": "1"}
+    run("simulated_recurrent.py", EINFUSE_LIBCUDA=SIMULATOR, **settings)
+
+
 def test_two_ddp_processes_match_one(tmp_path):
     run("data_parallel.py", tmp_path, GLOO_SOCKET_IFNAME="lo")
 

@@ -17,7 +17,7 @@ pub(crate) enum Attribute {
     /// Lists are tensors, so that a `Constant` made from one is the same memory in every plan.
     Ints(Tensor),
     Floats(Tensor),
-
+    Texts(Vec<String>),
     Tensor(Decoded),
     Graph(Arc<OnnxGraph>),
     /// Stands for an attribute of the function that the node is in.
@@ -33,7 +33,7 @@ impl Attribute {
             Self::Text(_) => "a string",
             Self::Ints(_) => "a list of integers",
             Self::Floats(_) => "a list of floats",
-
+            Self::Texts(_) => "a list of strings",
             Self::Tensor(_) => "a tensor",
             Self::Graph(_) => "a graph",
             Self::Reference(_) | Self::Other => "something else",
@@ -86,7 +86,8 @@ impl Attributes {
     getter!(int -> i64, "an integer", Attribute::Int(value) => *value);
     getter!(float -> f64, "a float", Attribute::Float(value) => f64::from(*value));
     getter!(text -> &str, "a string", Attribute::Text(value) => value.as_str());
-
+    getter!(texts -> Vec<&str>, "a list of strings",
+        Attribute::Texts(values) => values.iter().map(String::as_str).collect());
     getter!(ints -> Vec<i64>, "a list of integers",
         Attribute::Ints(values) => values.scalars().map(|value| value.to_i64()).collect());
     getter!(floats -> Vec<f64>, "a list of floats",

@@ -7,6 +7,7 @@ use einfuse_ir::{Error, Origin, Result, ensure};
 use rustc_hash::FxHashMap;
 
 use crate::attribute::{Attribute, Attributes};
+use crate::header::Declaration;
 use crate::ops::{self, Operator};
 use crate::order;
 use crate::proto::{
@@ -14,6 +15,9 @@ use crate::proto::{
 };
 use crate::storage::ExternalData;
 use crate::tensor::{self, Decoded, Initializer};
+
+/// Names are kept for good, so those that are made for a function's nodes are kept short.
+const LONGEST_JOINED_NAME: usize = 256;
 
 #[derive(Default)]
 pub(crate) struct OnnxGraph {
@@ -23,10 +27,13 @@ pub(crate) struct OnnxGraph {
     /// Each comes after those that it reads.
     pub nodes: Vec<Node>,
     pub outputs: Vec<Symbol>,
+    /// One for each output, except in a function.
+    pub declared_outputs: Vec<Declaration>,
     /// The names that it takes from the graphs around it, each with the node that first does so.
     pub captures: Vec<(Symbol, Option<Origin>)>,
 }
 
+#[derive(Clone)]
 pub(crate) struct Node {
     pub origin: Origin,
     pub callee: Callee,
@@ -51,7 +58,25 @@ pub(crate) struct Function {
     pub defaults: Attributes,
 }
 
+impl Function {
+    /// The attributes that its nodes see, when this node calls it with these.
+    pub fn attributes_for(&self, node: &Node, given: &Attributes) -> Result<Attributes> {
+        let (taken, count) = (self.body.inputs.len(), node.inputs.len());
+        ensure!(count <= taken, "the function takes {taken} inputs, but is given {count}");
+        Ok(Attributes([&given.0[..], &self.defaults.0].concat()))
+    }
+}
+
 impl Node {
+    /// Its origin, in a function that this other node has called.
+    pub fn origin_within(&self, caller: Option<Origin>) -> Origin {
+        caller.map_or(self.origin, |caller| {
+            let joined = format!("{}/{}", caller.name, self.origin.name);
+            let name = if joined.len() <= LONGEST_JOINED_NAME { Symbol::new(&joined) } else { caller.name };
+            Origin { name, scope: caller.scope.or(self.origin.scope), ..self.origin }
+        })
+    }
+
     /// Every name that the node reads, its subgraphs included.
     pub fn reads(&self) -> impl Iterator<Item = Symbol> {
         let captures = self.attributes.graphs().flat_map(|graph| &graph.captures).map(|capture| capture.0);
@@ -65,6 +90,12 @@ pub(crate) fn place(origin: Origin) -> String {
 }
 
 impl OnnxGraph {
+    pub fn check_inputs(&self, given: usize) -> Result<()> {
+        let taken = self.inputs.len();
+        ensure!(taken == given, "a subgraph takes {taken} inputs, but is given {given}");
+        Ok(())
+    }
+
     /// Checks that a graph with nothing around it defines all that it reads.
     pub fn closed(self) -> Result<Self> {
         match self.captures.first() {
@@ -130,6 +161,7 @@ impl Reader {
             weights,
             nodes: self.nodes(proto.node)?,
             outputs: proto.output.iter().map(|output| Symbol::new(&output.name)).collect(),
+            declared_outputs: proto.output.iter().map(Declaration::new).collect(),
             captures: Vec::new(),
         })
     }
@@ -192,6 +224,8 @@ impl Reader {
             Attribute::Ints(Tensor::vector(proto.ints))
         } else if is(FLOATS, !proto.floats.is_empty()) {
             Attribute::Floats(Tensor::vector(proto.floats))
+        } else if is(STRINGS, !proto.strings.is_empty()) {
+            Attribute::Texts(proto.strings.iter().map(|text| String::from_utf8_lossy(text).into()).collect())
         } else if let Some(dense) = proto.t {
             Attribute::Tensor(tensor::decode(*dense, &mut self.external)?)
         } else if let Some(sparse) = proto.sparse_tensor {

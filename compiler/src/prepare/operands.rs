@@ -3,7 +3,7 @@
 //! Both are a `Cast` node, which lowering fuses into whatever step makes the value, or into a weight's recipe.
 
 use einfuse_ir::{Graph, NodeId, Op, Part, Space};
-use einfuse_plan::{DType, Func, Math};
+use einfuse_plan::{DType, Func, Math, Recurrence, Routine, Target};
 
 use super::in_place::unconverted;
 use crate::options::Options;
@@ -15,13 +15,16 @@ pub fn convert(graph: &Graph, options: &Options) -> Graph {
     Rebuild::run(graph, &uses, |rebuild, id| {
         let node = &graph[id];
         let operands = match &node.op {
-            Op::Contract(_) => vec![0, 1],
+            Op::Contract(_) | Op::Grouped(_) => vec![0, 1],
             Op::Attention(fold) if fold.has_values => vec![0, 1, 2],
             Op::AttentionGrad(gradient) if gradient.forward.has_values => {
                 vec![0, 1, 2, gradient.forward.reads.len()]
             }
             Op::Attention(_) | Op::AttentionGrad(_) => vec![0, 1],
             Op::Map(Func::Cast(_)) => return narrow_pieces(rebuild, &uses, id),
+            Op::Routine(Routine::Recurrence(recurrence)) => {
+                return narrow_weights(rebuild, options, id, recurrence);
+            }
             _ => return None,
         };
         // A product of constants is done once, so it keeps its precision.
@@ -47,6 +50,21 @@ pub fn convert(graph: &Graph, options: &Options) -> Graph {
         rebuild.new.origin = graph.origin_of(id);
         Some(rebuild.new.add(node.op.clone(), &args, node.dtype, node.len.clone()))
     })
+}
+
+/// A recurrence whose weights have the 16 bits that the precision asks for, so that a GPU keeps twice as many on chip.
+fn narrow_weights(
+    rebuild: &mut Rebuild,
+    options: &Options,
+    id: NodeId,
+    recurrence: &Recurrence,
+) -> Option<NodeId> {
+    let (node, to) = (&rebuild.old[id], options.precision?.storage());
+    (options.target != Target::Cpu && recurrence.weights == DType::F32 && to.is_half()).then_some(())?;
+    let mut operands = recurrence.named(&Vec::from_iter(node.args.iter().map(|&arg| rebuild.of(arg))));
+    operands.weights = cast(&mut rebuild.new, operands.weights, to);
+    let op = Op::Routine(Routine::Recurrence(Recurrence { weights: to, ..recurrence.clone() }));
+    Some(rebuild.new.add(op, &operands.into_list(), node.dtype, node.len.clone()))
 }
 
 /// A concatenation that is wanted only in 16 bits, as one of pieces in that type. The wide one is then never stored.

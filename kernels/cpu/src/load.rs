@@ -50,7 +50,7 @@ impl LoadedStep {
             (_, Method::Deferred) => Box::new(gradient::Deferred),
             (Kernel::Loop(kernel), _) => Box::new(LoadedLoop::new(kernel, &step.extents, buffers, isa)),
             (Kernel::Routine { routine, inputs, output }, _) => {
-                routine::load(routine, inputs, *output, buffers, isa)
+                routine::load(routine, inputs, *output, loader)?
             }
             (Kernel::Attention(kernel), _) => attention::load(kernel, buffers, isa),
             (Kernel::AttentionGrad(kernel), Method::Gradient) => {

@@ -53,10 +53,13 @@ pub enum Method {
 }
 
 impl Method {
-    /// Whether a product that is loaded for this method keeps a form of `b` of its own, and never reads the buffer.
+    /// Whether a step that is loaded for this method keeps a form of its weights of its own, and never reads their buffer.
     pub fn packs(self) -> bool {
         use Method::*;
-        matches!(self, Gemm { packs: true } | IntegerGemm { packs: true } | DecodedPanels | Unpacking { .. })
+        matches!(
+            self,
+            Gemm { packs: true } | IntegerGemm { packs: true } | DecodedPanels | Unpacking { .. } | Routine
+        )
     }
 }
 

@@ -12,7 +12,7 @@ use einfuse_runtime::{host_memory, lock};
 use crate::executable::{Executable, Workspace};
 use crate::memory::{MappedFiles, Slabs};
 use crate::pool::Pool;
-use crate::weights::{Loader, Weights, check_length, resident_bytes};
+use crate::weights::{Loader, Weights, check_length, packable, resident_bytes};
 
 /// An engine is a handle, so its clones share the same threads, weights and workspaces.
 #[derive(Clone)]
@@ -71,18 +71,17 @@ impl Engine {
         let (mut steps, mut constants) = (BTreeMap::new(), vec![None; buffers.len()]);
         // A weight is in memory twice while it is packed, so the largest go first, before the rest have piled up.
         let mut order: Vec<_> = plan.steps.iter().enumerate().collect();
-        order.sort_by_cached_key(|(_, step)| match &step.kernel {
-            Kernel::Matmul(kernel) => Reverse(buffers[kernel.b.buffer].len.generous()),
-            _ => Reverse(0),
+        order.sort_by_cached_key(|(_, step)| {
+            Reverse(packable(step).map_or(0, |id| buffers[id].len.generous()))
         });
         for (position, step) in order {
             let loaded = LoadedStep::new(&plan, position, self.isa, &mut loader)?;
-            let packed = match (&step.kernel, loaded.choice.method) {
-                (Kernel::Matmul(kernel), method) if method.packs() => Some(kernel.b.buffer),
-                _ => None,
-            };
+            let packed = packable(step).filter(|_| loaded.choice.method.packs());
             steps.insert(position, loaded);
-            let readers = |buffer| step.operands().iter().filter(|operand| operand.buffer == buffer).count();
+            let readers = |buffer| match &step.kernel {
+                Kernel::Routine { inputs, .. } => inputs.iter().filter(|&&input| input == buffer).count(),
+                _ => step.operands().iter().filter(|operand| operand.buffer == buffer).count(),
+            };
             for buffer in step.reads() {
                 let only_packed = packed == Some(buffer) && readers(buffer) == 1;
                 if let (Place::Weight(weight), None, false) =

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use einfuse_cpu_kernels::{Error, PackJob, PackedForm, PackedWeights, Packing, Scratch, Threads};
-use einfuse_plan::{Buffer, Kernel, Place, Plan, Sizes, Tensor, Weight};
+use einfuse_plan::{Buffer, BufferId, Kernel, Place, Plan, Routine, Sizes, Step, Tensor, Weight};
 use einfuse_runtime::interruptible;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -126,13 +126,20 @@ unsafe impl PackedWeights for Loader<'_> {
     }
 }
 
+/// The buffer that a step may pack, if that is a weight.
+pub(crate) fn packable(step: &Step) -> Option<BufferId> {
+    match &step.kernel {
+        Kernel::Matmul(kernel) => Some(kernel.b.buffer),
+        Kernel::Routine { routine: Routine::Recurrence(recurrence), inputs, .. } => {
+            Some(recurrence.named(inputs).weights)
+        }
+        _ => None,
+    }
+}
+
 /// The least memory that a loaded plan's weights take. Those that are read where the model has them take none.
 pub(crate) fn resident_bytes(plan: &Plan) -> usize {
-    let packed = plan.steps.iter().filter_map(|step| match &step.kernel {
-        Kernel::Matmul(kernel) => Some(kernel.b.buffer),
-        _ => None,
-    });
-    let packed: FxHashSet<_> = packed.collect();
+    let packed: FxHashSet<_> = plan.steps.iter().filter_map(packable).collect();
     let resident = plan.buffers.iter().enumerate().filter(|(id, buffer)| match buffer.place {
         Place::Weight(Weight::Derived(_) | Weight::Encoded(_)) => true,
         Place::Weight(Weight::Stored(_)) => packed.contains(id),

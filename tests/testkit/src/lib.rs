@@ -4,14 +4,18 @@
 //! [`LENGTH`], which must be from 2 to 12.
 
 mod draw;
+mod experts;
 mod random_graph;
+mod recurrent;
 pub mod respell;
 
 use einfuse_ir::{Graph, Request, reference};
 use einfuse_plan::{DType, Plan, Scalar, Sizes, Symbol, Tensor};
 use fastrand::Rng;
 
+pub use self::experts::Experts;
 pub use self::random_graph::random_graph;
+pub use self::recurrent::Recurrent;
 
 /// The named dimension that generators use.
 pub const LENGTH: &str = "n";

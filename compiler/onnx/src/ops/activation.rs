@@ -45,7 +45,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Hardmax", 1..=1, "axis", |c| along_axis(c, hardmax)),
 ];
 
-fn softplus(x: &Expr) -> Expr {
+pub(super) fn softplus(x: &Expr) -> Expr {
     x.max(0.0) + (-x.abs()).exp().log1p()
 }
 

@@ -3,20 +3,25 @@
 mod activation;
 mod attention;
 mod bit_cast;
+mod bit_fields;
 mod constant;
 mod contributed;
 mod control;
 mod conv;
+mod determinant;
 mod einsum;
 mod elementwise;
+mod experts;
 mod fused;
 mod gather;
+mod gguf;
 mod group_query;
 mod linear_attention;
 mod loss;
 mod manual;
 mod matmul;
 mod multi_head;
+mod nchwc;
 mod norm;
 mod packed;
 mod pad;
@@ -24,16 +29,20 @@ mod pool;
 mod qlinear;
 mod quantise;
 mod random;
+mod recurrent;
 mod reduce;
 mod regions;
 mod resize;
 mod sample;
 mod scatter;
+mod selection;
 mod sequence;
 mod shape;
 mod signal;
 mod slice;
+mod suppression;
 mod top_k;
+mod unique;
 mod window;
 
 use std::ops::RangeInclusive;
@@ -42,6 +51,7 @@ use std::sync::LazyLock;
 use einfuse_ir::{Result, Value, ensure};
 use rustc_hash::FxHashMap;
 
+pub(crate) use self::control::ScanLayout;
 pub use self::manual::operator_manual;
 pub(crate) use self::packed::unpack;
 use crate::call::Call;
@@ -55,7 +65,9 @@ const FAMILIES: &[(&str, &[Operator])] = &[
     ("Arithmetic, logic and casts", elementwise::OPERATORS),
     ("Activations", activation::OPERATORS),
     ("Matrix products", matmul::OPERATORS),
+    ("Mixtures of experts", experts::OPERATORS),
     ("Attention", attention::OPERATORS),
+    ("Recurrent layers", recurrent::OPERATORS),
     ("Convolution", conv::OPERATORS),
     ("Pooling", pool::OPERATORS),
     ("Normalisation", norm::OPERATORS),
@@ -65,6 +77,7 @@ const FAMILIES: &[(&str, &[Operator])] = &[
     ("Padding", pad::OPERATORS),
     ("Gathering", gather::OPERATORS),
     ("Scattering", scatter::OPERATORS),
+    ("Selecting by value", selection::OPERATORS),
     ("Resizing", resize::OPERATORS),
     ("Sampling", sample::OPERATORS),
     ("Signals", signal::OPERATORS),
@@ -78,6 +91,7 @@ const FAMILIES: &[(&str, &[Operator])] = &[
     ("Sequences and optional values", sequence::OPERATORS),
     ("onnxruntime's extensions", contributed::OPERATORS),
     ("onnxruntime's fused operators", fused::OPERATORS),
+    ("onnxruntime's blocked images", nchwc::OPERATORS),
 ];
 
 pub(crate) struct Operator {
@@ -134,6 +148,11 @@ impl Operator {
 
     pub fn knows(&self, attribute: &str) -> bool {
         self.attributes.split(' ').any(|known| known == attribute)
+    }
+
+    /// Whether constant inputs give constant tensors. Sequences and subgraphs do not count, nor what may be random.
+    pub fn gives_constants(&self) -> bool {
+        !self.knows("seed") && (self.name == "Identity" || !matches!(self.lowering, Lowering::Items(_)))
     }
 
     pub fn newest_opset(&self) -> i64 {

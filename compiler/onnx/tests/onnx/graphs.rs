@@ -52,15 +52,15 @@ fn broken_graphs_name_the_node() {
 #[test]
 fn all_that_is_lacking_is_listed_at_once() {
     let mut draft = with_x(&[
-        "dead = Unique(x)",
-        "a = Unique(x)",
-        "b = Unique(a)",
+        "dead = TfIdfVectorizer(x)",
+        "a = TfIdfVectorizer(x)",
+        "b = TfIdfVectorizer(a)",
         "c = local.F(b)",
         "d = Add(c, packed) broadcast=1",
         "y = If(d)",
     ])
     .subgraph("then_branch", Draft::new(&["t = other.Thing(x)"]));
-    draft.proto.functions.push(function("F", &["a"], &["y = LSTM(a)"]));
+    draft.proto.functions.push(function("F", &["a"], &["y = StringSplit(a)"]));
     draft.graph().initializer.push(TensorProto {
         name: "packed".into(),
         data_type: 23,
@@ -71,8 +71,8 @@ fn all_that_is_lacking_is_listed_at_once() {
         "the model needs what einfuse does not support:",
         "  the attribute `broadcast` of Add, at `d`",
         "  the element type float4e2m1, at `packed`",
-        "  the operator LSTM, at `y`",
-        "  the operator Unique, at `a` and 1 more",
+        "  the operator StringSplit, at `y`",
+        "  the operator TfIdfVectorizer, at `a` and 1 more",
         "  the operator other.Thing, at `t`",
     ];
     assert_eq!(message, expected.join("\n"));
@@ -87,8 +87,8 @@ fn any_tensor_can_be_an_output() {
     assert_eq!(outputs.iter().map(values).collect::<Vec<_>>(), [[1.0, -2.0], [1.0, 0.0]]);
 
     let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, with_x(&["a = Neg(x)", "y = Unique(a)"]).bytes()).unwrap();
-    assert_refused(Model::open(&file), &["Unique"]);
+    std::fs::write(&file, with_x(&["a = Neg(x)", "y = TfIdfVectorizer(a)"]).bytes()).unwrap();
+    assert_refused(Model::open(&file), &["TfIdfVectorizer"]);
     let part = Model::open_with(file.path(), Some(&["a".into()]), Default::default());
     assert_eq!(part.unwrap().signature().outputs, ["a".into()]);
 }

@@ -39,9 +39,17 @@ pub enum PackedForm {
     Survey,
     /// From an encoded weight's parts, where the others start from its elements.
     Codes,
+    /// The square matrices of a recurrence, with no narrow panel at the end.
+    Squares,
 }
 
 impl Packing {
+    pub(crate) fn of_squares(weight: &Weight, count: usize, side: usize) -> Self {
+        let extents = [count, side, side].map(|extent| vec![Dim::new(extent as i64)]);
+        let (weight, form) = (weight.clone(), PackedForm::Squares);
+        Self { weight, extents, index: Affine::default(), bounds: Vec::new(), form }
+    }
+
     /// Of a product's `b`, which must be a weight, with the axes of its batches, depth and columns.
     pub(super) fn new(
         step: &Step,

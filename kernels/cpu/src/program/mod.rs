@@ -11,7 +11,7 @@ pub(crate) mod kernel;
 mod lookup;
 mod lower;
 mod narrow;
-mod pointwise;
+pub(crate) mod pointwise;
 mod schedule;
 mod unroll;
 

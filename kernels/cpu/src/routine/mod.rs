@@ -1,40 +1,86 @@
 //! The kernels of routines. Each finds its routine's lengths as the extents of its space.
 
+mod compaction;
+mod items;
+mod recurrence;
 mod scan;
+mod sort;
+mod suppression;
 
-use einfuse_plan::{Buffer, BufferId, DType, Dim, Routine};
+use std::ops::Range;
+use std::slice;
+
+use einfuse_plan::{BufferId, DType, Dim, Routine};
 
 use crate::Error;
 use crate::access::Space;
-use crate::simd::Isa;
-use crate::step::{Binder, Bound, Loaded};
+use crate::matmul::packed::Loader;
+use crate::step::{Binder, Bound, Loaded, Run};
 
 pub(crate) fn load(
     routine: &Routine,
     inputs: &[BufferId],
     output: BufferId,
-    buffers: &[Buffer],
-    isa: Isa,
-) -> Box<dyn Loaded> {
-    let element = buffers[inputs[0]].dtype;
+    loader: &mut Loader,
+) -> Result<Box<dyn Loaded>, Error> {
+    let (element, isa) = (loader.buffers[inputs[0]].dtype, loader.isa);
     let kernel: Box<dyn Loaded> = match routine {
         Routine::Scan(scan) => Box::new(scan::LoadedScan::new(scan, inputs[0], output, element, isa)),
+        Routine::Recurrence(recurrence) => recurrence::load(recurrence, inputs, output, loader)?,
+        Routine::Sort(sort) => sort::load(sort, inputs[0], output, element, isa),
+        Routine::Compaction(_) => Box::new(compaction::LoadedCompaction { input: inputs[0], output }),
+        Routine::Suppression(_) => Box::new(suppression::LoadedSuppression::new(inputs, output, isa)),
     };
     let needs = routine.operands(element).into_iter().chain([routine.result(element)]).collect();
-    Box::new(Checked { extents: routine.extents(), buffers: [inputs, &[output]].concat(), needs, kernel })
+    Ok(Box::new(Checked { extents: routine.extents(), buffers: [inputs, &[output]].concat(), needs, kernel }))
 }
 
 /// How the kernel goes about its work, for a schedule to print.
 pub(crate) fn reason(routine: &Routine) -> &'static str {
     match routine {
         Routine::Scan(_) => "each row is folded from its start",
+        Routine::Sort(_) => "a few are selected from each row, or all of it is sorted",
+        Routine::Compaction(_) => "one pass over the flags",
+        Routine::Suppression(_) => "each class's boxes are taken best first",
+        Routine::Recurrence(_) => {
+            "threads go through the frames in step, each with its own part of the weights"
+        }
     }
 }
 
 pub(crate) fn tasks(routine: &Routine, space: Space, threads: usize) -> usize {
     match routine {
         Routine::Scan(_) => scan::tasks(space, threads),
+        Routine::Sort(_) => sort::tasks(space, threads),
+        Routine::Compaction(_) => 1,
+        Routine::Suppression(_) => suppression::tasks(space, threads),
+        Routine::Recurrence(recurrence) => recurrence::tasks(recurrence, space, threads),
     }
+}
+
+/// For the kernels that hold a position in 32 bits.
+fn check_positions(len: usize) -> Result<(), Error> {
+    if i32::try_from(len).is_ok() { Ok(()) } else { Err(Error::TooLong { len }) }
+}
+
+/// The bytes of some of an operand's elements, which need not be aligned. The buffer must have them.
+unsafe fn elements<'a, const SIZE: usize>(
+    run: &Run,
+    buffer: BufferId,
+    part: Range<usize>,
+) -> &'a [[u8; SIZE]] {
+    // SAFETY: the caller's promise. No step writes what it reads.
+    unsafe { slice::from_raw_parts(run.base(buffer).add(part.start * SIZE).cast(), part.len()) }
+}
+
+/// The same for a part of the result, which must be the task's own.
+unsafe fn elements_mut<'a, const SIZE: usize>(
+    run: &Run,
+    buffer: BufferId,
+    part: Range<usize>,
+) -> &'a mut [[u8; SIZE]] {
+    // SAFETY: the caller's promise.
+    unsafe { slice::from_raw_parts_mut(run.base(buffer).add(part.start * SIZE).cast(), part.len()) }
 }
 
 /// A kernel that is bound only to buffers of the types and lengths that its routine asks for, and so may rely on them.

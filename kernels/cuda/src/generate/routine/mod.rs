@@ -1,6 +1,9 @@
 //! The kernels of routines.
 
+mod recurrence;
 mod scan;
+mod sort;
+mod suppression;
 
 use einfuse_plan::{BufferId, Hardware, Routine, Sizes};
 
@@ -9,6 +12,9 @@ use super::writer::Scope;
 
 pub(super) enum Geometry {
     Scan(scan::Geometry),
+    Recurrence(recurrence::Geometry),
+    Sort(sort::Geometry),
+    Suppression(Box<suppression::Geometry>),
 }
 
 pub(super) fn kernels(
@@ -16,17 +22,28 @@ pub(super) fn kernels(
     routine: &Routine,
     inputs: &[BufferId],
     output: BufferId,
-    _hardware: &Hardware,
+    hardware: &Hardware,
 ) -> Kernels<Geometry> {
     match routine {
         Routine::Scan(scan) => scan::kernels(scope, scan, inputs[0], output).map(Geometry::Scan),
+        Routine::Recurrence(recurrence) => {
+            recurrence::kernels(scope, recurrence, inputs, output, hardware).map(Geometry::Recurrence)
+        }
+        Routine::Sort(sort) => sort::kernels(scope, sort, inputs[0], output).map(Geometry::Sort),
+        Routine::Compaction(flags) => scan::compaction(scope, flags, inputs[0], output).map(Geometry::Scan),
+        Routine::Suppression(suppression) => {
+            suppression::kernels(scope, suppression, inputs, output).map(Box::new).map(Geometry::Suppression)
+        }
     }
 }
 
 impl Geometry {
-    pub fn launches(&self, sizes: &Sizes, _hardware: &Hardware) -> Launches {
+    pub fn launches(&self, sizes: &Sizes, hardware: &Hardware) -> Launches {
         match self {
-            Self::Scan(geometry) => geometry.launches(sizes),
+            Self::Scan(geometry) => geometry.launches(sizes, hardware),
+            Self::Sort(geometry) => geometry.launches(sizes),
+            Self::Suppression(geometry) => geometry.launches(sizes),
+            Self::Recurrence(geometry) => geometry.launches(sizes),
         }
     }
 }
