@@ -31,7 +31,7 @@ VIEWS = """
 RESULTS = """
     {a}.clone(); {a} * 2; {a} + {b}; {a} * {b}; {a} - {b}.mean(); {a}.sin(); {a}.tanh(); {a}.softmax(-1); {a}.sum(0)
     {a} @ {b}.mT; ({a} @ {b}.mT).softmax(-1) @ {b}; torch.cat([{a}, {b}]); torch.where({a} > 0.1, {a}, {b})
-    ({a} - {a}.detach()).square().sqrt(); {a}.sort(dim=-1, stable=True).values; {a}.flip(-1); {a}.mT.contiguous()
+    ({a} - {a}.detach()).square().sqrt(); {a}.cummax(-1).values; {a}.flip(-1); {a}.mT.contiguous()
     checkpoint(lambda x, y: (x * y).sin() + x, {a}, {b}, use_reentrant=False); F.layer_norm({a} + {b}, [4])
     checkpoint(lambda x: (x * 2).add_(1).cos(), {a}, use_reentrant=False); F.linear({a}[None], {b})
 """

@@ -174,8 +174,8 @@ def test_inference_mode():
 
 def with_a_missing_operator(x):
     weights = (x @ x.T).softmax(-1)
-    y = (weights @ x).sort(0).values
-    y += x.sort(1).values
+    y = (weights @ x).cummax(0).values
+    y += x.cummax(1).values
     return y.T.contiguous() * x.T
 
 
@@ -185,13 +185,13 @@ def test_a_missing_operator_stays_in_pytorch_with_one_warning():
         plans = check(with_a_missing_operator, variable(5, 4), options={})
         check(with_a_missing_operator, variable(6, 4), options={})
     ours = [str(warning.message) for warning in caught if "PyTorch, because" in str(warning.message)]
-    assert ours == ["`sort` (aten.sort) stays in PyTorch, because einfuse lacks it"]
+    assert ours == ["`cummax` (aten.cummax) stays in PyTorch, because einfuse lacks it"]
     assert count(plans, "attention") == 1
-    assert "in PyTorch `sort`" in einfuse.torch.explain() and "fused      attention" in einfuse.torch.explain()
+    assert "in PyTorch `cummax`" in einfuse.torch.explain() and "fused      attention" in einfuse.torch.explain()
 
 
 def test_a_missing_operator_is_an_error_if_strict():
-    with pytest.raises(Exception, match=r"einfuse cannot compile `sort` \(aten.sort\)"):
+    with pytest.raises(Exception, match=r"einfuse cannot compile `cummax` \(aten.cummax\)"):
         compiled(with_a_missing_operator)(torch.randn(5, 4))
 
 

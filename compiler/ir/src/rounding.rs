@@ -4,7 +4,7 @@
 //! two ways: by a decision that the extra bits would change, such as a test for infinity, and by setting a stored
 //! value beside something that was computed from it, as a compensated sum does.
 
-use einfuse_core::{Func, Reduction};
+use einfuse_core::{Func, Reduction, Routine};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{Fold, Graph, NodeId, Op};
@@ -73,12 +73,13 @@ fn deciding(graph: &Graph, nodes: &[NodeId]) -> FxHashSet<NodeId> {
     let mut deciding = FxHashSet::default();
     for &id in nodes.iter().rev() {
         let (node, own, sources) = (&graph[id], roles.get(&id).copied(), chosen_from(graph, id));
-        let can_be_term = !matches!(node.op, Op::Contract(_) | Op::Get(_) | Op::Scalar(_));
+        let can_be_term = !node.op.is_product() && !matches!(node.op, Op::Get(_) | Op::Scalar(_));
         if sources.is_empty() && own.is_some_and(|role| role == Role::Operand || can_be_term) {
             deciding.insert(id);
         }
         let (args, role) = match node.op {
             Op::Map(func) if func.is_discontinuous() => (&node.args[..], Role::Operand),
+            Op::Routine(Routine::Sort(_)) => (&node.args[..], Role::Operand),
             // Its gradient finds the winners by comparing them with the result.
             Op::Scatter(_, Some(Reduction::Max | Reduction::Min)) => (&node.args[..2], Role::Operand),
             _ if own.is_none() => continue,

@@ -1,7 +1,7 @@
 //! Finds out what kept a stored intermediate from being streamed, in the graph that was extracted.
 
 use einfuse_ir::{Contraction, Fold, Graph, NodeId, Op, Origin};
-use einfuse_plan::{Func, Reduction, Sizes};
+use einfuse_plan::{Func, Reduction, Routine, Sizes};
 use rustc_hash::FxHashSet;
 
 use super::fused::under_views;
@@ -154,7 +154,8 @@ impl<'a> Matrix<'a> {
         let node = &self.graph[id];
         let mut others = node.args.iter().copied().filter(|arg| !self.nodes.contains(arg));
         Some(match &node.op {
-            Op::Routine(_) => "a running total goes along it, and so needs more than a tile",
+            Op::Routine(Routine::Scan(_)) => "a running total goes along it, and so needs more than a tile",
+            Op::Routine(_) => "a step such as a sort takes it whole",
             Op::Contract(_) => "another product mixes its elements into a matrix that is as large",
             Op::Gather(_) | Op::Scatter(..) => "its elements are moved or overwritten by position",
             Op::View(view) if view.is_padded() => {

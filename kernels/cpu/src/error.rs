@@ -17,6 +17,8 @@ pub enum Error {
     OutOfMemory { bytes: usize },
     #[error("there is no room in memory for the {bytes} bytes of the model's derived and packed weights")]
     WeightsTooLarge { bytes: usize },
+    #[error("a sort or a selection takes fewer than 2^31 elements at a time, not {len}; use smaller sizes")]
+    TooLong { len: usize },
     #[error("the run was interrupted")]
     Interrupted,
     /// A fault in the compiler.

@@ -1,6 +1,6 @@
-//! Operations along axes: reductions, softmax and scans.
+//! Operations along axes: reductions, softmax, scans and sorts.
 
-use einfuse_core::{Axis, DType, Dim, Func, Reduction, Routine, Scalar, Scan};
+use einfuse_core::{Axis, DType, Dim, Func, Reduction, Routine, Scalar, Scan, Sort};
 
 use super::{Builder, Value};
 use crate::{Fold, Op, Result, ensure};
@@ -68,6 +68,33 @@ impl Builder<'_> {
         let result = self.routine(Routine::Scan(scan), &[&value], value.shape.clone());
         let result = self.untranspose(&result, &order)?;
         self.cast(&result, x.dtype)
+    }
+
+    /// The positions along an axis of its first `count` elements in a stable order, in which NaN is the greatest.
+    pub fn sort(&mut self, x: &Value, axis: usize, count: &Dim, is_descending: bool) -> Result<Value> {
+        let keys = if x.dtype == DType::Bool { self.cast(x, DType::U8)? } else { x.clone() };
+        let Rows { value, order, length } = self.rows(&keys, &[axis])?;
+        let fits = self.is_at_most(&Dim::ZERO, count) && self.is_at_most(count, &length);
+        ensure!(fits, "{} elements cannot be taken from {}", self.size_of(count), self.size_of(&length));
+        let others = &value.shape[..x.rank() - 1];
+        let shape = [others, std::slice::from_ref(count)].concat();
+        self.check_shape(&shape)?;
+        let sort =
+            Sort { rows: others.iter().product(), columns: length, count: count.clone(), is_descending };
+        let positions = self.routine(Routine::Sort(sort), &[&value], shape);
+        self.untranspose(&positions, &order)
+    }
+
+    /// A vector that starts with the flat positions of its elements that are not 0, and their count.
+    pub fn compact(&mut self, x: &Value) -> Result<(Value, Value)> {
+        let len = x.size();
+        if x.is_empty() {
+            return Ok((self.empty(DType::I32, vec![len]), self.length(&Dim::ZERO)));
+        }
+        let flags = self.cast(x, DType::Bool)?;
+        let both = self.routine(Routine::Compaction(len.clone()), &[&flags], vec![&len + 1]);
+        let count = self.slice(&both, 0, &len, &Dim::ONE, 1)?;
+        Ok((both, self.cast(&count, DType::I64)?))
     }
 
     fn fold_along(&mut self, fold: Fold, identity: Scalar, x: &Value, axes: &[usize]) -> Result<Value> {

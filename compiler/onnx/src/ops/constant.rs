@@ -1,6 +1,6 @@
 //! Constants, and tensors made from their own coordinates.
 
-use einfuse_core::{Affine, DType, Dim, Func, Scalar, Tensor};
+use einfuse_core::{Affine, DType, Dim, Func, Scalar};
 use einfuse_ir::{Error, Op, Result, Value, ensure};
 
 use super::{Operator, one};
@@ -21,7 +21,6 @@ pub(super) const OPERATORS: &[Operator] = &[
         window(c, &[c.attrs.float_or("alpha", alpha)?, -c.attrs.float_or("beta", beta)?])
     }),
     one("OneHot", 3..=3, "axis", one_hot),
-    one("NonZero", 1..=1, "", non_zero).note("Only of a tensor that follows from shapes and constants."),
 ];
 
 fn constant(c: &mut Call) -> Result<Value> {
@@ -120,32 +119,6 @@ fn one_hot(c: &mut Call) -> Result<Value> {
     let is_hot = index.eq(c.positions(&depth, axis, indices.rank() + 1)?);
     let (off, on) = (c.pick(values, 0, 0)?, c.pick(values, 0, 1)?);
     c.eval(is_hot.select(on, off))
-}
-
-fn non_zero(c: &mut Call) -> Result<Value> {
-    let x = c.input(0)?;
-    if c.depends_on_input(x) {
-        return Err(Error::Unsupported(
-            "the size of its result depends on data, which is not supported".into(),
-        ));
-    }
-    // Early exporters made a range from a tensor of ones, which should not fix its length.
-    let places = if c.as_scalar(x).is_some_and(|element| element.to_f64() != 0.0) {
-        c.positions(&x.size(), 0, 1)?
-    } else {
-        let elements = c.known_floats(x)?;
-        let places = (0_i64..).zip(elements).filter(|entry| entry.1 != 0.0).map(|entry| entry.0);
-        c.constant(&Tensor::vector(places.collect()))
-    };
-    if x.rank() == 0 {
-        return c.full(DType::I64, Scalar::Int(0), &[Dim::ZERO, places.size()]);
-    }
-    let coordinate = |axis: usize| {
-        let steps = e(&places) / x.shape[axis + 1..].iter().product::<Dim>();
-        c.eval(if axis == 0 { steps } else { steps % x.shape[axis].clone() })
-    };
-    let coordinates: Vec<Value> = (0..x.rank()).map(coordinate).collect::<Result<_>>()?;
-    c.stack(&coordinates, 0)
 }
 
 /// A sum of cosines, with a coefficient for each harmonic from 0 up.

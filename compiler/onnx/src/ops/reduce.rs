@@ -30,7 +30,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("CumProd", 2..=2, "exclusive reverse", |c| running(c, Reduction::Product)),
     one("LogCumSumExp", 1..=1, "axis", running_log_sum_exp),
     many("TopK", 1..=2, "axis k largest sorted", top_k::lower)
-        .note("Always sorted. Up to k = 128 the work grows as k·n along an axis of n, and above that as n²."),
+        .note("Always sorted, with equal elements in their own order and NaN as the greatest."),
 ];
 
 fn reduce(c: &mut Call, fold: fn(&mut Call, &Value, &[usize]) -> Result<Value>) -> Result<Value> {

@@ -90,8 +90,8 @@ fn reductions() {
 }
 
 #[test]
-fn top_k_is_a_stable_sort_by_either_method() {
-    for (n, k, largest) in [(9, 4, 1), (9, 9, 0), (100, 5, 1), (100, 5, 0), (150, 140, 1)] {
+fn top_k_is_a_stable_sort() {
+    for (n, k, largest) in [(9, 4, 1), (9, 9, 0), (100, 1, 1), (100, 1, 0), (150, 140, 1)] {
         let x: Vec<i64> = (0..n).map(|i| i * 37 % 11).collect();
         let mut order: Vec<usize> = (0..x.len()).collect();
         order.sort_by_key(|&i| if largest == 1 { -x[i] } else { x[i] });
@@ -103,16 +103,17 @@ fn top_k_is_a_stable_sort_by_either_method() {
 }
 
 #[test]
-fn top_k_ranks_nan_above_infinity_by_either_method() {
-    for n in [5, 100] {
-        let mut x = vec![INF; n];
-        x[..5].copy_from_slice(&[INF, NAN, 3.0, NAN, INF]);
-        let positions = |largest: i64| {
-            let node = format!("y, at = TopK(x, k) largest={largest}");
-            values(&try_apply(&node, &[vector(&x), ints(&[3])]).unwrap()[1])
-        };
-        assert_eq!([positions(1), positions(0)], [[1.0, 3.0, 0.0], [2.0, 0.0, 4.0]]);
-    }
+fn top_k_ranks_nan_above_infinity() {
+    let positions = |x: &[f64], k: i64, largest: i64| {
+        let node = format!("y, at = TopK(x, k) largest={largest}");
+        values(&try_apply(&node, &[vector(x), ints(&[k])]).unwrap()[1])
+    };
+    let x = [INF, NAN, 3.0, NAN, INF];
+    assert_eq!([positions(&x, 3, 1), positions(&x, 3, 0)], [[1.0, 3.0, 0.0], [2.0, 0.0, 4.0]]);
+    assert_eq!(
+        [positions(&x, 1, 1), positions(&x[3..], 1, 0), positions(&[NAN; 2], 1, 0)],
+        [[1.0], [1.0], [0.0]]
+    );
 }
 
 #[test]

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from .._graph import Length, Number, Unsupported, Value
+from .._graph import Number, Unsupported, Value
 from .table import Call, Results, axis_of, spells, with_axis
 
 Dims: TypeAlias = int | Sequence[int] | None
@@ -77,13 +77,6 @@ def _extreme(name: str) -> None:
 
 _extreme("max")
 _extreme("min")
-
-
-@spells("topk")
-def _top_k(c: Call, x: Value, k: Length, dim: int = -1, largest: bool = True, sorted: bool = True) -> Results:
-    rows = with_axis(x)
-    _, positions = c.graph.ops("TopK", [x.dtype, torch.int64], rows.detach(), [k], axis=dim, largest=int(largest))
-    return rows.op("GatherElements", positions, axis=dim).reshape(c.shape), positions.reshape(c.shape)
 
 
 def _running(name: str, operator: str) -> None:
