@@ -4,13 +4,14 @@ use std::{fmt, ops};
 
 use einfuse_plan::Symbol;
 
-/// The length of an axis: a number, a named dimension, or sums and products of those.
+/// The length of an axis: a number, a named dimension, or sums, products and rounded quotients of those.
 ///
 /// ```
 /// use einfuse::{Dim, shape};
 ///
 /// let [rows, columns] = shape!["batch", Dim::from("heads") * 64];
 /// assert_eq!((rows.size(), columns.to_string()), (None, "64*heads".into()));
+/// assert_eq!(((Dim::from("width") + 1) / 2).to_string(), "(width + 1)//2");
 /// ```
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Dim(pub(crate) einfuse_plan::Dim);
@@ -64,6 +65,14 @@ macro_rules! operators {
     )*};
 }
 operators!(Add add, Sub sub, Mul mul);
+
+/// Rounds down. As with integers, it panics if the divisor is 0.
+impl ops::Div<u32> for Dim {
+    type Output = Dim;
+    fn div(self, divisor: u32) -> Dim {
+        Dim(self.0.div_floor(divisor.into()))
+    }
+}
 
 impl fmt::Display for Dim {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

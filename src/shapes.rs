@@ -3,9 +3,10 @@
 use std::borrow::Borrow;
 
 use einfuse_ir::{InputSpec, Signature};
-use einfuse_plan::{Dim, Sizes, Symbol};
+use einfuse_plan::{Atom, Dim, Sizes, Symbol};
 
-use crate::{Error, Model, Result, Tensor, Tensors};
+use crate::feed::shape_at;
+use crate::{Error, Model, Port, Result, Tensor, Tensors};
 
 /// Where a size came from, when it is the model's own.
 pub(crate) const IN_THE_MODEL: &str = "in the model";
@@ -67,6 +68,50 @@ impl Shapes {
         let shapes = shapes.chain(inputs.iter().map(|&(position, tensor)| Ok((position, tensor.shape()))));
         let shapes: Vec<_> = shapes.collect::<Result<_>>()?;
         Ok((bind(model.signature(), preset.iter().chain(&self.dims), &shapes)?, inputs))
+    }
+
+    /// The example inputs, and the shapes of the model's others.
+    pub(crate) fn examples(&self, model: &Model, preset: &[(String, usize)]) -> Result<(Tensors, Vec<Port>)> {
+        let missing = model.inputs().iter().zip(&model.signature().inputs);
+        let missing =
+            missing.filter(|(input, _)| self.inputs.get(&input.name).is_none()).map(|(input, spec)| {
+                let shape = match self.shapes.iter().find(|given| given.0 == input.name) {
+                    Some((_, shape)) => shape.clone(),
+                    None => shape_at(&spec.shape, &self.bind(model, preset)?.0),
+                };
+                Ok(Port { name: input.name.clone(), dtype: input.dtype, shape })
+            });
+        let (inputs, missing) = (self.inputs.clone(), missing.collect::<Result<Vec<_>>>()?);
+        let shapes = inputs
+            .iter()
+            .map(|(name, x)| (name, x.shape()))
+            .chain(missing.iter().map(|x| (&*x.name, &*x.shape)));
+        let shapes: Vec<_> =
+            shapes.filter_map(|(name, shape)| Some((model.position(name).ok()?, shape))).collect();
+        check_axes(model.signature(), &[preset, &self.dims].concat(), &shapes)?;
+        Ok((inputs, missing))
+    }
+}
+
+/// As [`bind`], but with no demand that axes of one name agree, unless its size is given.
+pub(crate) fn check_axes(
+    signature: &Signature,
+    dims: &[(String, usize)],
+    shapes: &[(usize, &[usize])],
+) -> Result<()> {
+    let Err(error) = bind(signature, dims, shapes) else { return Ok(()) };
+    let given = |name: Symbol| dims.iter().find(|dim| Symbol::new(&dim.0) == name).map(|dim| signed(dim.1));
+    let fits = |&(position, shape): &(usize, &[usize])| {
+        let declared = &signature.inputs[position].shape;
+        let agrees = |(extent, &size): (&Dim, &usize)| {
+            plain_name(extent).map_or(extent.as_const(), given).is_none_or(|fixed| fixed == signed(size))
+        };
+        declared.len() == shape.len() && declared.iter().zip(shape).all(agrees)
+    };
+    if matches!(error, Error::DimensionConflict { .. }) && shapes.iter().all(fits) {
+        Ok(())
+    } else {
+        Err(error)
     }
 }
 
@@ -189,7 +234,8 @@ impl<'a> Solver<'a> {
         let Some(unknown) = rest.symbols().next() else {
             return if rest.as_const() == Some(size) { Ok(true) } else { Err(self.misfit(axis)) };
         };
-        if rest.symbols().any(|name| name != unknown) {
+        // Several sizes round to one length, so such an axis can only be checked.
+        if !rest.is_polynomial() || rest.symbols().any(|name| name != unknown) {
             return Ok(false);
         }
         let solution = solve(|x| rest.eval_with(|_| x), size).ok_or_else(|| self.misfit(axis))?;
@@ -209,10 +255,10 @@ fn misfit(input: &InputSpec, given: &[usize], details: String) -> Error {
     Error::InputShape { name: input.name.to_string(), expected, given: given.into() }
 }
 
-fn plain_name(extent: &Dim) -> Option<Symbol> {
+pub(crate) fn plain_name(extent: &Dim) -> Option<Symbol> {
     let mut terms = extent.terms();
     match (terms.next(), terms.next()) {
-        (Some((&[name], 1)), None) => Some(name),
+        (Some((&[Atom::Named(name)], 1)), None) => Some(name),
         _ => None,
     }
 }

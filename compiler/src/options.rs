@@ -1,7 +1,8 @@
 //! What a compile is asked for, and what follows from that for each pass.
 
 use einfuse_ir::{Graph, NodeId, Op};
-use einfuse_plan::{DType, Form, Math, Sizes, Target};
+use einfuse_plan::{DType, Dim, Form, Math, Sizes, Target};
+use rustc_hash::FxHashSet;
 
 /// At this size, the work in a dimension outweighs the launches that do it.
 const LARGE_SIZE: i64 = 512;
@@ -48,7 +49,7 @@ impl Options {
         if operands == Math::I8.operands() {
             return Math::I8;
         }
-        let is_mixed = !matches!(op, Op::Contract(_)) && operands.iter().any(|&operand| operand != dtype);
+        let is_mixed = !op.is_product() && operands.iter().any(|&operand| operand != dtype);
         let is_conv = matches!(op, Op::Contract(product) if matches!(product.form, Form::Conv(_)));
         let allows_tf32 = if is_conv { self.tf32.convolutions } else { self.tf32.products };
         let own = match if is_mixed { DType::F32 } else { dtype } {
@@ -67,6 +68,11 @@ impl Options {
 
 /// The request's sizes, with each made large. A plan that is made for a batch or a length of 1 also serves all later
 /// ones, and a poor choice costs most where they are large.
-pub(crate) fn enlarged(sizes: &Sizes) -> Sizes {
-    sizes.iter().map(|(name, size)| (name, size.max(LARGE_SIZE))).collect()
+/// A dimension that the graph divides is made larger still, so that its quotients are large too.
+pub(crate) fn enlarged(graph: &Graph, sizes: &Sizes) -> Sizes {
+    let lengths = (0..graph.node_count()).map(|id| &graph[id].len);
+    let rounded: FxHashSet<&Dim> = lengths.filter(|len| !len.is_polynomial()).collect();
+    let large =
+        |name| rounded.iter().map(|len| len.coarseness(name)).fold(1, i64::max).saturating_mul(LARGE_SIZE);
+    sizes.iter().map(|(name, size)| (name, size.max(large(name)))).collect()
 }

@@ -1,5 +1,7 @@
 //! What products and attentions were recognised as, which the graph and the plan both record.
 
+use std::ops::Range;
+
 use crate::{Axis, Dim};
 
 /// What a product was recognised as. The operands alone always say what to compute.
@@ -9,6 +11,35 @@ pub enum Form {
     /// Block-diagonal: the batch axes are the heads.
     PerHead,
     Conv(Conv),
+}
+
+/// The role of a product that is cut into groups, at ends that are data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Grouped {
+    /// Each group of rows has a `b` of its own, as each expert has weights for its tokens.
+    Rows,
+    /// Each group has a result of its own, as the gradient of those weights does.
+    Depth,
+}
+
+impl Grouped {
+    /// Each group's part of `0..extent`. It starts where the one before ends, and an end that is out of order or out
+    /// of range is moved to the nearest place that is neither.
+    pub fn ranges(ends: impl Iterator<Item = i64>, extent: usize) -> impl Iterator<Item = Range<usize>> {
+        ends.scan(0, move |start: &mut usize, end| {
+            let end = end.clamp(*start as i64, extent as i64) as usize;
+            Some(std::mem::replace(start, end)..end)
+        })
+    }
+
+    /// The batches, rows, columns and depth of the plain product that this would be if its groups were equal.
+    pub fn evenly(self, [groups, rows, columns, depth]: [i64; 4]) -> [i64; 4] {
+        let share = |extent: i64| (extent - 1) / groups.max(1) + 1;
+        match self {
+            Self::Rows => [groups.min(rows), share(rows), columns, depth],
+            Self::Depth => [groups, rows, columns, share(depth)],
+        }
+    }
 }
 
 /// A product as a convolution of the image `a` with the filter `b`.
@@ -43,7 +74,7 @@ pub struct Window {
     pub tap: Option<Axis>,
     pub stride: i64,
     pub dilation: i64,
-    pub padding: i64,
+    pub padding: Dim,
     pub pixels: Dim,
     /// Elements between neighbouring pixels of the image. Its first pixel lies `Σ padding·pitch` past the
     /// offset of `a`.

@@ -1,6 +1,6 @@
 //! A program with its names resolved.
 
-use einfuse_core::{DType, Dim, Func, Reduction, Scalar, Symbol};
+use einfuse_core::{Atom, DType, Dim, Func, Reduction, Scalar, Symbol};
 use einfuse_ir::Signature;
 
 use crate::diagnostic::{Result, Span};
@@ -143,7 +143,7 @@ impl Expr {
 pub fn check_length(length: &Dim, span: Span) -> Result<()> {
     const MOST_TERMS: usize = 32;
     const HIGHEST_DEGREE: usize = 8;
-    let plain = |(names, coefficient): (&[Symbol], i64)| {
+    let plain = |(names, coefficient): (&[Atom], i64)| {
         names.len() <= HIGHEST_DEGREE && coefficient.unsigned_abs() <= 1 << 48
     };
     if length.terms().count() > MOST_TERMS || !length.terms().all(plain) {

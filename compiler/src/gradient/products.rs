@@ -85,7 +85,8 @@ impl Tape<'_> {
     ) -> Option<Backflow> {
         let geometry = |window: &Window| {
             let [stride, dilation] = moves(window);
-            (stride == 1 || (dilation == 1 && window.padding >= 0)).then_some(())?;
+            (stride == 1 || (dilation == 1 && self.graph.facts.proves_non_negative(&window.padding)))
+                .then_some(())?;
             Some([size(&product.extents, window.tap.as_slice()).as_const()?, stride, dilation])
         };
         let mut sum: Option<Backflow> = None;
@@ -133,19 +134,16 @@ impl Tape<'_> {
             let (count, [stride, dilation]) =
                 (size(&product.extents, window.output.as_slice()), moves(window));
             let (positions, crop) = match stride {
-                1 => (window.pixels.clone(), 0),
-                _ => (
-                    Dim::new((window.pixels.as_const()? + window.padding + stride - 1) / stride),
-                    window.padding,
-                ),
+                1 => (window.pixels.clone(), Dim::ZERO),
+                _ => ((&window.pixels + &window.padding).div_ceil(stride), window.padding.clone()),
             };
             // A phase is one of those made here, and a slot is one of them all.
             let [u, phase, turn, pixel, slot] = [0, 1, 2, 3, 4].map(|n| extents.len() + n);
             let [made, turns, slots] = [phases.count(), phases.taps, stride].map(Dim::new);
             extents.extend([positions, made, turns, window.pixels.clone(), slots]);
 
-            let padding = phases.reach() - (window.padding - crop);
-            let output = Affine::new(-padding, [(u, Dim::ONE), (turn, Dim::new(dilation))]);
+            let padding = &crop - &window.padding + phases.reach();
+            let output = Affine::new(-&padding, [(u, Dim::ONE), (turn, Dim::new(dilation))]);
             let last_tap = phases.first_tap + stride * (phases.taps - 1);
             let tap = Affine::new(last_tap, [(turn, Dim::new(-stride)), (phase, Dim::ONE)]);
             // With one output there is no stride to take, and any pitch will do.
@@ -157,7 +155,7 @@ impl Tape<'_> {
             if !self.graph.space(&extents).proves_within(&output, &count) {
                 g_read.bounds.push(Bound { coordinate: output, limit: count.clone() });
             }
-            x_index.add_scaled(&Affine::new(window.padding, [(pixel, Dim::ONE)]), &window.pitch);
+            x_index.add_scaled(&Affine::new(&window.padding, [(pixel, Dim::ONE)]), &window.pitch);
             windows.push(Window {
                 output: Some(u),
                 tap: Some(turn),
@@ -197,7 +195,7 @@ impl Tape<'_> {
         );
         for ([.., pixel, slot], crop) in &spatial {
             at.add_scaled(
-                &Affine::new(*crop, [(*pixel, Dim::ONE)]),
+                &Affine::new(crop, [(*pixel, Dim::ONE)]),
                 &position(&extents, &interleaved).stride(*slot),
             );
         }

@@ -56,7 +56,7 @@ struct Lowering<'g> {
 }
 
 pub fn lower(graph: &Graph, options: &Options, sizes: &Sizes) -> Plan {
-    let mut plan = Lowering::run(graph, options, &enlarged(sizes), true);
+    let mut plan = Lowering::run(graph, options, &enlarged(graph, sizes), true);
     verify::plan_after("fusion", &plan, sizes);
     key_ranges::add_key_ranges(&mut plan, sizes);
     verify::plan_after("adding key ranges", &plan, sizes);
@@ -117,6 +117,7 @@ impl<'g> Lowering<'g> {
         let graph = self.graph;
         let home = match &graph[id].op {
             Op::Contract(product) => self.retrying(|lowering| lowering.place_product(id, product)),
+            Op::Grouped(product) => self.retrying(|lowering| lowering.place_grouped(id, product)),
             Op::Attention(attention) => self.retrying(|lowering| lowering.place_attention(id, attention)),
             Op::AttentionGrad(gradient) => {
                 self.retrying(|lowering| lowering.place_attention_grad(id, gradient))

@@ -117,7 +117,10 @@ impl<'g> Recomputation<'g> {
         match node.op {
             Op::Map(func) if is_costly(func) => Sources::Dear,
             Op::Gather(_) => Sources::Dear,
-            Op::View(_) if node.len.generous() / 2 >= self.graph[node.args[0]].len.generous() => {
+            Op::View(_)
+                if let [reads, elements] = node.len.generous_with(&self.graph[node.args[0]].len)
+                    && reads / 2 >= elements =>
+            {
                 Sources::None
             }
             _ => node.args.iter().map(|&arg| self.sources[arg]).fold(Sources::None, merge),

@@ -104,10 +104,7 @@ pub fn decide(graph: &Graph, uses: &Uses, target: Target, folds_constants: bool)
                 recomputation.record(id, Storage::Pending);
             }
             product[id] = last.filter(|_| storage[id] == Storage::Inline && !only_widens(graph, id));
-        } else if matches!(node.op, Op::Contract(_))
-            && storage[id] == Storage::Pending
-            && !recomputation.is_kept(id)
-        {
+        } else if node.op.is_product() && storage[id] == Storage::Pending && !recomputation.is_kept(id) {
             product[id] = Some(id);
         }
         recomputation.record(id, storage[id]);
@@ -124,8 +121,8 @@ fn demands(graph: &Graph, uses: &Uses, spreads_along_rows: &[bool]) -> Vec<Deman
             let is_view =
                 (matches!(node.op, Op::View(_)) || only_widens(graph, reader)) && !uses.is_output(reader);
             demand.readers += if is_view { outer.readers } else { 1 };
-            let repeats = matches!(&node.op, Op::View(view)
-                if view.broadcasts() || node.len.generous() > graph[id].len.generous());
+            let [reads, elements] = node.len.generous_with(&graph[id].len);
+            let repeats = matches!(&node.op, Op::View(view) if view.broadcasts() || reads > elements);
             demand.is_repeated |= (is_view && outer.is_repeated) || (repeats && !spreads_along_rows[reader]);
             let is_spread = is_spread_by_fold(graph, id, reader);
             demand.is_repeated |= is_spread;

@@ -27,8 +27,8 @@ pub fn hoist(graph: &Graph) -> Cow<'_, Graph> {
     let uses = Uses::new(graph);
     Cow::Owned(Rebuild::run(graph, &uses, |rebuild, id| {
         let (table, addressing) = table_of(id)?;
-        let takes_few = graph[id].len.generous() < graph[table].len.generous();
-        takes_few.then(|| pick(rebuild, &uses, id, table, addressing, 0))
+        let [taken, elements] = graph[id].len.generous_with(&graph[table].len);
+        (taken < elements).then(|| pick(rebuild, &uses, id, table, addressing, 0))
     }))
 }
 

@@ -229,7 +229,7 @@ impl Region {
                 let after = each(&|window| {
                     let reach = (count(window.output) - 1) * window.stride
                         + (count(window.tap) - 1) * window.dilation;
-                    reach + 1 - window.padding - window.pixels.eval(sizes)
+                    reach + 1 - (&window.padding + &window.pixels).eval(sizes)
                 });
                 Self::Conv(ConvSpec {
                     x,
@@ -244,7 +244,7 @@ impl Region {
                     kernel,
                     stride: each(&|window| window.stride),
                     dilation: each(&|window| window.dilation),
-                    padding: each(&|window| window.padding).into_iter().zip(after).collect(),
+                    padding: each(&|window| window.padding.eval(sizes)).into_iter().zip(after).collect(),
                 })
             }
             _ => return None,

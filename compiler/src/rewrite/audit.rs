@@ -30,7 +30,7 @@ impl Equalities {
     }
 
     pub fn of(source: &Graph) -> Self {
-        let sizes = enlarged(&source.dims.iter().map(|&name| (name, 1)).collect());
+        let sizes = enlarged(source, &source.dims.iter().map(|&name| (name, 1)).collect());
         let (egraph, _) = saturate(source, false, &Options::new(Target::Cpu), &sizes);
         let oldest = |class: Id| usize::from(egraph.class(class).members[0]);
         let (mut graph, mut nodes, mut equalities) = (source.empty_like(), Vec::new(), Vec::new());

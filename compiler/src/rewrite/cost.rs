@@ -10,7 +10,7 @@ use einfuse_ir::{Attention, Contraction, Op};
 use einfuse_plan::{Affine, Dim, Form, Hardware, Math, Sizes, Work};
 
 use super::egraph::{EGraph, Member};
-use crate::options::{Options, enlarged};
+use crate::options::Options;
 
 /// A softmax's arithmetic for each element. On a GPU an exponential takes as long as eight multiply-adds, and the
 /// rest (a scale, a mask, the maximum, the shift, the sum, the division and conversions) about as long again.
@@ -59,8 +59,9 @@ impl Add for Cost {
 
 /// The cost of each e-node.
 pub fn costs(egraph: &EGraph, members: &[Member], options: &Options, sizes: &Sizes) -> Vec<Cost> {
-    let (hardware, large_sizes) = (Hardware::typical(options.target), enlarged(sizes));
-    let [now, large] = [sizes, &large_sizes].map(|sizes| Pricer { egraph, options, hardware, sizes });
+    let hardware = Hardware::typical(options.target);
+    let [now, large] =
+        [sizes, &egraph.streaming.large].map(|sizes| Pricer { egraph, options, hardware, sizes });
     let cost = |member: &Member| {
         let rewrites = egraph.history(member.id).parent.is_some().into();
         // Work on weights alone is done once.
@@ -111,6 +112,10 @@ impl Pricer<'_> {
             Op::Scatter(..) => generated(len, 1, 2, 1),
             Op::Routine(routine) => generated(self.count([&routine.operations()]), 1, 2, 1),
             Op::Contract(product) => self.contraction(member, product),
+            Op::Grouped(product) => {
+                let loads = self.loads(member, &product.extents, &product.reads);
+                self.product(member, self.count([&product.terms()]), loads)
+            }
             // Its rule has found that it pays, and it shares its product and its launch with the row's other folds.
             Op::Attention(fold) if !fold.has_values => generated(self.scores(fold), 1, 0, 0),
             Op::Attention(attention) => {
@@ -184,7 +189,7 @@ impl Pricer<'_> {
 }
 
 fn is_product(egraph: &EGraph, class: Id) -> bool {
-    egraph.class(class).members.iter().any(|&member| matches!(egraph.operation(member).op, Op::Contract(_)))
+    egraph.class(class).members.iter().any(|&member| egraph.operation(member).op.is_product())
 }
 
 /// Whether a value is another one moved along an axis. Its reader cannot join the step that makes that one.

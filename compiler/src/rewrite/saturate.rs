@@ -36,7 +36,7 @@ pub fn saturate(
     options: &Options,
     sizes: &Sizes,
 ) -> (EGraph, Saturation) {
-    let mut egraph = EGraph::import(graph, Streaming::new(options, sizes));
+    let mut egraph = EGraph::import(graph, Streaming::new(graph, options, sizes));
     egraph.is_for_gradients = is_for_gradients;
     let imported_nodes = egraph.size();
     let node_limit = imported_nodes * GROWTH_LIMIT + SPARE_NODES;

@@ -1,7 +1,7 @@
 //! Decides which products are large enough, beside their operands, to be streamed rather than stored.
 
 use egg::Id;
-use einfuse_ir::{Attention, Contraction, Op};
+use einfuse_ir::{Attention, Contraction, Graph, Op};
 use einfuse_plan::{Dim, Form, Sizes};
 
 use super::egraph::EGraph;
@@ -21,7 +21,7 @@ const SEARCHED: usize = 128;
 pub struct Streaming {
     pub options: Options,
     now: Sizes,
-    large: Sizes,
+    pub large: Sizes,
 }
 
 /// The sizes of a product, as a fold would see it.
@@ -42,8 +42,8 @@ impl Shape {
 }
 
 impl Streaming {
-    pub fn new(options: &Options, sizes: &Sizes) -> Self {
-        Self { options: *options, now: sizes.clone(), large: enlarged(sizes) }
+    pub fn new(graph: &Graph, options: &Options, sizes: &Sizes) -> Self {
+        Self { options: *options, now: sizes.clone(), large: enlarged(graph, sizes) }
     }
 
     /// Whether some fold of a product might pay, if it has at most this many keys.

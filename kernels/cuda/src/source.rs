@@ -1,6 +1,6 @@
 //! A generated kernel: its text, and what it takes.
 
-use einfuse_plan::{Buffer, BufferId, Dim, Place, Sizes, Symbol, Weight};
+use einfuse_plan::{Atom, Buffer, BufferId, Dim, Place, Sizes, Symbol, Weight};
 
 /// A translation unit with one kernel.
 #[derive(Debug)]
@@ -17,8 +17,8 @@ impl KernelSource {
     pub(crate) fn symbols(&self) -> Vec<Symbol> {
         let mut symbols = Vec::new();
         for parameter in &self.parameters {
-            if let Parameter::Dim(name) = parameter {
-                symbols.push(*name);
+            if let Parameter::Dim(atom) = parameter {
+                symbols.extend(atom.symbols());
             } else if let Parameter::Map(map) = parameter {
                 let dims = map.dimensions.iter().flat_map(|(extent, stride)| [extent, stride]);
                 symbols.extend(dims.chain([&map.offset]).flat_map(Dim::symbols));
@@ -76,7 +76,8 @@ impl Memory {
 pub(crate) enum Parameter {
     Pointer(Memory),
     Map(Box<TensorMap>),
-    Dim(Symbol),
+    /// A dimension, or a quotient that the host works out so that no thread divides.
+    Dim(Atom),
     /// How many blocks share the keys of one query, the columns of one row, or the depth of one tile.
     Splits,
     /// A number that differs among the launches of a step.

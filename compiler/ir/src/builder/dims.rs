@@ -1,50 +1,19 @@
 //! Decisions about symbolic lengths: proved where possible, else settled at the requested sizes and guarded.
 
-use einfuse_core::{Dim, Guard, Symbol, Tensor};
+use einfuse_core::{Atom, Dim, Func, Guard, Nesting, Quotient, Symbol, greatest_common_divisor};
 
 use super::Builder;
-use crate::{Error, Graph, Request, Result, ensure};
+use crate::{Error, Result, ensure};
 
-/// What earlier attempts at a graph found out. Applying it from the start keeps one spelling for each length.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Lessons {
-    /// Dimensions that are functions of the free ones.
-    solved: Vec<(Symbol, Dim)>,
-    pub(super) fixed_inputs: Vec<(Symbol, Tensor)>,
-}
-
-impl Lessons {
-    pub(crate) fn new(request: &Request) -> Self {
-        let pinned = request.sizes.iter().filter(|(name, size)| *size < 1 || request.pinned.contains(name));
-        Self { solved: pinned.map(|(name, size)| (name, Dim::new(size))).collect(), fixed_inputs: Vec::new() }
-    }
-
-    fn value(&self, name: Symbol) -> Option<&Dim> {
-        self.solved.iter().find(|entry| entry.0 == name).map(|entry| &entry.1)
-    }
-
-    fn solve(&mut self, name: Symbol, value: Dim) {
-        for (_, earlier) in &mut self.solved {
-            *earlier =
-                earlier.substitute(|other| if other == name { value.clone() } else { Dim::named(other) });
-        }
-        self.solved.push((name, value));
-    }
-
-    pub(super) fn record_in(&self, graph: &mut Graph, request: &Request) {
-        graph.dims =
-            request.sizes.iter().map(|entry| entry.0).filter(|&name| self.value(name).is_none()).collect();
-        self.solved
-            .iter()
-            .for_each(|(name, value)| graph.facts.assume(Guard::Zero(Dim::named(*name) - value)));
-        graph.fixed_inputs.clone_from(&self.fixed_inputs);
-    }
-}
+/// Beyond these a quotient is pinned. Each nested one would otherwise be able to double a length's spelling.
+const LARGEST_DIVISOR: i64 = 1 << 30;
+const MOST_MENTIONS: usize = 32;
 
 impl Builder<'_> {
     /// A length written in the model's own dimensions, in terms of those that are still free.
     pub fn dim(&self, declared: &Dim) -> Dim {
-        declared.substitute(|name| self.lessons.value(name).cloned().unwrap_or_else(|| Dim::named(name)))
+        let value = |name| self.lessons.value(name).cloned().unwrap_or_else(|| Dim::named(name));
+        self.lessons.spelling(&declared.substitute(value))
     }
 
     /// A length at the requested sizes. For messages: a decision made on it would not be guarded.
@@ -74,32 +43,74 @@ impl Builder<'_> {
         !self.is_at_most(b, a)
     }
 
+    /// Whether `a ≤ b` at every size that the guards admit.
+    pub fn proves_at_most(&self, a: &Dim, b: &Dim) -> bool {
+        self.graph.facts.proves_non_negative(&(b - a))
+    }
+
+    /// The `Max` or the `Min` of two lengths, if it is the same one at every size.
+    pub(super) fn proved_extreme(&self, func: Func, a: &Dim, b: &Dim) -> Option<Dim> {
+        let (low, high) = [(a, b), (b, a)].into_iter().find(|(low, high)| self.proves_at_most(low, high))?;
+        Some(if func == Func::Max { high } else { low }.clone())
+    }
+
     /// `value` held within `low..=high`. A tie keeps `value`, so that a size of 1 is not a special case.
     pub fn clamp(&mut self, value: &Dim, low: &Dim, high: &Dim) -> Dim {
-        let raised = if self.is_at_most(low, value) { value } else { low };
+        // A rounded length may touch a bound at some sizes and pass it at the rest, and then needs no guard.
+        let never_above = !value.is_polynomial() && self.proves_at_most(value, low);
+        let raised = if !never_above && self.is_at_most(low, value) { value } else { low };
+        if !(raised - high).is_polynomial() && self.proves_at_most(high, raised) {
+            return high.clone();
+        }
         if self.is_at_most(raised, high) { raised.clone() } else { high.clone() }
     }
 
     /// For lengths that must be equal: `false` if they differ at the requested sizes, which is not guarded.
-    /// If they merely agree there, one dimension is solved for and the build restarts.
+    /// If they merely agree there, one atom is solved for, under a guard, and the build restarts.
     pub fn equate(&mut self, a: &Dim, b: &Dim) -> Result<bool> {
         if a == b || self.size_of(a) != self.size_of(b) {
             return Ok(a == b);
         }
         let difference = a - b;
-        let solutions = difference.terms().filter_map(|(names, coefficient)| {
-            let (&[name], 1) = (names, coefficient.unsigned_abs()) else { return None };
+        let solutions = difference.terms().filter_map(|(atoms, coefficient)| {
+            let (&[Atom::Named(name)], 1) = (atoms, coefficient.unsigned_abs()) else { return None };
             let value = Dim::named(name) - &difference * coefficient;
             let isolated = value.symbols().all(|other| other != name);
-            (isolated && (&value - 1).is_non_negative()).then_some((name, value))
+            (isolated && (!value.is_polynomial() || (&value - 1).is_non_negative())).then_some((name, value))
         });
-        match solutions.last().or_else(|| self.twins(a, b)) {
-            Some((name, value)) => {
-                self.lessons.solve(name, value);
-                Err(self.restart())
-            }
-            None => self.pin(&difference).map(|_| true),
+        let (solution, multiple) = (solutions.last(), self.as_multiple(&difference));
+        if let Some((atom, value)) = multiple.filter(|_| solution.is_none() && self.lessons.may_respell()) {
+            self.lessons.respell(atom, &value);
+        } else if let Some((name, value)) = solution.or_else(|| self.twins(a, b)) {
+            self.lessons.solve(name, value);
+        } else {
+            return self.pin(&difference).map(|_| true);
         }
+        Err(self.restart())
+    }
+
+    /// An atom that occurs both by itself and rounded further, as a multiple of its rounding plus its remainder at the
+    /// requested sizes. The two then cancel, as where an upsampled image meets its skip connection.
+    fn as_multiple<'d>(&self, difference: &'d Dim) -> Option<(&'d Atom, Dim)> {
+        let size = |atom: &Atom| atom.eval(&self.request.sizes);
+        let (atom, multiple) = match difference.nesting() {
+            Some(Nesting { fine, coarse, ratio, .. }) => (fine, Dim::from(coarse) * ratio),
+            None => difference.atoms().filter_map(Atom::quotient).find_map(
+                |Quotient { dividend, divisor, .. }| {
+                    let (factors, coefficient) = dividend.terms().next()?;
+                    let period = divisor / greatest_common_divisor(*divisor, coefficient);
+                    // Of a product's factors, the one that supplies most of the divisor is taken to be a multiple.
+                    let share = |atom| {
+                        if factors.len() == 1 { period } else { greatest_common_divisor(period, size(atom)) }
+                    };
+                    let unrounded =
+                        factors.iter().filter(|&atom| difference.atoms().any(|other| other == atom));
+                    let atom = unrounded.max_by_key(|&atom| share(atom)).filter(|&atom| share(atom) > 1)?;
+                    Some((atom, Dim::from(atom).div_floor(share(atom)) * share(atom)))
+                },
+            )?,
+        };
+        Some((atom, &multiple + (size(atom) - self.size_of(&multiple))))
     }
 
     /// A dimension of `a` alone, and one of `b` alone that has the same size. Equal products, such as those of
@@ -115,25 +126,48 @@ impl Builder<'_> {
         })
     }
 
-    /// A length as a number, for what cannot be expressed symbolically. Its dimensions become constants.
+    /// A length as a number, for what cannot be expressed symbolically. Its atoms become constants.
     pub fn pin(&mut self, dim: &Dim) -> Result<i64> {
         if let Some(constant) = dim.as_const() {
             return Ok(constant);
         }
+        for atom in dim.atoms() {
+            if atom.quotient().is_some() && self.lessons.may_respell() {
+                self.lessons.respell(atom, &Dim::new(atom.eval(&self.request.sizes)));
+                self.must_restart = true;
+            } else {
+                self.pin_dimensions(&atom.into());
+            }
+        }
+        Err(Error::Restart)
+    }
+
+    fn pin_dimensions(&mut self, dim: &Dim) {
         for name in dim.symbols() {
             if self.lessons.value(name).is_none() {
                 self.lessons.solve(name, Dim::new(self.size_of(&Dim::named(name))));
                 self.must_restart = true;
             }
         }
-        Err(Error::Restart)
     }
 
-    /// `⌊dim / divisor⌋`, pinning dimensions unless that is a polynomial.
+    /// `⌊dim / divisor⌋`. A divisor that leaves a remainder is pinned.
     pub fn div_floor(&mut self, dim: &Dim, divisor: &Dim) -> Result<Dim> {
         ensure!(self.size_of(divisor) > 0, "a length cannot be divided by {}", self.size_of(divisor));
-        let (quotient, rest) = dim.div_rem(divisor);
-        Ok(if rest.is_zero() { quotient } else { quotient + self.pin(&rest)?.div_euclid(self.pin(divisor)?) })
+        if let Some(quotient) = dim.div_exact(divisor) {
+            return Ok(quotient);
+        }
+        let divisor = self.pin(divisor)?;
+        self.quotient(dim, divisor).ok_or_else(|| {
+            self.pin_dimensions(dim);
+            Error::Restart
+        })
+    }
+
+    /// `⌊dim / divisor⌋` for a positive divisor, unless that is too involved to keep symbolic.
+    pub(super) fn quotient(&self, dim: &Dim, divisor: i64) -> Option<Dim> {
+        let is_plain = divisor <= LARGEST_DIVISOR && dim.symbols().count() <= MOST_MENTIONS;
+        (is_plain || dim.as_const().is_some()).then(|| self.lessons.spelling(&dim.div_floor(divisor)))
     }
 
     /// The shape that NumPy's broadcasting gives.

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use einfuse_core::{Affine, DType, Dim, Func, Guard, Reduction, Scalar, Sizes, Tensor};
 
 use super::checks::degree;
+use super::ratios::Ratio;
 use super::{Builder, Value};
 use crate::{Access, Fold, NodeId, Op, fit_digits, reference};
 
@@ -15,8 +16,11 @@ const EAGER_LIMIT: i64 = 64;
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Known {
     Number(Scalar),
-    /// This length always has a named dimension in it, because a constant one is a `Number`.
+    /// This length always has a named dimension in it, because a constant one is a `Number`. As a truth
+    /// value it is 0 or 1.
     Length(Dim),
+    /// A float that was computed from lengths.
+    Ratio(Box<Ratio>),
 }
 
 impl From<Scalar> for Known {
@@ -35,7 +39,7 @@ impl Known {
     fn number(&self) -> Option<Scalar> {
         match self {
             Self::Number(number) => Some(*number),
-            Self::Length(_) => None,
+            Self::Length(_) | Self::Ratio(_) => None,
         }
     }
 
@@ -43,6 +47,7 @@ impl Known {
         match self {
             Self::Number(number) => Dim::new(number.to_i64()),
             Self::Length(dim) => dim.clone(),
+            Self::Ratio(_) => unreachable!("only floats are ratios"),
         }
     }
 }
@@ -170,31 +175,82 @@ impl Builder<'_> {
             }
             return Some(rounded(func.eval(operand, &numbers), func.result_type(operand)).into());
         }
+        if func == Func::Select {
+            return self.choose(operand, args);
+        } else if operand.is_float() {
+            return self.apply_to_ratios(func, operand, args);
+        }
         let (a, b) = (args[0].to_dim(), args[args.len() - 1].to_dim());
+        let logical =
+            |dim: Dim| dim.as_const().map_or(Known::Length(dim), |n| Known::Number((n != 0).into()));
         let truth = |holds: bool| Known::Number(holds.into());
         let arithmetic = is_moderate(&a) && is_moderate(&b);
         Some(match func {
-            Func::Select => args[if args[0].number()?.to_i64() != 0 { 1 } else { 2 }].clone(),
             Func::Cast(DType::I32 | DType::I64) => a.into(),
+            Func::Cast(to) if to.is_float() => Known::Ratio(Box::new(Ratio::of_length(a, to)?)),
+            Func::Not if operand == DType::Bool => logical(Dim::ONE - a),
+            Func::And if operand == DType::Bool && arithmetic => logical(a * b),
+            Func::Or if operand == DType::Bool && arithmetic => logical(&a + &b - a * b),
             Func::Neg => (-a).into(),
             Func::Abs => if self.is_at_most(&Dim::ZERO, &a) { a } else { -a }.into(),
             Func::Add if arithmetic => (a + b).into(),
             Func::Sub if arithmetic => (a - b).into(),
             Func::Mul if arithmetic => (a * b).into(),
-            Func::Div if arithmetic => a.div_exact(&b)?.into(),
-            Func::Rem if arithmetic => a.div_exact(&b).map(|_| Dim::ZERO)?.into(),
+            Func::Div if arithmetic => self.div_towards_zero(&a, &b)?.into(),
+            Func::Rem if arithmetic => (&a - self.div_towards_zero(&a, &b)? * b).into(),
+            Func::Max | Func::Min
+                if !(&a - &b).is_polynomial()
+                    && let Some(extreme) = self.proved_extreme(func, &a, &b) =>
+            {
+                extreme.into()
+            }
             Func::Max | Func::Min => {
                 // On a tie keep the length: it is the usual case, and the constant is the limit.
                 let (length, other) = if a.as_const().is_some() { (b, a) } else { (a, b) };
                 let (low, high) = if func == Func::Max { (&other, &length) } else { (&length, &other) };
                 if self.is_at_most(low, high) { length } else { other }.into()
             }
+            Func::Lt if let Some(is_left) = self.is_left_over(&(&b - &a)) => logical(is_left),
+            Func::Le if let Some(is_left) = self.is_left_over(&(&a - &b)) => logical(Dim::ONE - is_left),
+            Func::Eq if let Some(is_left) = self.is_left_over(&(&a - &b)) => logical(Dim::ONE - is_left),
+            Func::Cast(DType::Bool) if let Some(is_left) = self.is_left_over(&a) => logical(is_left),
             Func::Lt => truth(self.is_less(&a, &b)),
             Func::Le => truth(self.is_at_most(&a, &b)),
             Func::Eq => truth(self.is_equal(&a, &b)),
             Func::Cast(DType::Bool) => truth(!self.is_equal(&a, &Dim::ZERO)),
             _ => return None,
         })
+    }
+
+    fn choose(&mut self, dtype: DType, args: &[Known]) -> Option<Known> {
+        let [condition, if_true, if_false] = args else { return None };
+        let condition = condition.to_dim();
+        if condition.as_const().is_none() {
+            dtype.is_integer().then_some(())?;
+            let step = if_true.to_dim() - if_false.to_dim();
+            if step.as_const().is_some() && is_moderate(&step) && !dtype.is_unsigned() {
+                return Some((condition * step + if_false.to_dim()).into());
+            }
+        }
+        Some(if self.is_less(&Dim::ZERO, &condition) { if_true } else { if_false }.clone())
+    }
+
+    fn div_towards_zero(&mut self, a: &Dim, b: &Dim) -> Option<Dim> {
+        a.div_exact(b).or_else(|| {
+            let divisor = b.as_const().filter(|&divisor| divisor != 0)?;
+            let sign = if self.is_at_most(&Dim::ZERO, a) { 1 } else { -1 };
+            Some(self.quotient(&(a * sign), divisor.abs())? * (sign * divisor.signum()))
+        })
+    }
+
+    /// For a remainder: the length that is 0 where it is, and otherwise 1. A guard would need a plan for each case.
+    fn is_left_over(&self, rest: &Dim) -> Option<Dim> {
+        (!rest.is_polynomial() && is_moderate(rest)).then_some(())?;
+        let divisor = rest.terms().map(|term| term.1.abs()).max()?;
+        let is_remainder =
+            self.proves_at_most(&Dim::ZERO, rest) && self.proves_at_most(rest, &Dim::new(divisor - 1));
+        (is_remainder && !self.proves_at_most(&Dim::ONE, rest))
+            .then(|| self.quotient(&(rest + divisor - 1), divisor))?
     }
 
     fn is_equal(&mut self, a: &Dim, b: &Dim) -> bool {

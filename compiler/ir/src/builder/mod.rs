@@ -8,10 +8,12 @@ mod demand;
 mod dims;
 mod fold;
 mod indexing;
+mod lessons;
 mod norms;
 mod pointwise;
 mod products;
 mod ranges;
+mod ratios;
 mod refusals;
 mod rows;
 mod training;
@@ -23,13 +25,13 @@ use std::rc::Rc;
 use einfuse_core::{Affine, DType, Dim, Encoding, Routine, Scalar, Stored, Symbol, Tensor};
 use rustc_hash::FxHashMap;
 
-pub(crate) use self::dims::Lessons;
 use self::fold::Known;
 pub use self::indexing::Coordinate;
+pub(crate) use self::lessons::Lessons;
 pub use self::norms::Moments;
 pub use self::products::ConvAxis;
 pub use self::training::SEED_INPUT;
-use crate::{Access, Binding, Graph, NodeId, Op, Origin, Request, Result, Space, ensure, fit_digits};
+use crate::{Access, Binding, Cuts, Graph, NodeId, Op, Origin, Request, Result, Space, ensure, fit_digits};
 
 /// A tensor under construction.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -67,6 +69,8 @@ impl Value {
 pub struct Builder<'r> {
     graph: Graph,
     request: &'r Request,
+    /// The request's, unless the front end has changed it for the node at hand.
+    pub cuts: Cuts,
     lessons: Lessons,
     must_restart: bool,
     /// The elements of each small node that does not depend on an input.
@@ -82,7 +86,7 @@ impl<'r> Builder<'r> {
         let mut graph = Graph::default();
         lessons.record_in(&mut graph, request);
         let (known, is_data) = Default::default();
-        Self { graph, request, lessons, must_restart: false, known, folded: 0, is_data }
+        Self { graph, request, cuts: request.cuts, lessons, must_restart: false, known, folded: 0, is_data }
     }
 
     pub(crate) fn finish(self) -> Result<Graph, Lessons> {

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use einfuse_core::{Affine, Axis, Bound, Conv, ConvPass, DType, Dim, Form, Scalar, Window};
+use einfuse_core::{Affine, Axis, Bound, Conv, ConvPass, DType, Dim, Form, Grouped, Scalar, Window};
 
 use super::{Builder, Value};
-use crate::{Access, Contraction, Error, NodeId, Op, Read, Result, ensure};
+use crate::{Access, Contraction, Error, GroupedProduct, NodeId, Op, Read, Result, ensure};
 
 /// How a convolution moves along one spatial axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,7 +17,7 @@ pub struct ConvAxis {
 }
 
 /// On one spatial axis, the zeros that come before the image and the number of real pixels.
-type Margin = (i64, Dim);
+type Margin = (Dim, Dim);
 
 impl Builder<'_> {
     /// Einstein summation of two operands. Each axis has a label; labels missing from `result` are summed. An
@@ -76,6 +76,49 @@ impl Builder<'_> {
         self.contract([(a, &a_labels), (b, &b_labels)], &result)
     }
 
+    /// A [`GroupedProduct`] of `a[rows, depth]`. The rows are grouped if it multiplies `b[groups, depth, columns]`, and
+    /// the depth if `b[depth, columns]`. `ends[groups]` has the position at which each group ends.
+    pub fn grouped_matmul(&mut self, a: &Value, b: &Value, ends: &Value) -> Result<Value> {
+        let (dtype, shapes) = (product_type(a, b)?, [a, b, ends].map(|x| self.sizes_of(&x.shape)));
+        ensure!(dtype.is_float(), "a grouped product needs floats, but was given {dtype}");
+        ensure!(ends.dtype.is_integer(), "the ends of groups must be integers, not {}", ends.dtype);
+        let misfit = || {
+            let [a, b, ends] = &shapes;
+            Error::Invalid(format!(
+                "tensors of shapes {a:?} and {b:?} cannot be multiplied in groups whose ends have shape {ends:?}"
+            ))
+        };
+        let ([rows, depth], [own_groups @ .., own_depth, columns], [groups]) =
+            (&a.shape[..], &b.shape[..], &ends.shape[..])
+        else {
+            return Err(misfit());
+        };
+        let along = match own_groups {
+            [] => Grouped::Depth,
+            [own] if self.equate(own, groups)? => Grouped::Rows,
+            _ => return Err(misfit()),
+        };
+        if !self.equate(depth, own_depth)? {
+            return Err(misfit());
+        }
+        let extents = [groups, rows, columns, depth].map(Dim::clone);
+        let mut product = GroupedProduct { along, extents, reads: Default::default() };
+        let shape: Vec<Dim> = product.kept().iter().map(|&digit| product.extents[digit].clone()).collect();
+        if product.extents.iter().any(Dim::is_zero) {
+            return self.full(dtype, Scalar::of(dtype, 0.0), &shape);
+        }
+        self.check_shape(&shape)?;
+        let ((a, of_a), (b, of_b)) = (self.strided_or_copied(a, None)?, self.strided_or_copied(b, None)?);
+        let b_digits =
+            &[GroupedProduct::GROUP, GroupedProduct::DEPTH, GroupedProduct::COLUMN][1 - own_groups.len()..];
+        product.reads = [
+            of_a.index.renumber(|axis| Some([GroupedProduct::ROW, GroupedProduct::DEPTH][axis])),
+            of_b.index.renumber(|axis| Some(b_digits[axis])),
+        ];
+        let ends = if ends.dtype == DType::I32 { ends.clone() } else { self.cast(ends, DType::I64)? };
+        Ok(self.add(Op::Grouped(Arc::new(product)), &[a, b, ends.id], dtype, shape))
+    }
+
     /// Cross-correlates `x[images, channels, pixels…]` with `w[outputs, channels / groups, taps…]`.
     ///
     /// The result is `[images, outputs, positions…]`, stored channels-last, which later operations keep.
@@ -111,7 +154,9 @@ impl Builder<'_> {
         }
         let shape = [&extents[..], &w.shape[..1]].concat();
         self.check_shape(&shape)?;
-        extents.extend([Dim::new(groups), self.div_floor(&w.shape[0], &Dim::new(groups))?]);
+        let outputs = self.div_floor(&w.shape[0], &Dim::new(groups))?;
+        self.equate(&w.shape[0], &(&outputs * groups))?;
+        extents.extend([Dim::new(groups), outputs]);
         extents.extend(w.shape[2..].iter().chain([&w.shape[1]]).cloned());
         let channels_first: Vec<usize> = [0, spatial + 1].into_iter().chain(1..=spatial).collect();
         if x.is_empty() || w.is_empty() {
@@ -134,8 +179,8 @@ impl Builder<'_> {
             let moves = [(n + 1, Dim::new(stride)), (first_tap + n, Dim::new(dilation))];
             x_coordinates.push(Affine::new(-padding.0, moves.clone()));
             w_coordinates.push(Affine::axis(first_tap + n));
-            let padding = padding.0 + margin;
-            let pixel = Affine::new(-padding, moves);
+            let padding = margin + padding.0;
+            let pixel = Affine::new(-&padding, moves);
             if !space.proves_within(&pixel, &pixels) {
                 bounds.push(Bound { coordinate: pixel, limit: pixels.clone() });
             }
@@ -158,15 +203,15 @@ impl Builder<'_> {
 
     /// A convolution's input with one stride for each axis, and any explicit zero padding taken off.
     fn image(&mut self, x: &Value) -> Result<(NodeId, Access, Vec<Margin>)> {
-        let unpadded = || x.shape[2..].iter().map(|pixels| (0, pixels.clone())).collect::<Vec<_>>();
+        let unpadded = || x.shape[2..].iter().map(|pixels| (Dim::ZERO, pixels.clone())).collect::<Vec<_>>();
         let (base, strided) = self.strided_or_copied(x, Some(Scalar::of(x.dtype, 0.0)))?;
         let mut margins = unpadded();
         let mut absorb = |Bound { coordinate, limit }: &Bound| {
             let [(axis, stride)] = coordinate.terms() else { return None };
-            let before = -coordinate.offset.as_const()?;
-            let after = &x.shape[*axis] - before - limit;
+            let before = -&coordinate.offset;
+            let after = &x.shape[*axis] - &before - limit;
             let margin = margins.get_mut(axis.checked_sub(2)?).filter(|margin| margin.1 == x.shape[*axis])?;
-            (stride.is_one() && before >= 0 && after.is_non_negative())
+            (stride.is_one() && [&before, &after].iter().all(|zeros| self.proves_at_most(&Dim::ZERO, zeros)))
                 .then(|| *margin = (before, limit.clone()))
         };
         if strided.bounds.iter().all(|bound| absorb(bound).is_some()) {

@@ -1,7 +1,7 @@
 //! Convolutions.
 
 use einfuse_core::{Affine, Dim, Scalar};
-use einfuse_ir::{ConvAxis, Error, Phases, Result, Value, ensure};
+use einfuse_ir::{ConvAxis, Phases, Result, Value, ensure};
 
 use super::activation::swish;
 use super::window::{AutoPad, moving_axes, per_axis, reach, stated_axes};
@@ -12,7 +12,7 @@ use crate::expr::e;
 pub(super) const ATTRIBUTES: &str = "auto_pad dilations group kernel_shape pads strides";
 
 pub(super) const OPERATORS: &[Operator] = &[
-    one("Conv", 2..=3, ATTRIBUTES, conv).note("A stride above 1 fixes the image's size."),
+    one("Conv", 2..=3, ATTRIBUTES, conv),
     one(
         "ConvTranspose",
         2..=3,
@@ -33,8 +33,17 @@ fn conv(c: &mut Call) -> Result<Value> {
 /// The convolution that the node's attributes describe.
 pub(super) fn convolve(c: &mut Call, x: &Value, w: &Value) -> Result<Value> {
     let groups = check_filter(c, x, w)?;
-    let axes = moving_axes(c, &x.shape[2..], &w.shape[2..])?;
-    c.conv(x, w, groups, &axes)
+    let (mut axes, padding) = moving_axes(c, &x.shape[2..], &w.shape[2..])?;
+    // Padding that varies is a view, which the convolution then takes in.
+    let mut varying = vec![(Dim::ZERO, Dim::ZERO); x.rank()];
+    for (n, (before, after)) in padding.into_iter().enumerate() {
+        match before.as_const().zip(after.as_const()) {
+            Some(fixed) => axes[n].padding = fixed,
+            None => varying[n + 2] = (before, after),
+        }
+    }
+    let x = c.pad(x, &varying, Scalar::of(x.dtype, 0.0))?;
+    c.conv(&x, w, groups, &axes)
 }
 
 /// Checks the ranks and the stated size of the filter, and gives the number of groups.
@@ -62,19 +71,15 @@ fn conv_transpose(c: &mut Call) -> Result<Value> {
     let [x, w] = c.inputs()?;
     let groups = check_filter(c, x, w)?;
     let axes = stated_axes(c, x.rank() - 2)?;
-    let mut geometry = Vec::new();
+    let mut runs = Vec::new();
     for (axis, taps) in axes.iter().zip(&w.shape[2..]) {
-        geometry.push([c.pin(taps)?, axis.stride, axis.dilation]);
+        let mut along = Phases::split([[c.pin(taps)?, axis.stride, axis.dilation]]).concat();
+        ensure!(!along.is_empty(), "the filter has no taps");
+        along.sort_by_key(|phases| phases.range.start);
+        runs.push(along);
     }
-    let mut sum = None;
-    for phases in Phases::split(geometry) {
-        let part = convolve_phases(c, [x, w], groups, &axes, &phases)?;
-        sum = Some(match sum {
-            Some(sum) => c.eval(e(sum) + part)?,
-            None => part,
-        });
-    }
-    let mut y = sum.ok_or_else(|| Error::Invalid("the filter has no taps".into()))?;
+    let mut y =
+        interleave(c, &axes, &runs, &[], &|c, phases| convolve_phases(c, [x, w], groups, &axes, phases))?;
 
     // Channels stay last in memory, as a convolution leaves them.
     let count = axes.len();
@@ -83,14 +88,35 @@ fn conv_transpose(c: &mut Call) -> Result<Value> {
     }
     let mut amounts = vec![(Dim::ZERO, Dim::ZERO); count + 2];
     for (n, (skipped, length)) in output_windows(c, x, w, &axes)?.into_iter().enumerate() {
-        amounts[1 + n] = (Dim::new(-skipped), length + skipped - &y.shape[1 + n]);
+        amounts[1 + n] = (-&skipped, length + skipped - &y.shape[1 + n]);
     }
     y = c.pad(&y, &amounts, Scalar::of(y.dtype, 0.0))?;
     y = c.transpose(&y, &[0, count + 1].into_iter().chain(1..=count).collect::<Vec<_>>())?;
     add_bias(c, y, 2)
 }
 
-/// Some phases of a transposed convolution, and zeros for the rest: `[image, (position, phase)…, group, channel]`.
+/// Joins the `runs` of phases of each axis after those that are `chosen`, with zeros where no tap reaches.
+fn interleave(
+    c: &mut Call,
+    axes: &[ConvAxis],
+    runs: &[Vec<Phases>],
+    chosen: &[Phases],
+    convolve: &dyn Fn(&mut Call, &[Phases]) -> Result<Value>,
+) -> Result<Value> {
+    let n = chosen.len();
+    let Some(along) = runs.get(n) else { return convolve(c, chosen) };
+    let ends = along[1..].iter().map(|next| next.range.start).chain([axes[n].stride]);
+    let mut pieces = Vec::new();
+    for (phases, end) in along.iter().zip(ends) {
+        let piece = interleave(c, axes, runs, &[chosen, std::slice::from_ref(phases)].concat(), convolve)?;
+        let mut gaps = vec![(Dim::ZERO, Dim::ZERO); piece.rank()];
+        gaps[2 + 2 * n].1 = Dim::new(end - phases.range.end);
+        pieces.push(c.pad(&piece, &gaps, Scalar::of(piece.dtype, 0.0))?);
+    }
+    c.concat(&pieces, 2 + 2 * n)
+}
+
+/// Some phases of a transposed convolution: `[image, (position, phase)…, group, channel]`.
 fn convolve_phases(
     c: &mut Call,
     [x, w]: [&Value; 2],
@@ -104,7 +130,7 @@ fn convolve_phases(
     shape.extend(phases.iter().map(|phases| Dim::new(phases.count())));
     shape.extend([&grouped.shape[2], &grouped.shape[1]].map(Dim::clone));
     let mut coordinates = [0, count + 2, count + 1].map(Affine::axis).to_vec();
-    let (mut moves, mut gaps) = (Vec::new(), vec![(Dim::ZERO, Dim::ZERO); 2 * count + 3]);
+    let mut moves = Vec::new();
     for (n, (axis, phases)) in axes.iter().zip(phases).enumerate() {
         let last_tap = phases.first_tap + (phases.taps - 1) * phases.tap_step;
         coordinates
@@ -113,7 +139,6 @@ fn convolve_phases(
         let margin = c.pin(&(reach(axis, &w.shape[2 + n]) - 1))? / axis.stride;
         let padding = (phases.reach(), margin - phases.delay);
         moves.push(ConvAxis { stride: 1, dilation: phases.dilation, padding });
-        gaps[2 + 2 * n] = (Dim::new(phases.range.start), Dim::new(axis.stride - phases.range.end));
     }
     let filter = c.reindex(&grouped, &shape, &coordinates, None)?;
     let (outputs, rest) = shape.split_at(count + 2);
@@ -121,12 +146,11 @@ fn convolve_phases(
     let y = c.conv(x, &filter, groups, &moves)?;
     let y = c.reshape(&y, &[&y.shape[..1], outputs, &y.shape[2..]].concat())?;
     let pixels = (0..count).flat_map(|n| [count + 3 + n, 2 + n]);
-    let y = c.transpose(&y, &[0].into_iter().chain(pixels).chain([1, count + 2]).collect::<Vec<_>>())?;
-    c.pad(&y, &gaps, Scalar::of(y.dtype, 0.0))
+    c.transpose(&y, &[0].into_iter().chain(pixels).chain([1, count + 2]).collect::<Vec<_>>())
 }
 
 /// On each axis, where the output starts within the uncropped result, and its length.
-fn output_windows(c: &mut Call, x: &Value, w: &Value, axes: &[ConvAxis]) -> Result<Vec<(i64, Dim)>> {
+fn output_windows(c: &mut Call, x: &Value, w: &Value, axes: &[ConvAxis]) -> Result<Vec<(Dim, Dim)>> {
     let (auto_pad, extra) = (AutoPad::of(c)?, per_axis(c, "output_padding", axes.len(), 0)?);
     let stated = c.attrs.ints("output_shape")?;
     let fits = stated.as_ref().is_none_or(|stated| [axes.len(), x.rank()].contains(&stated.len()));
@@ -136,9 +160,9 @@ fn output_windows(c: &mut Call, x: &Value, w: &Value, axes: &[ConvAxis]) -> Resu
         let length = match &stated {
             Some(stated) => Dim::new(stated[stated.len() - axes.len() + n]),
             None if auto_pad.is_same() => &x.shape[n + 2] * axis.stride,
-            None => return Ok((axis.padding.0, full - axis.padding.0 - axis.padding.1)),
+            None => return Ok((axis.padding.0.into(), full - axis.padding.0 - axis.padding.1)),
         };
-        Ok((auto_pad.share(c.pin(&(full - &length))?.max(0)).0, length))
+        Ok((auto_pad.share(c, &(full - &length))?.0, length))
     };
     axes.iter().enumerate().map(window).collect()
 }

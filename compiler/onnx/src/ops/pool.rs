@@ -1,10 +1,10 @@
 //! Pooling: a view of the windows, then a reduction.
 
-use einfuse_core::{Affine, DType, Dim, Reduction, Scalar};
+use einfuse_core::{Affine, Dim, Reduction, Scalar};
 use einfuse_ir::{ConvAxis, Error, Result, Value, ensure};
 
 use super::reduce::sum;
-use super::window::{AutoPad, moving_axes, per_axis, reach};
+use super::window::{AutoPad, Padding, moving_axes, per_axis, reach};
 use super::{Operator, many, one};
 use crate::attribute::Attributes;
 use crate::call::{Call, expect_rank_from, identity};
@@ -27,6 +27,7 @@ pub(super) const OPERATORS: &[Operator] = &[
 /// The windows of a pool. Its views have the axes image, channel, positions…, taps….
 struct Windows {
     axes: Vec<ConvAxis>,
+    padding: Vec<Padding>,
     pixels: Vec<Dim>,
     positions: Vec<Dim>,
     taps: Vec<Dim>,
@@ -39,21 +40,21 @@ impl Windows {
         let pixels = x.shape[2..].to_vec();
         let taps: Vec<Dim> =
             per_axis(c, "kernel_shape", pixels.len(), 1)?.into_iter().map(Dim::new).collect();
-        let axes = moving_axes(c, &pixels, &taps)?;
+        let (axes, padding) = moving_axes(c, &pixels, &taps)?;
         let round_up = c.attrs.flag("ceil_mode", false)? && AutoPad::of(c)? == AutoPad::Explicit;
         let mut positions = Vec::new();
-        for ((axis, pixels), taps) in axes.iter().zip(&pixels).zip(&taps) {
-            let slack = pixels + axis.padding.0 + axis.padding.1 - reach(axis, taps);
-            let mut last =
-                c.div_floor(&(slack + if round_up { axis.stride - 1 } else { 0 }), &axis.stride.into())?;
-            // Rounding up must not add a window that starts past the image.
-            if round_up && c.is_at_most(&(pixels + axis.padding.0), &(&last * axis.stride)) {
-                last = last - 1;
+        for (n, axis) in axes.iter().enumerate() {
+            let ((before, after), reach) = (&padding[n], reach(axis, &taps[n]));
+            let mut slack = &pixels[n] + before + after - &reach;
+            if round_up {
+                // Rounding up must not add a window that starts past the image.
+                slack = slack + c.clamp(&(reach - after - 1), &Dim::new(-1), &Dim::new(axis.stride - 1));
             }
+            let last = c.div_floor(&slack, &axis.stride.into())?;
             ensure!(c.size_of(&last) >= -1, "the window is larger than the padded image");
             positions.push(last + 1);
         }
-        Ok(Self { axes, pixels, positions, taps })
+        Ok(Self { axes, padding, pixels, positions, taps })
     }
 
     fn tap_axes(&self) -> Vec<usize> {
@@ -62,8 +63,8 @@ impl Windows {
 
     /// The pixel under each tap, on spatial axis `n`.
     fn pixel(&self, n: usize) -> Affine {
-        let ConvAxis { stride, dilation, padding } = self.axes[n];
-        Affine::new(-padding.0, [(2 + n, stride.into()), (2 + self.taps.len() + n, dilation.into())])
+        let ConvAxis { stride, dilation, .. } = self.axes[n];
+        Affine::new(-&self.padding[n].0, [(2 + n, stride.into()), (2 + self.taps.len() + n, dilation.into())])
     }
 
     fn view(&self, c: &mut Call, x: &Value, fill: Scalar) -> Result<Value> {
@@ -83,11 +84,11 @@ impl Windows {
     fn counts(&self, c: &mut Call, with_padding: bool) -> Result<Expr> {
         let mut total = e(1.0);
         for (n, axis) in self.axes.iter().enumerate() {
-            let (before, after) = if with_padding { axis.padding } else { (0, 0) };
+            let padding = &self.padding[n];
+            let (before, after) = if with_padding { padding.clone() } else { Padding::default() };
             let end = &self.pixels[n] + after;
-            let covered =
-                (&self.positions[n] - 1) * axis.stride + reach(axis, &self.taps[n]) - axis.padding.0;
-            if before == axis.padding.0 && (&end - &covered).is_non_negative() {
+            let covered = (&self.positions[n] - 1) * axis.stride + reach(axis, &self.taps[n]) - &padding.0;
+            if before == padding.0 && c.proves_at_most(&covered, &end) {
                 total = total * &self.taps[n];
             } else {
                 // Whether such a window's overhang counts is unspecified. Undilated, PyTorch settles it: it does not.
@@ -96,9 +97,13 @@ impl Windows {
    `count_include_pad`: implementations disagree on its divisor";
                     return Err(Error::Unsupported(message.into()));
                 }
-                let pixel = self.pixel_tensor(c, n)?;
-                let is_counted = pixel.ge(Dim::new(-before)) & pixel.lt(end);
-                total = total * sum(c, is_counted.cast(DType::I64), &[2 + self.taps.len() + n])?;
+                let position = c.positions(&self.positions[n], 2 + n, 2 + 2 * self.taps.len())?;
+                let start = e(position) * axis.stride as f64 - &padding.0;
+                let taps_before = |pixel: Dim| {
+                    ((e(pixel + (axis.dilation - 1)) - &start) / axis.dilation as f64)
+                        .clamp(0.0, &self.taps[n])
+                };
+                total = total * (taps_before(end) - taps_before(-before));
             }
         }
         Ok(total)

@@ -17,7 +17,8 @@ pub(super) const OPERATORS: &[Operator] = &[
         |c| resize(c, c.opset < 11),
     )
     .note(
-        "Repeating each pixel a whole number of times is a view. A fractional scale fixes the image's size.",
+        "Repeating each pixel a whole number of times is a view. Keeping the aspect ratio, antialiasing to given \
+         sizes, or a scale that rounds unlike any simple fraction, fixes the image's size.",
     ),
     one("Upsample", 1..=2, "mode scales", |c| resize(c, true)),
 ];
@@ -126,12 +127,12 @@ impl Method {
     }
 }
 
-fn resize(c: &mut Call, early: bool) -> Result<Value> {
+pub(super) fn resize(c: &mut Call, early: bool) -> Result<Value> {
     let (given, method) = (c.input(0)?, Method::of(c, early)?);
     let changes = changes(c, given, early, method.mapping == Mapping::Crop)?;
     // A scale too near 1 to change any length changes no pixel, in onnxruntime and in PyTorch.
-    let keeps_length = |change: &Change| match change.scale {
-        Some(_) => c.size_of(&change.from) == c.size_of(&change.to),
+    let mut keeps_length = |change: &Change| match change.scale {
+        Some(_) => c.is_at_most(&change.from, &change.to) && c.is_at_most(&change.to, &change.from),
         None => change.from == change.to,
     };
     if changes.iter().all(|change| keeps_length(change) && change.region == (0.0, 1.0)) {
@@ -210,7 +211,8 @@ fn by_scales(c: &mut Call, from: &[Dim], scales: &[f64]) -> Result<Vec<(Dim, Opt
             return Ok((from * scale as i64, None));
         }
         // In f32, as the scale is: 10 × 0.7 is then 7, as the model's author meant, and not just under.
-        Ok((Dim::new((c.pin(from)? as f32 * scale as f32) as i64), Some(scale)))
+        let to = c.eval_as(DType::I64, e(from).cast(DType::F32) * scale)?;
+        Ok((c.known_length(&to)?, Some(scale)))
     };
     from.iter().zip(scales).map(target).collect()
 }
@@ -285,7 +287,10 @@ fn interpolate(c: &mut Call, x: &Value, change: &Change, source: &Value, filter:
     // Antialiasing widens the filter by as much as the axis shrinks.
     let mut narrowing = 1.0;
     if c.attrs.flag("antialias", false)? && c.is_less(to, from) && !to.is_zero() {
-        narrowing = change.scale.unwrap_or(c.pin(to)? as f64 / c.pin(from)? as f64).min(1.0);
+        narrowing = match change.scale {
+            Some(scale) => scale.min(1.0),
+            None => c.pin(to)? as f64 / c.pin(from)? as f64,
+        };
     }
     let reach = (filter.radius() as f64 / narrowing).ceil() as i64;
     let offsets = c.index(&[Dim::new(reach) * 2], &Affine::new(1 - reach, [(0, Dim::ONE)]))?;

@@ -24,6 +24,8 @@ pub(super) const OPERATORS: &[Operator] = &[
         Ok(c.length(&Dim::new(length as i64)))
     }),
     one("ConcatFromSequence", 1..=1, "axis new_axis", concat),
+    items("SequenceMap", 1..=ANY, "body", map)
+        .note("Unrolled, so each length of the sequence has its own plan."),
     items("Optional", 0..=1, "type", |c| Ok(vec![c.items.first().cloned().unwrap_or_default()])),
     items("OptionalGetElement", 1..=1, "", |c| {
         ensure!(!matches!(c.items[0], Item::Absent), "the optional value is empty");
@@ -81,7 +83,9 @@ fn split(c: &mut Call) -> Result<Vec<Item>> {
             let whole = c.pin(&whole)?;
             SEQUENCE.check(whole)?;
             let rest = &x.shape[axis] - &each * whole;
-            std::iter::repeat_n(each, whole as usize).chain((!rest.is_zero()).then_some(rest)).collect()
+            std::iter::repeat_n(each, whole as usize)
+                .chain(c.is_less(&Dim::ZERO, &rest).then_some(rest))
+                .collect()
         }
     };
     let pieces = cut(c, x, axis, &lengths)?;
@@ -90,6 +94,25 @@ fn split(c: &mut Call) -> Result<Vec<Item>> {
     }
     let squeezed = pieces.iter().map(|piece| c.squeeze(piece, &[axis])).collect::<Result<_>>()?;
     sequence_of(c, squeezed)
+}
+
+/// The body takes the next element of each sequence, and any other input as it is.
+fn map(c: &mut Call) -> Result<Vec<Item>> {
+    let (body, length) = (c.attrs.required("body", Attributes::graph)?, sequence(c)?.len());
+    let differs = |item: &Item| matches!(item, Item::Sequence(tensors) if tensors.len() != length);
+    ensure!(!c.items.iter().any(differs), "the sequences differ in length");
+    let mut sequences = vec![Vec::new(); body.outputs.len()];
+    for position in 0..length {
+        let element = |item: &Item| match item {
+            Item::Sequence(tensors) => Item::Tensor(tensors[position].clone()),
+            other => other.clone(),
+        };
+        let results = c.round(body, c.items.iter().map(element).collect(), length as i64)?;
+        for (tensors, result) in sequences.iter_mut().zip(results) {
+            tensors.push(result.tensor()?.clone());
+        }
+    }
+    sequences.into_iter().map(|tensors| Ok(sequence_of(c, tensors)?.remove(0))).collect()
 }
 
 fn concat(c: &mut Call) -> Result<Value> {

@@ -15,7 +15,7 @@ use crate::expr::{Expr, e};
 pub(super) const OPERATORS: &[Operator] = &[
     one("DFT", 1..=3, "axis inverse onesided", dft)
         .note("Fixes the transform's length. Beyond 512 points the work grows as n log n, for any n."),
-    one("STFT", 2..=4, "onesided", stft).note("As `DFT`. A step above 1 fixes the signal's length."),
+    one("STFT", 2..=4, "onesided", stft).note("As `DFT` for each frame. The signal's length stays open."),
     one("MelWeightMatrix", 5..=5, "output_datatype", mel_weights),
 ];
 

@@ -8,7 +8,7 @@ use crate::attribute::Attributes;
 use crate::call::{Call, axes, axis};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    one("Slice", 1..=5, "axes ends starts", slice).note("A step other than ±1 fixes the length of its axis."),
+    one("Slice", 1..=5, "axes ends starts", slice),
     many("Split", 1..=2, "axis num_outputs split", split),
     one("Concat", 1..=ANY, "axis", concat),
 ];

@@ -34,12 +34,17 @@ impl AutoPad {
         matches!(self, Self::SameUpper | Self::SameLower)
     }
 
-    /// Shares padding between the two sides.
-    pub fn share(self, total: i64) -> (i64, i64) {
-        let half = total.div_euclid(2);
-        if self == Self::SameUpper { (half, total - half) } else { (total - half, half) }
+    /// Shares padding between the two sides. There is none if the total is negative.
+    pub fn share(self, c: &mut Call, total: &Dim) -> Result<Padding> {
+        let is_none = c.proves_at_most(total, &Dim::ZERO) || c.is_less(total, &Dim::ZERO);
+        let total = if is_none { &Dim::ZERO } else { total };
+        let half = c.div_floor(total, &Dim::new(2))?;
+        Ok(if self == Self::SameUpper { (half.clone(), total - half) } else { (total - &half, half) })
     }
 }
+
+/// What is added before an image and after it.
+pub(super) type Padding = (Dim, Dim);
 
 /// An attribute with `count` integers, each at least `least`, which is also their default.
 pub(super) fn per_axis(c: &Call, name: &str, count: usize, least: i64) -> Result<Vec<i64>> {
@@ -65,22 +70,29 @@ pub(super) fn stated_axes(c: &Call, count: usize) -> Result<Vec<ConvAxis>> {
     Ok((0..count).map(axis).collect())
 }
 
-/// How a window of `taps` moves over `pixels`, with automatic padding worked out.
-pub(super) fn moving_axes(c: &mut Call, pixels: &[Dim], taps: &[Dim]) -> Result<Vec<ConvAxis>> {
+/// How a window of `taps` moves over `pixels`, and all of its padding. With a stride, automatic padding depends on the
+/// image's size.
+pub(super) fn moving_axes(
+    c: &mut Call,
+    pixels: &[Dim],
+    taps: &[Dim],
+) -> Result<(Vec<ConvAxis>, Vec<Padding>)> {
     ensure!(
         pixels.len() == taps.len(),
         "a window of {} axes does not fit an image of {}",
         taps.len(),
         pixels.len()
     );
-    let (mut axes, auto_pad) = (stated_axes(c, pixels.len())?, AutoPad::of(c)?);
-    if auto_pad.is_same() {
-        for ((axis, pixels), taps) in axes.iter_mut().zip(pixels).zip(taps) {
-            let covered = (c.div_ceil(pixels, axis.stride)? - 1) * axis.stride + reach(axis, taps);
-            axis.padding = auto_pad.share(c.pin(&(covered - pixels))?.max(0));
+    let (axes, auto_pad) = (stated_axes(c, pixels.len())?, AutoPad::of(c)?);
+    let padding = axes.iter().zip(pixels).zip(taps).map(|((axis, pixels), taps)| {
+        if !auto_pad.is_same() {
+            return Ok((Dim::new(axis.padding.0), Dim::new(axis.padding.1)));
         }
-    }
-    Ok(axes)
+        let covered = (c.div_ceil(pixels, axis.stride)? - 1) * axis.stride + reach(axis, taps);
+        auto_pad.share(c, &(covered - pixels))
+    });
+    let padding = padding.collect::<Result<_>>()?;
+    Ok((axes, padding))
 }
 
 /// The pixels from a window's first tap to its last.

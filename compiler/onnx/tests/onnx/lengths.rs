@@ -32,7 +32,7 @@ fn slices_to_the_end_need_no_guard() {
         assert_eq!(summary(slice(-1, i64::MAX, 1)), "[1]");
         assert_eq!(summary(slice(-1, i64::MIN, -1)), "[n]");
     }
-    assert_eq!(summary(&slice(0, i64::MAX, 2).build(&[("n", 7)]).unwrap()), "[4] n = 7");
+    assert_eq!(summary(&slice(0, i64::MAX, 2).build(&[("n", 7)]).unwrap()), "[(n + 1)//2]");
 }
 
 /// What a slice takes, by the letter of the specification.

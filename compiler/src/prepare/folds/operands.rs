@@ -77,7 +77,7 @@ struct Expansion<'g> {
 
 /// `None` if nothing changes.
 pub fn absorb(graph: &Graph, options: &Options, sizes: &Sizes, trained: &[Symbol]) -> Option<Graph> {
-    let (uses, large) = (Uses::new(graph), enlarged(sizes));
+    let (uses, large) = (Uses::new(graph), enlarged(graph, sizes));
     let mut is_trained = vec![false; graph.node_count()];
     let mut expansions = FxHashMap::default();
     for &id in &uses.live {

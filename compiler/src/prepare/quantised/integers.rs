@@ -172,7 +172,7 @@ fn pad_image(terms: &mut Terms, product: &mut Contraction, image: &Side) -> Opti
         let pixel = space.add(space.range(&position)?.1 + 1);
         index.add_term(pixel, window.pitch.clone());
         let inside = |at: Affine| Bound {
-            coordinate: at - &Affine::constant(window.padding),
+            coordinate: at - &Affine::constant(&window.padding),
             limit: window.pixels.clone(),
         };
         bounds.extend(read.bounds.contains(&inside(position.clone())).then(|| inside(Affine::axis(pixel))));
@@ -184,7 +184,7 @@ fn pad_image(terms: &mut Terms, product: &mut Contraction, image: &Side) -> Opti
     let layout = space.position(&order);
     for (window, &pixel) in conv.windows.iter_mut().zip(&pixels) {
         (window.padding, window.pixels, window.pitch) =
-            (0, space.extent(pixel).clone(), layout.stride(pixel));
+            (Dim::ZERO, space.extent(pixel).clone(), layout.stride(pixel));
     }
     let position_of = |digit| pixels.iter().position(|&pixel| pixel == digit).map(|n| positions[n].clone());
     *read = Read::new(layout.substitute(|digit| position_of(digit).unwrap_or(Affine::axis(digit))));

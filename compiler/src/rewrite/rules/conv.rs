@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use einfuse_ir::{Contraction, Op, Read, Space};
-use einfuse_plan::{Affine, Axis, Bound, Conv, ConvPass, Dim, Form, Window};
+use einfuse_plan::{Affine, Axis, Bound, Conv, ConvPass, Dim, Form, Window, greatest_common_divisor};
 
 use crate::rewrite::matcher::{At, Found, Matcher};
 use crate::rewrite::rule::{OrMiss, Outcome, Rule, either_side, is_plain_product};
@@ -98,7 +98,7 @@ fn padded_window(x: &Read, bound: &Bound, rows: &[Axis], summed: &[Axis]) -> Opt
     let step = |digit: Option<Axis>| {
         digit.map_or(Some(1), |digit| pixel.stride(digit).as_const().filter(|&n| n > 0))
     };
-    let (stride, dilation, padding) = (step(output)?, step(tap)?, -pixel.offset.as_const()?);
+    let (stride, dilation, padding) = (step(output)?, step(tap)?, -&pixel.offset);
     (follows_pixel && digits.len() == pixel.terms().len()).then(|| Window {
         output,
         tap,
@@ -118,9 +118,5 @@ fn unpadded_window(space: &Space, x: &Read, output: Axis, tap: Axis) -> Option<W
     let (stride, dilation) = (a / unit, b / unit);
     let pitch = steps[0].div_exact(&Dim::new(stride)).filter(|pitch| pitch * dilation == steps[1])?;
     let pixels = (space.extent(output) - 1) * stride + (space.extent(tap) - 1) * dilation + 1;
-    Some(Window { output: Some(output), tap: Some(tap), stride, dilation, padding: 0, pixels, pitch })
-}
-
-fn greatest_common_divisor(a: i64, b: i64) -> i64 {
-    if b == 0 { a } else { greatest_common_divisor(b, a % b) }
+    Some(Window { output: Some(output), tap: Some(tap), stride, dilation, padding: Dim::ZERO, pixels, pitch })
 }

@@ -1,10 +1,13 @@
 //! Specialises `few_rows.cuh`, and chooses its strips, its ring and its splits.
 
-use einfuse_plan::{BufferId, DType, Dim, Hardware, Kernel, Math, Matmul, Place, Plan, Sizes, Step, Target};
+use einfuse_plan::{
+    BufferId, DType, Dim, Grouped, Hardware, Kernel, Math, Matmul, Place, Plan, Sizes, Step, Target,
+};
 
 use super::depth::describe_splits;
 use super::direct;
 use super::epilogue::Finish;
+use super::groups::{row_tiles, write_groups};
 use super::launch::{EXTREMES, Grid, Kernels, Launches, power_of_two, tiles};
 use super::matmul::{arranged, limits, name};
 use super::operand::{Tiled, describe_math, uses_tensor_cores, write_math};
@@ -30,6 +33,7 @@ const RESERVED_BYTES: usize = 2048;
 struct Strips {
     /// The batch, rows, columns and depth.
     extents: [Dim; 4],
+    grouped: Option<Grouped>,
     /// Of each side.
     width: usize,
     /// The least depth for a block. Its sums, which another block must read, are then a small part of its traffic.
@@ -38,7 +42,13 @@ struct Strips {
 
 impl Strips {
     /// Every strip reads all of A, so they are as wide as still gives each multiprocessor one.
-    fn new(extents: [Dim; 4], a_size: usize, sides: &Sides, hardware: &Hardware) -> Self {
+    fn new(
+        extents: [Dim; 4],
+        grouped: Option<Grouped>,
+        a_size: usize,
+        sides: &Sides,
+        hardware: &Hardware,
+    ) -> Self {
         // A row of A should be at most a sixteenth of a wide strip.
         let wide = WIDE.max(16 * 8 * a_size / sides.bits());
         let widest = power_of_two(extents[2].as_const().unwrap_or(i64::MAX), 16, wide / sides.count());
@@ -49,7 +59,7 @@ impl Strips {
             // Memory delivers 64 bytes at a time.
             Sides::Dense(_, size) => widest.min(64 / size),
         };
-        let mut strips = Self { extents, width: widest, least_share: 1024 / sides.bits() as i64 };
+        let mut strips = Self { extents, grouped, width: widest, least_share: 1024 / sides.bits() as i64 };
         while strips.width > narrowest && strips.wanted_splits(&Dim::generous, hardware) > 1 {
             strips.width /= 2;
         }
@@ -57,7 +67,9 @@ impl Strips {
     }
 
     fn count(&self, size: &impl Fn(&Dim) -> i64) -> i64 {
-        size(&self.extents[0]).saturating_mul(tiles(size(&self.extents[2]), self.width))
+        let [batch, rows, columns, _] = self.extents.each_ref().map(size);
+        let down = row_tiles(self.grouped, batch, rows.min(FEW_ROWS), FEW_ROWS as usize);
+        down.saturating_mul(tiles(columns, self.width))
     }
 
     /// Enough blocks to a strip for nine tenths of the multiprocessors.
@@ -155,6 +167,7 @@ impl Product<'_> {
         out.extent_function("rows", &kernel.rows);
         out.extent_function("columns", &kernel.columns);
         out.extent_function("depth", &kernel.depth);
+        write_groups(&mut out, kernel);
         self.a(scope, rows).write(&mut out, "A");
         self.sides.write(&mut out, depth);
         self.finish.write(&mut out, sum);
@@ -164,7 +177,7 @@ impl Product<'_> {
             tail.write(&mut out, &parts);
         }
         out.finish(Entry {
-            name: name(&kernel.form),
+            name: name(kernel),
             headers: &["few_rows.cuh"],
             call: "few_rows_product(step)",
             launch_bounds: (32 * WARPS, resident),
@@ -185,8 +198,9 @@ fn unconverted(scope: &Scope, buffer: BufferId) -> Math {
 
 /// Whether a product has few rows at some sizes, and sums of 32 bits.
 pub(super) fn suits(scope: &Scope, kernel: &Matmul) -> bool {
-    EXTREMES.iter().any(|&size| scope.extent(&kernel.rows).eval_with(|_| size) <= FEW_ROWS)
+    EXTREMES.iter().any(|&size| scope.extent(&kernel.rows).at_scale(size) <= FEW_ROWS)
         && kernel.math.accumulator().size() == 4
+        && kernel.grouped() != Some(Grouped::Depth)
         && !direct::suits(scope, kernel)
 }
 
@@ -200,23 +214,27 @@ pub(super) fn kernels(
     let (Kernel::Matmul(kernel), mut scope) = (&step.kernel, Scope::new(plan, &step.extents)) else {
         return None;
     };
-    let [least, most] = EXTREMES.map(|size| scope.extent(&kernel.rows).eval_with(|_| size));
+    let [least, most] = EXTREMES.map(|size| scope.extent(&kernel.rows).at_scale(size));
     suits(&scope, kernel).then_some(())?;
     let kernel = &arranged(&mut scope, kernel);
     let Matmul { batch, rows, columns, depth, .. } = kernel;
     let extents = [batch, rows, columns, depth].map(|role| scope.extent(role));
     let [of_a, of_b] = [&kernel.a, &kernel.b].map(|operand| unconverted(&scope, operand.buffer));
     let sides = Sides::new(&mut scope, kernel, of_b);
-    let strips = Strips::new(extents.clone(), of_a.storage().size(), &sides, hardware);
+    let strips = Strips::new(extents.clone(), kernel.grouped(), of_a.storage().size(), &sides, hardware);
     // No step writes an input, and a run's first launch waits for all that came before the run.
     let is_settled = |b: BufferId| matches!(scope.buffer(b).place, Place::Weight(_) | Place::Input(_));
-    let is_static = [0, 2, 3].iter().all(|&role| extents[role].as_const().is_some());
+    let is_static = [0, 2, 3]
+        .into_iter()
+        .chain(kernel.grouped().map(|_| 1))
+        .all(|role| extents[role].as_const().is_some());
     let product = Product {
         kernel,
         a_size: of_a.storage().size(),
         sides,
         finish: Finish::new(&scope, &kernel.epilogue, [batch, rows, columns]),
         fetches_early: matches!(hardware.target, Target::Cuda(90..))
+            && kernel.groups.is_none()
             && [&kernel.b].into_iter().chain(&kernel.paired).all(|b| is_settled(b.buffer)),
         may_split: !is_static || strips.splits(&Dim::generous, hardware) > 1,
         strips,

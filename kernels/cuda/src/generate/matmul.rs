@@ -1,10 +1,11 @@
 //! Specialises `gemm.cuh`, and chooses its tile.
 
-use einfuse_plan::{Dim, Form, Hardware, Math, Matmul, Op, Operand, Sizes};
+use einfuse_plan::{Dim, Form, Grouped, Hardware, Math, Matmul, Op, Operand, Sizes};
 
 use super::depth::{BYTES_IN_A_CYCLE, Workload, describe_splits};
 use super::encoded::encodings;
 use super::epilogue::Finish;
+use super::groups::{row_tiles, write_groups};
 use super::launch::{EXTREMES, Grid, Kernels, Launches, Limit, power_of_two, tiles};
 use super::operand::{Tiled, describe_math, order_role, uses_tensor_cores, write_math};
 use super::repack::repack;
@@ -54,25 +55,37 @@ fn tiles_for(math: Math, columns: &Dim, depth: &Dim, b: &Sides) -> [Tile; 2] {
 /// The batch, rows, columns and depth.
 type Extents = [i64; 4];
 
-fn blocks([batch, rows, columns, _]: Extents, tile: &Tile) -> i64 {
-    batch.saturating_mul(tiles(rows, tile.rows)).saturating_mul(tiles(columns, tile.columns))
+fn blocks([batch, rows, columns, _]: Extents, grouped: Option<Grouped>, tile: &Tile) -> i64 {
+    row_tiles(grouped, batch, rows, tile.rows).saturating_mul(tiles(columns, tile.columns))
+}
+
+/// Groups are taken to be equal, since their sizes never reach the host.
+fn typical(extents: Extents, grouped: Option<Grouped>) -> Extents {
+    grouped.map_or(extents, |along| along.evenly(extents))
 }
 
 /// A position in what [`tiles_for`] gives. It never falls as an extent grows.
 fn choose(extents: Extents, [medium, large]: &[Tile; 2], hardware: &Hardware) -> usize {
     let [_, rows, _, depth] = extents;
-    let large_blocks = blocks(extents, large).saturating_mul((depth / LARGE_SHARE).max(1));
+    let large_blocks = blocks(extents, None, large).saturating_mul((depth / LARGE_SHARE).max(1));
     usize::from(rows > medium.rows as i64 && large_blocks >= hardware.processors)
 }
 
-fn workload(extents: Extents, tile: &Tile, math: Math, sides: usize, hardware: &Hardware) -> Workload {
+fn workload(
+    extents: Extents,
+    grouped: Option<Grouped>,
+    tile: &Tile,
+    math: Math,
+    sides: usize,
+    hardware: &Hardware,
+) -> Workload {
     let (Tile { rows, columns, depth, .. }, size) = (*tile, math.storage().size());
     // The multiply-adds that a multiprocessor does in a cycle, roughly. Two blocks share it.
     let rate = if uses_tensor_cores(math) { 2048 } else { 256 } / size;
     let copying = ((rows + sides * columns) * depth * size) as f64 / BYTES_IN_A_CYCLE;
     Workload {
-        tiles: blocks(extents, tile),
-        slices: tiles(extents[3], depth),
+        tiles: blocks(extents, grouped, tile),
+        slices: tiles(typical(extents, grouped)[3], depth),
         slice_cycles: 2.0 * copying.max((rows * sides * columns * depth / rate) as f64),
         sum_bytes: rows * sides * columns * math.accumulator().size(),
         processors: hardware.processors,
@@ -80,8 +93,9 @@ fn workload(extents: Extents, tile: &Tile, math: Math, sides: usize, hardware: &
     }
 }
 
-pub(super) fn name(form: &Form) -> &'static str {
-    match form {
+pub(super) fn name(kernel: &Matmul) -> &'static str {
+    match kernel.form {
+        Form::Plain if kernel.groups.is_some() => "grouped_gemm",
         Form::Plain => "gemm",
         Form::PerHead => "block_diagonal_gemm",
         Form::Conv(_) => "implicit_gemm",
@@ -94,14 +108,14 @@ pub(super) fn kernels(mut scope: Scope, kernel: &Matmul, hardware: &Hardware) ->
     let extents =
         [&kernel.batch, &kernel.rows, &kernel.columns, &kernel.depth].map(|role| scope.extent(role));
     let finish = Finish::new(&scope, &kernel.epilogue, [&kernel.batch, &kernel.rows, &kernel.columns]);
-    let (math, sides) = (kernel.math, finish.sides());
+    let (math, sides, grouped) = (kernel.math, finish.sides(), kernel.grouped());
     let all = tiles_for(math, &extents[2], &extents[3], &b);
     // Only the tiles that some size would choose are compiled.
-    let [least, most] = EXTREMES.map(|size| extents.each_ref().map(|extent| extent.eval_with(|_| size)));
-    let [small, large] = [least, most].map(|extents| choose(extents, &all, hardware));
+    let [least, most] = EXTREMES.map(|size| extents.each_ref().map(|extent| extent.at_scale(size)));
+    let [small, large] = [least, most].map(|extents| choose(typical(extents, grouped), &all, hardware));
     let (first, last) = (small.min(large), small.max(large));
     let deepest = [least[0], least[1], least[2], most[3]];
-    let mut may_split = all.map(|tile| workload(deepest, &tile, math, sides, hardware).may_split());
+    let mut may_split = all.map(|tile| workload(deepest, grouped, &tile, math, sides, hardware).may_split());
     // With less depth, large tiles are chosen only where they fill the GPU by themselves.
     may_split[1] &= deepest[3] >= 2 * LARGE_SHARE;
     let mut sources: Vec<_> =
@@ -113,8 +127,18 @@ pub(super) fn kernels(mut scope: Scope, kernel: &Matmul, hardware: &Hardware) ->
     let how =
         format!("{}; {} of A, {}", describe_math(math), tiled_a(&scope, kernel).describe(), b.describe());
     let spans = all.map(|tile| finish.spans(tile.rows, tile.columns));
-    let geometry =
-        Geometry { extents, math, sides, all, may_split, spans, compiled: [first, last], totals, how };
+    let geometry = Geometry {
+        extents,
+        grouped,
+        math,
+        sides,
+        all,
+        may_split,
+        spans,
+        compiled: [first, last],
+        totals,
+        how,
+    };
     Kernels { sources, limits, geometry }
 }
 
@@ -127,6 +151,7 @@ pub(super) fn limits(extents: &[Dim; 4]) -> Vec<Limit> {
 pub(super) struct Geometry {
     /// The batch, rows, columns and depth.
     extents: [Dim; 4],
+    grouped: Option<Grouped>,
     math: Math,
     sides: usize,
     /// Each tile, whether its kernel can share the depth among blocks, and what a part of a total covers in it.
@@ -144,9 +169,9 @@ impl Geometry {
     pub fn launches(&self, sizes: &Sizes, hardware: &Hardware) -> Launches {
         let (extents, [first, last]) =
             (self.extents.each_ref().map(|extent| extent.eval(sizes)), self.compiled);
-        let chosen = choose(extents, &self.all, hardware).clamp(first, last);
+        let chosen = choose(typical(extents, self.grouped), &self.all, hardware).clamp(first, last);
         let tile @ Tile { rows, columns, depth, .. } = self.all[chosen];
-        let work = workload(extents, &tile, self.math, self.sides, hardware);
+        let work = workload(extents, self.grouped, &tile, self.math, self.sides, hardware);
         let splits = if self.may_split[chosen] { work.splits() } else { 1 };
         let why = ["too little work for larger ones", "enough work to fill the GPU"][chosen];
         let reason =
@@ -162,8 +187,15 @@ pub(super) fn arranged(scope: &mut Scope, kernel: &Matmul) -> Matmul {
     let mut kernel = kernel.clone();
     let (a, b) = (&kernel.a.index, &kernel.b.index);
     let stores = || kernel.epilogue.stores.iter().map(|store| &store.index);
-    let depth = order_role(&kernel.depth, [a, b]);
-    kernel.rows = order_role(&kernel.rows, [a].into_iter().chain(stores()));
+    let mut depth = order_role(&kernel.depth, [a, b]);
+    let mut rows = order_role(&kernel.rows, [a].into_iter().chain(stores()));
+    if let Some(along) = kernel.grouped() {
+        // Groups are ranges of a role in the order that it has.
+        let (ordered, given) =
+            if along == Grouped::Rows { (&mut rows, &kernel.rows) } else { (&mut depth, &kernel.depth) };
+        (*ordered, scope.ragged) = (given.clone(), given.clone());
+    }
+    kernel.rows = rows;
     kernel.columns = order_role(&kernel.columns, stores().chain([b]));
 
     kernel.paired.take_if(|_| kernel.epilogue.insts.iter().all(|inst| inst.op != Op::PairedProduct));
@@ -232,9 +264,10 @@ fn source(
     out.extent_function("rows", &kernel.rows);
     out.extent_function("columns", &kernel.columns);
     out.extent_function("depth", &kernel.depth);
+    write_groups(&mut out, kernel);
     tiled_a(scope, kernel).write(&mut out, "A");
     b.write(&mut out, depth);
     finish.write(&mut out, sum);
-    let (name, headers, call) = (name(&kernel.form), &["gemm.cuh"], "tiled_product(step)");
+    let (name, headers, call) = (name(kernel), &["gemm.cuh"], "tiled_product(step)");
     out.finish(Entry { name, headers, call, launch_bounds: (THREADS, 2), shared_bytes })
 }

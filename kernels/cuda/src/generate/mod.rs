@@ -9,6 +9,7 @@ mod direct;
 mod encoded;
 mod epilogue;
 mod few_rows;
+mod groups;
 mod hopper;
 mod index;
 mod launch;
@@ -66,7 +67,7 @@ impl Geometry {
         others: impl FnOnce() -> Kernels<Self>,
     ) -> Kernels<Self> {
         let Some(Kernels { mut sources, limits, geometry }) = few else { return others() };
-        let is_enough = EXTREMES.iter().all(|&size| geometry.suits(|dim| dim.eval_with(|_| size)));
+        let is_enough = EXTREMES.iter().all(|&size| geometry.suits(|dim| dim.at_scale(size)));
         let others = (!is_enough).then(others).map(|others| {
             let first = sources.len();
             sources.extend(others.sources);
@@ -136,7 +137,7 @@ impl OwnKernels {
             Parameter::Map(map) => {
                 Value::Map(workspace.pointer(&map.memory, map.offset(sizes)), map.layout(sizes))
             }
-            Parameter::Dim(name) => Value::Number(sizes.get(*name).unwrap_or(1)),
+            Parameter::Dim(atom) => Value::Number(atom.eval(sizes)),
             Parameter::Splits => Value::Number(chosen.splits),
             Parameter::Argument => Value::Number(argument),
             Parameter::Totals => Value::Pointer(workspace.pointer(&Memory::Workspace, totals_start as u64)),

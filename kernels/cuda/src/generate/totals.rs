@@ -56,7 +56,7 @@ impl Totals {
 
     /// The kernel that adds up the parts of columns, unless parts of `row_span` rows always cover them whole.
     pub fn merge_source(&self, scope: &Scope, row_span: usize) -> Option<KernelSource> {
-        if self.of_columns.is_empty() || self.extents[0].eval_with(|_| EXTREMES[1]) <= row_span as i64 {
+        if self.of_columns.is_empty() || self.extents[0].at_scale(EXTREMES[1]) <= row_span as i64 {
             return None;
         }
         let mut out = Writer::new(scope);

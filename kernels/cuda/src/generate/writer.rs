@@ -11,11 +11,13 @@ pub(super) struct Scope<'a> {
     pub extents: &'a [Dim],
     /// Buffers that the plan does not have, numbered after its own.
     added: Vec<Buffer>,
+    /// The axes of a role that is cut into groups. A tile may start anywhere along them.
+    pub ragged: Vec<Axis>,
 }
 
 impl<'a> Scope<'a> {
     pub fn new(plan: &'a Plan, extents: &'a [Dim]) -> Self {
-        Self { plan, extents, added: Vec::new() }
+        Self { plan, extents, added: Vec::new(), ragged: Vec::new() }
     }
 
     pub fn buffer(&self, id: BufferId) -> &Buffer {
@@ -191,7 +193,8 @@ impl<'a> Writer<'a> {
         let mut terms = Vec::new();
         for (names, coefficient) in dim.terms() {
             let number = (coefficient != 1 || names.is_empty()).then(|| integer(coefficient));
-            let names = names.iter().map(|&name| self.parameter(Parameter::Dim(name), "d", "i64", false));
+            let names =
+                names.iter().map(|atom| self.parameter(Parameter::Dim(atom.clone()), "d", "i64", false));
             terms.push(number.into_iter().chain(names).collect::<Vec<_>>().join(" * "));
         }
         let sum = terms.join(" + ");

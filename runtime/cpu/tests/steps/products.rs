@@ -34,6 +34,7 @@ pub fn product(
     let epilogue = case.take_program();
     case.step(Kernel::Matmul(Box::new(Matmul {
         paired: None,
+        groups: None,
         batch,
         rows,
         columns,
@@ -175,7 +176,7 @@ fn small_filters(case: &mut Case, sides: [i64; 2], padding: i64, channels: [i64;
         tap: Some(taps[axis]),
         stride: 1,
         dilation: 1,
-        padding,
+        padding: Dim::new(padding),
         pixels: sides[axis].into(),
         pitch: image.index.stride(axis),
     });

@@ -20,7 +20,8 @@ pub fn product(s: &mut Sketch, math: Math, [a, b]: [Operand; 2], result: &str, f
     s.emit(&mut epilogue, value, sum, result);
     s.emit(&mut epilogue, value, math.storage(), result);
     let [batch, rows, columns, depth] = ["bg", "myx", "no", "ijkc"].map(|role| s.axes(role));
-    let kernel = Matmul { batch, rows, columns, depth, a, b, paired: None, math, epilogue, form };
+    let kernel =
+        Matmul { batch, rows, columns, depth, a, b, paired: None, groups: None, math, epilogue, form };
     s.step(Kernel::Matmul(Box::new(kernel)));
 }
 
@@ -125,7 +126,7 @@ pub fn convolution(axes: &str, math: Math) -> Sketch {
             tap: Some(tap),
             stride: 2,
             dilation: 1,
-            padding: 1,
+            padding: Dim::ONE,
             pixels: side.clone(),
             pitch,
         }

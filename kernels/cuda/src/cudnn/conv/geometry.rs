@@ -30,14 +30,14 @@ pub(super) struct Geometry {
     pub finds_filter: bool,
 }
 
-/// A window whose padding is not negative.
+/// A window, with any constant cropping taken off its image.
 struct Slide {
     output: Option<Axis>,
     tap: Option<Axis>,
     pixel: Option<Axis>,
     stride: i64,
     dilation: i64,
-    padding: i64,
+    padding: Dim,
     /// Whether the step reads zeros outside the pixels, and not whatever lies there.
     is_bounded: bool,
 }
@@ -69,14 +69,14 @@ impl Geometry {
             let (output, tap, stride, dilation) =
                 if finds_filter { (tap, output, dilation, stride) } else { (output, tap, stride, dilation) };
             let moves = [(output, stride), (tap, dilation)].map(|(axis, by)| Some((axis?, Dim::new(by))));
-            let coordinate = Affine::new(-window.padding, moves.into_iter().flatten());
+            let coordinate = Affine::new(-&window.padding, moves.into_iter().flatten());
             let bound = Bound { coordinate, limit: window.pixels.clone() };
             let is_bounded = bounds.extract_if(.., |other| *other == bound).count() > 0;
 
-            let padding = window.padding.max(0);
-            let cropped = padding - window.padding;
+            let cropped = window.padding.as_const().map_or(0, |padding| (-padding).max(0));
+            let padding = &window.padding + cropped;
             let last = |axis: Option<Axis>| axis.map_or(Dim::ZERO, |axis| &extents[axis] - 1);
-            let reach = last(output) * stride + last(tap) * dilation + 1 - padding;
+            let reach = last(output) * stride + last(tap) * dilation + 1 - &padding;
             let mut pixels = &window.pixels - cropped;
             // With a whole stride to spare, cuDNN would find another output position.
             if (&pixels - &reach).as_const().is_some_and(|spare| spare >= stride) {
@@ -100,7 +100,7 @@ impl Geometry {
             let (output, tap, pixel) = (None, None, None);
             slides.insert(
                 0,
-                Slide { output, tap, pixel, stride: 1, dilation: 1, padding: 0, is_bounded: false },
+                Slide { output, tap, pixel, stride: 1, dilation: 1, padding: Dim::ZERO, is_bounded: false },
             );
         }
         Ok(Self {
@@ -186,12 +186,13 @@ impl Geometry {
         for (n, slide) in self.slides.iter().enumerate() {
             let [pixels, taps, outputs] =
                 [&lengths.image, &lengths.filter, &lengths.result].map(|shape| shape[n + 2]);
-            let Some(after) = slide.padding_after(pixels, taps, outputs) else {
+            let before = slide.padding.eval(sizes);
+            let Some(after) = slide.padding_after(before, pixels, taps, outputs) else {
                 return Err(format!("no padding gives {outputs} positions from {pixels} pixels"));
             };
             lengths.windows.strides.push(slide.stride);
             lengths.windows.dilations.push(slide.dilation);
-            lengths.windows.padding_before.push(slide.padding);
+            lengths.windows.padding_before.push(before);
             lengths.windows.padding_after.push(after);
         }
         Ok(lengths)
@@ -200,13 +201,13 @@ impl Geometry {
 
 impl Slide {
     /// cuDNN works out the number of outputs from the padding, where a step states it.
-    fn padding_after(&self, pixels: i64, taps: i64, outputs: i64) -> Option<i64> {
-        let least = (outputs - 1) * self.stride + (taps - 1) * self.dilation + 1 - self.padding - pixels;
-        let reads_padding = self.padding > 0 || least > 0;
-        if pixels < 1 || (reads_padding && !self.is_bounded) {
+    fn padding_after(&self, before: i64, pixels: i64, taps: i64, outputs: i64) -> Option<i64> {
+        let least = (outputs - 1) * self.stride + (taps - 1) * self.dilation + 1 - before - pixels;
+        let reads_padding = before > 0 || least > 0;
+        if pixels < 1 || before < 0 || (reads_padding && !self.is_bounded) {
             return None;
         }
         // More engines take even padding.
-        [self.padding, least.max(0)].into_iter().find(|after| (least..least + self.stride).contains(after))
+        [before, least.max(0)].into_iter().find(|after| (least..least + self.stride).contains(after))
     }
 }

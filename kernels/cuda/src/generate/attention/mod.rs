@@ -76,7 +76,7 @@ pub(super) fn kernels(scope: &mut Scope, kernel: &Attention, hardware: &Hardware
 
     // Only the tiles that some size would choose are compiled.
     let rule = SplitRule { unsplit: small.clone(), positions: scope.extent(&kernel.queries) };
-    let [least, most] = EXTREMES.map(|size| move |dim: &Dim| dim.eval_with(|_| size));
+    let [least, most] = EXTREMES.map(|size| move |dim: &Dim| dim.at_scale(size));
     let (may_split, always_splits) =
         (rule.holds(&least, &most, hardware), rule.holds(&most, &least, hardware));
     let large = large.filter(|large| !always_splits && large.fills(&most, hardware));

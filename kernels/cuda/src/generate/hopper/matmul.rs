@@ -1,6 +1,6 @@
 //! Specialises `hopper/matmul.cuh`.
 
-use einfuse_plan::{DType, Dim, Form, Hardware, Matmul, Sizes};
+use einfuse_plan::{DType, Dim, Form, Grouped, Hardware, Matmul, Sizes};
 
 use super::design::{Design, Size, Tiling, fitted};
 use super::mapped::{Mapped, PANEL, continuous, tile_bytes};
@@ -10,6 +10,7 @@ use crate::generate::depth::{BYTES_IN_A_CYCLE, Workload, describe_splits};
 use crate::generate::direct;
 use crate::generate::encoded::encodings;
 use crate::generate::epilogue::Finish;
+use crate::generate::groups::{row_tiles, write_groups};
 use crate::generate::index::{Run, ordered_by};
 use crate::generate::launch::{EXTREMES, Grid, Launches, tiles};
 use crate::generate::matmul::arranged;
@@ -69,22 +70,30 @@ impl Product {
         if direct::suits(scope, kernel) || sides.iter().any(|&side| side < NARROWEST) {
             return None;
         }
-        let mut kernel = arranged(scope, kernel);
+        // TMA could not stop at the end of a group's depth.
+        (kernel.grouped() != Some(Grouped::Depth)).then_some(())?;
+        let (mut kernel, is_grouped) = (arranged(scope, kernel), kernel.groups.is_some());
         // `wgmma` reads B from shared memory, where an encoded weight is still packed.
         encodings(scope, &kernel).is_none().then_some(())?;
         // Either operand may lie either way, but the epilogue's runs go along the columns.
         let finish = Finish::new(scope, &kernel.epilogue, [&kernel.batch, &kernel.rows, &kernel.columns]);
         let sides = finish.sides() as i64;
-        if finish.along_rows && kernel.paired.is_none() {
+        if finish.along_rows && kernel.paired.is_none() && !is_grouped {
             let Matmul { a, b, rows, columns, .. } = kernel;
             kernel = Matmul { a: b, b: a, rows: columns, columns: rows, ..kernel };
         }
         let rows = ordered_by(&kernel.rows, &kernel.a.index);
-        if continuous(scope, &kernel.a.index, &rows).len() == 1 {
+        if continuous(scope, &kernel.a.index, &rows).len() == 1 && !is_grouped {
             kernel.rows = rows;
         }
         let Matmul { batch, rows, columns, depth, a, b, .. } = &kernel;
-        let a = packing.map(scope, a, [batch, rows, depth], Along::Either)?;
+        // A box must start at a multiple of 16 bytes, and a group may start at any row.
+        let a = packing.map(
+            scope,
+            a,
+            [batch, rows, depth],
+            if is_grouped { Along::Depth } else { Along::Either },
+        )?;
         let (roles, dtype) = ([&batch[..], columns, depth], kernel.math.storage());
         let interleaved =
             kernel.paired.as_ref().and_then(|paired| Mapped::interleaved(scope, [b, paired], roles, dtype));
@@ -128,8 +137,7 @@ impl Product {
             (self.extents.each_ref().map(size), tiling.rows * tiling.columns);
         let streamed = tiling.rows + if self.resident() > 0 { 0 } else { tiling.columns };
         Workload {
-            tiles: batch
-                .saturating_mul(tiles(rows, tiling.rows))
+            tiles: row_tiles(self.kernel.grouped(), batch, rows, tiling.rows)
                 .saturating_mul(tiles(columns, tiling.columns)),
             slices: tiles(depth, PANEL),
             slice_cycles: (tile_bytes(streamed, PANEL) as f64 / BYTES_IN_A_CYCLE)
@@ -142,7 +150,7 @@ impl Product {
 
     /// Whether any sizes would share the depth among blocks.
     fn may_split(&self, tiling: &Tiling) -> bool {
-        let [least, most] = EXTREMES.map(|size| self.workload(tiling, &|dim| dim.eval_with(|_| size)));
+        let [least, most] = EXTREMES.map(|size| self.workload(tiling, &|dim| dim.at_scale(size)));
         let is_static = self.extents.iter().all(|extent| extent.as_const().is_some());
         if is_static { least.splits() > 1 } else { Workload { slices: most.slices, ..least }.may_split() }
     }
@@ -155,7 +163,9 @@ impl Product {
 
     /// How many slices of B's depth a block keeps; 0 if it streams them.
     fn resident(&self) -> usize {
-        let depth = self.extents[3].as_const().filter(|&depth| depth <= RESIDENT_DEPTH);
+        let depth = self.extents[3]
+            .as_const()
+            .filter(|&depth| depth <= RESIDENT_DEPTH && self.kernel.groups.is_none());
         depth.map_or(0, |depth| tiles(depth, PANEL) as usize)
     }
 
@@ -170,7 +180,7 @@ impl Product {
         let (down, strips) = (tiles(rows, tiling.rows), batch.saturating_mul(tiles(columns, tiling.columns)));
         let most = self.hardware.processors;
         if self.resident() == 0 {
-            let all = strips.saturating_mul(down).saturating_mul(self.splits(tiling, size));
+            let all = self.workload(tiling, size).tiles.saturating_mul(self.splits(tiling, size));
             return (all.min(most), tiles(all, most as usize));
         }
         // Starting a block and reading its B takes about as long as a tile.
@@ -255,6 +265,7 @@ impl Design for Product {
         out.extent_function("rows", &kernel.rows);
         out.extent_function("columns", &kernel.columns);
         out.extent_function("depth", &kernel.depth);
+        write_groups(&mut out, kernel);
         let (splits, width) = (self.may_split(tiling), self.width(tiling));
         if splits {
             out.take_splits();
@@ -271,7 +282,7 @@ impl Design for Product {
             // The four lanes of a quad then hold only four neighbours between them.
             finish.run = Run { length: finish.run.length.min(4), ..finish.run };
         }
-        let is_weight = sides.iter().all(|(side, ..)| side.is_weight(scope));
+        let is_weight = kernel.groups.is_none() && sides.iter().all(|(side, ..)| side.is_weight(scope));
         emit!(out, "static constexpr int PERIOD = {period};");
         emit!(
             out,
@@ -282,7 +293,7 @@ impl Design for Product {
         finish.write_as(&mut out, DType::F32, "Finish", write_value);
         write_wgmma(&mut out, kernel.math, First::Shared, columns);
         out.finish(Entry {
-            name: crate::generate::matmul::name(&kernel.form),
+            name: crate::generate::matmul::name(kernel),
             headers: &["hopper/matmul.cuh"],
             call: "hopper_product(step)",
             launch_bounds: (tiling.threads(), 1),

@@ -114,7 +114,7 @@ fn cheapest(design: &dyn Design, tilings: &[Tiling], size: Size) -> usize {
 pub(super) fn untuned(plan: &Plan, step: &Step, hardware: &Hardware) -> Option<Kernels<Geometry>> {
     let prepared = Prepared::new(plan, step, hardware)?;
     let design = &*prepared.design;
-    let [least, most] = EXTREMES.map(|size| move |dim: &Dim| dim.eval_with(|_| size));
+    let [least, most] = EXTREMES.map(|size| move |dim: &Dim| dim.at_scale(size));
     if !design.suits(&least) && !design.suits(&most) && !design.suits(&Dim::generous) {
         return None;
     }

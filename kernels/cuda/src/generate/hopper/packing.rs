@@ -74,7 +74,8 @@ impl Packing {
     /// of overlapping windows.
     fn copy(&mut self, scope: &mut Scope, from: &Operand, rows: &[Axis], row: &[Axis]) -> Option<Operand> {
         let (length, count) = (scope.extent(row), scope.extent(rows));
-        if (&length * &count).generous() / 2 > scope.buffer(from.buffer).len.generous() {
+        let [copied, elements] = (&length * &count).generous_with(&scope.buffer(from.buffer).len);
+        if copied / 2 > elements {
             return None;
         }
         let pitch = match length.as_const() {

@@ -53,7 +53,7 @@ pub(super) fn kernels(
     let layout = Layout::new(scope, kernel, Levels::new(kernel, false).passes);
     let levels = Levels::new(kernel, layout.holding.is_some());
     let [[few_rows, shortest], [many_rows, longest]] =
-        EXTREMES.map(|size| layout.counts(|dim| dim.eval_with(|_| size)));
+        EXTREMES.map(|size| layout.counts(|dim| dim.at_scale(size)));
     // What a launch looks like changes only as a count passes a power of two.
     let row_counts = std::iter::successors(Some(few_rows.max(1)), |&rows| {
         (rows < many_rows).then(|| rows.saturating_mul(2).min(many_rows))

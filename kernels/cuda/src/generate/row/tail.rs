@@ -128,7 +128,7 @@ impl<'a> Part<'a> {
             false => (scope.extent(&kernel.rows), THREADS / team),
         };
         let limit = (MOST_TURNS * in_a_turn) as i64;
-        (length.eval_with(|_| EXTREMES[0]) <= limit).then_some(Self {
+        (length.at_scale(EXTREMES[0]) <= limit).then_some(Self {
             scope,
             kernel,
             layout,

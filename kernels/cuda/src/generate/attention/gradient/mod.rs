@@ -76,7 +76,7 @@ pub(in crate::generate) fn kernels(
     let goes_apart = deep.and(wide).is_some() && !holds_a_head(&job) && apart.iter().all(holds_a_head);
     let jobs = if goes_apart { &apart[..] } else { std::slice::from_ref(&job) };
 
-    let [least, most] = EXTREMES.map(|size| move |dim: &Dim| dim.eval_with(|_| size));
+    let [least, most] = EXTREMES.map(|size| move |dim: &Dim| dim.at_scale(size));
     let (mut sources, mut choices) = (Vec::new(), Vec::new());
     for job in jobs {
         let summed = |to: Option<&Operand>, role| to.map_or(Dim::ONE, |_| scope.extent(role));

@@ -1,4 +1,7 @@
-//! Symbolic lengths: integer polynomials in the named dimensions.
+//! Symbolic lengths: integer polynomials in the named dimensions, and in rounded quotients of them.
+
+mod atom;
+mod sign;
 
 use std::cmp::Ordering;
 use std::sync::Arc;
@@ -6,10 +9,11 @@ use std::{fmt, iter, ops};
 
 use smallvec::SmallVec;
 
+pub use self::atom::{Atom, Nesting, Quotient, greatest_common_divisor};
 use crate::Symbol;
 
-/// A sorted product of dimensions.
-type Monomial = SmallVec<[Symbol; 4]>;
+/// A sorted product of atoms.
+type Monomial = SmallVec<[Atom; 3]>;
 type Term = (Monomial, i64);
 
 /// An extent, stride or offset. Arithmetic saturates, so an absurd size fails a limit instead of wrapping.
@@ -18,6 +22,14 @@ pub struct Dim {
     constant: i64,
     /// Highest degree first, with no zero coefficient; `None` rather than empty.
     terms: Option<Arc<[Term]>>,
+}
+
+/// Large, and a prime, so that it divides nothing by chance.
+const GENEROUS: i64 = 509;
+
+/// The least size whose quotient by `coarseness`, rounded up, is `size`.
+fn enlarged(size: i64, coarseness: i64) -> i64 {
+    (size - 1).saturating_mul(coarseness).saturating_add(1)
 }
 
 fn leading_first(a: &Monomial, b: &Monomial) -> Ordering {
@@ -34,7 +46,7 @@ impl Dim {
 
     /// The named dimension, which is at least 1.
     pub fn named(name: Symbol) -> Self {
-        Self::from_terms(vec![(iter::once(name).collect(), 1)])
+        Self::from(&Atom::Named(name))
     }
 
     fn from_terms(mut terms: Vec<Term>) -> Self {
@@ -51,19 +63,34 @@ impl Dim {
         Self { constant, terms: (!terms.is_empty()).then(|| terms.into()) }
     }
 
-    /// Each product of dimensions with its coefficient, highest degree first; the constant's is empty.
-    pub fn terms(&self) -> impl Iterator<Item = (&[Symbol], i64)> {
-        let symbolic = self.terms.iter().flat_map(|terms| terms.iter()).map(|(names, c)| (&names[..], *c));
-        symbolic.chain((self.constant != 0).then_some((&[][..], self.constant)))
+    /// Each product of atoms with its coefficient, highest degree first; the constant's is empty.
+    pub fn terms(&self) -> impl Iterator<Item = (&[Atom], i64)> {
+        self.variable_terms().chain((self.constant != 0).then_some((&[][..], self.constant)))
+    }
+
+    fn variable_terms(&self) -> impl Iterator<Item = (&[Atom], i64)> {
+        self.terms
+            .iter()
+            .flat_map(|terms| terms.iter())
+            .map(|(atoms, coefficient)| (&atoms[..], *coefficient))
     }
 
     fn owned_terms(&self) -> impl Iterator<Item = Term> {
-        self.terms().map(|(names, coefficient)| (names.into(), coefficient))
+        self.terms().map(|(atoms, coefficient)| (atoms.into(), coefficient))
     }
 
-    /// The dimensions that this mentions, perhaps more than once.
+    fn map_coefficients(&self, map: impl Fn(i64) -> i64) -> Self {
+        Self::from_terms(self.owned_terms().map(|(atoms, coefficient)| (atoms, map(coefficient))).collect())
+    }
+
+    /// The factors of its terms, perhaps more than once.
+    pub fn atoms(&self) -> impl Iterator<Item = &Atom> {
+        self.variable_terms().flat_map(|term| term.0)
+    }
+
+    /// The dimensions that this mentions, in quotients too, and perhaps more than once.
     pub fn symbols(&self) -> impl Iterator<Item = Symbol> {
-        self.terms().flat_map(|(names, _)| names.iter().copied())
+        self.atoms().flat_map(Atom::symbols)
     }
 
     pub fn as_const(&self) -> Option<i64> {
@@ -88,20 +115,50 @@ impl Dim {
     }
 
     pub fn eval_with(&self, size: impl Fn(Symbol) -> i64) -> i64 {
-        let value =
-            |(names, c): (&[Symbol], i64)| names.iter().fold(c, |x, &name| x.saturating_mul(size(name)));
-        self.terms().map(value).fold(0, i64::saturating_add)
+        self.value(&size)
     }
 
-    /// The value when every dimension is large. Passes use it to order strides and to compare lengths with
-    /// thresholds, so that those choices do not tie a plan to one size.
+    fn value(&self, size: &impl Fn(Symbol) -> i64) -> i64 {
+        let of_term = |(atoms, coefficient): (&[Atom], i64)| {
+            atoms.iter().map(|atom| atom.eval_with(size)).fold(coefficient, i64::saturating_mul)
+        };
+        self.terms().map(of_term).fold(0, i64::saturating_add)
+    }
+
+    /// The value when every dimension is `size`, or is so much larger that its coarsest quotient is about `size`.
+    pub fn at_scale(&self, size: i64) -> i64 {
+        self.eval_with(|name| enlarged(size, self.coarseness(name)))
+    }
+
+    /// The value when every dimension is large, and every quotient too. Passes use it to order strides and to compare
+    /// lengths with thresholds, so that those choices do not tie a plan to one size.
     pub fn generous(&self) -> i64 {
-        self.eval_with(|_| 509)
+        self.at_scale(GENEROUS)
     }
 
-    /// Replaces each dimension by a polynomial.
+    /// As [`generous`](Self::generous), but at the same sizes, for lengths that may be rounded differently.
+    pub fn generous_with(&self, other: &Self) -> [i64; 2] {
+        let size = |name| enlarged(GENEROUS, self.coarseness(name).max(other.coarseness(name)));
+        [self, other].map(|dim| dim.value(&size))
+    }
+
+    /// Replaces each dimension by a length, in quotients too.
     pub fn substitute(&self, value: impl Fn(Symbol) -> Self) -> Self {
-        self.terms().map(|(names, c)| names.iter().map(|&name| value(name)).product::<Self>() * c).sum()
+        self.substituted(&value)
+    }
+
+    fn substituted(&self, value: &impl Fn(Symbol) -> Self) -> Self {
+        self.replace(|atom| match atom {
+            Atom::Named(name) => value(*name),
+            Atom::Quotient(quotient) => quotient.dividend.substituted(value).div_floor(quotient.divisor),
+        })
+    }
+
+    /// Replaces each atom by a length.
+    pub fn replace(&self, value: impl Fn(&Atom) -> Self) -> Self {
+        self.terms()
+            .map(|(atoms, coefficient)| atoms.iter().map(&value).product::<Self>() * coefficient)
+            .sum()
     }
 
     /// Long division: `(q, r)` with `self = q·divisor + r`. Coefficients divide towards zero.
@@ -134,14 +191,6 @@ impl Dim {
         (rest.is_zero() && !divisor.is_zero()).then_some(quotient)
     }
 
-    /// Whether this is provably at least 0, given that every dimension is at least 1.
-    pub fn is_non_negative(&self) -> bool {
-        if self.terms().all(|(names, coefficient)| coefficient > 0 || names.is_empty()) {
-            return self.eval_with(|_| 1) >= 0;
-        }
-        self.substitute(|name| Self::named(name) + 1).terms().all(|(_, coefficient)| coefficient > 0)
-    }
-
     fn plus(&self, other: &Self) -> Self {
         let constant = self.constant.saturating_add(other.constant);
         match (&self.terms, &other.terms) {
@@ -171,7 +220,7 @@ impl Dim {
             _ => {
                 let pairs = self.terms().flat_map(|a| other.terms().map(move |b| (a, b)));
                 let products = pairs.map(|((a, x), (b, y))| {
-                    let mut names: Monomial = a.iter().chain(b).copied().collect();
+                    let mut names: Monomial = a.iter().chain(b).cloned().collect();
                     names.sort_unstable();
                     (names, x.saturating_mul(y))
                 });
@@ -231,6 +280,12 @@ impl From<i64> for Dim {
     }
 }
 
+impl From<&Atom> for Dim {
+    fn from(atom: &Atom) -> Self {
+        Self { constant: 0, terms: Some(Arc::new([(iter::once(atom.clone()).collect(), 1)])) }
+    }
+}
+
 impl From<&Dim> for Dim {
     fn from(dim: &Dim) -> Self {
         dim.clone()
@@ -250,7 +305,12 @@ impl fmt::Display for Dim {
                 (_, true) => " - ",
             })?;
             let number = Some(coefficient.unsigned_abs()).filter(|&n| n != 1 || names.is_empty());
-            let factors = number.iter().map(u64::to_string).chain(names.iter().map(Symbol::to_string));
+            let is_alone = names.len() == 1 && number.is_none() && (position > 0 || coefficient > 0);
+            let factor = |atom: &Atom| match atom {
+                Atom::Quotient(_) if !is_alone => format!("({atom})"),
+                _ => atom.to_string(),
+            };
+            let factors = number.iter().map(u64::to_string).chain(names.iter().map(factor));
             f.write_str(&factors.collect::<Vec<_>>().join("*"))?;
         }
         Ok(())
@@ -346,6 +406,55 @@ mod tests {
         assert!((&a - 1).is_non_negative());
         assert!(!(&a - 2).is_non_negative());
         assert!(!(Dim::new(512) - &a).is_non_negative());
+    }
+
+    #[test]
+    fn quotients_have_one_spelling() {
+        let n = dim("n");
+        let halved = |length: &Dim| (length - 1).div_floor(2) + 1;
+        assert_eq!((0..5).fold(n.clone(), |length, _| halved(&length)).to_string(), "(n + 31)//32");
+        assert_eq!((&n * 6 + 5).div_floor(4).to_string(), "n + n//2 + 1");
+        assert_eq!((-&n).div_floor(7), -n.div_ceil(7));
+        assert_eq!((&n - n.div_floor(2) * 2).div_floor(2), Dim::ZERO);
+        assert_eq!((n.div_floor(2) * &n * -3).to_string(), "-3*n*(n//2)");
+        assert_ne!(n.div_floor(2), dim("n//2"));
+    }
+
+    /// Chains of roundings, each with its value at given sizes.
+    fn roundings(n: i64, m: i64) -> Vec<(Dim, i64)> {
+        let mut all = vec![(dim("n"), n), (dim("n") + dim("m"), n + m), (dim("n") * dim("m"), n * m)];
+        for _ in 0..2 {
+            let steps = [(1, 0, 2), (1, 1, 2), (1, -3, 4), (3, 1, 4), (-1, 2, 3)];
+            let next = all.iter().flat_map(|(length, value)| {
+                steps.map(|(a, b, d)| ((length * a + b).div_floor(d), (value * a + b).div_euclid(d)))
+            });
+            all.extend(next.collect::<Vec<_>>());
+        }
+        all
+    }
+
+    #[test]
+    fn quotients_and_proofs_about_them_hold_at_every_size() {
+        let lengths = roundings(1, 1);
+        let pairs = (0..lengths.len()).flat_map(|a| (0..lengths.len()).step_by(3).map(move |b| (a, b)));
+        let claims = pairs.flat_map(|(a, b)| [(1, 0), (2, 0), (2, -1), (4, 1)].map(|(k, c)| (a, b, k, c)));
+        let proved: Vec<_> = claims
+            .filter(|&(a, b, k, c)| (&lengths[a].0 - &lengths[b].0 * k + c).is_non_negative())
+            .collect();
+        assert!(proved.len() > 1000);
+        for (n, m) in (1..70).flat_map(|n| [(n, 1), (n, 6)]) {
+            let (sizes, all) = (Sizes::from_iter([("n", n), ("m", m)]), roundings(n, m));
+            assert!(all.iter().all(|(length, value)| length.eval(&sizes) == *value));
+            assert!(proved.iter().all(|&(a, b, k, c)| all[a].1 - all[b].1 * k + c >= 0));
+        }
+    }
+
+    #[test]
+    fn a_quotient_is_within_a_divisor_of_its_dividend() {
+        let (rows, width) = (dim("h").div_ceil(4), dim("w").div_floor(2) * 64);
+        let spare = rows.div_ceil(7) * 7 - &rows;
+        assert!((&spare * &width).is_non_negative() && (Dim::new(6) - &spare).is_non_negative());
+        assert!(!(Dim::new(5) - &spare).is_non_negative() && !(width - 1).is_non_negative());
     }
 
     #[test]
