@@ -7,7 +7,7 @@ use einfuse_core::{
 };
 use smallvec::SmallVec;
 
-use crate::{Access, Attention, AttentionGrad, Part};
+use crate::{Access, Attention, AttentionGrad, GroupedProduct, Part};
 
 /// A position in a [`Graph`](crate::Graph). A node's operands come before it.
 pub type NodeId = usize;
@@ -40,6 +40,8 @@ pub enum Op {
     Softmax(Dim),
     Routine(Routine),
     Contract(Arc<Contraction>),
+    /// Operands: the two matrices, then where each group ends, in `i32` or `i64`.
+    Grouped(Arc<GroupedProduct>),
     /// Each operand has this many rows, and the result's row is their rows end to end.
     Concat(Dim),
     /// Operands: the table, then the positions on each looked-up axis, which are as long as the result.
@@ -112,6 +114,11 @@ pub struct Addressing {
 }
 
 impl Op {
+    /// Whether it is a contraction or a grouped product. Its first two operands are then what it multiplies.
+    pub fn is_product(&self) -> bool {
+        matches!(self, Self::Contract(_) | Self::Grouped(_))
+    }
+
     /// The forward pass, in a streamed fold or its gradient.
     pub fn fold(&self) -> Option<&Attention> {
         match self {
@@ -137,6 +144,9 @@ impl Op {
             Self::Contract(product) => {
                 let reads = product.reads.iter().flat_map(|read| of_read(&read.index, &read.bounds));
                 product.extents.iter().chain(reads).collect()
+            }
+            Self::Grouped(product) => {
+                product.extents.iter().chain(product.reads.iter().flat_map(Affine::dims)).collect()
             }
             Self::Gather(Addressing { base, axes }) | Self::Scatter(Addressing { base, axes }, _) => {
                 let axes = axes.iter().flat_map(|(extent, stride)| [extent, stride]);

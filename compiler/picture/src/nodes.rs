@@ -112,6 +112,7 @@ fn operation(op: &Op) -> Option<String> {
         Op::Routine(routine) => routine.name(),
         Op::Contract(product) if matches!(product.form, Form::Conv(_)) => "conv",
         Op::Contract(_) => "product",
+        Op::Grouped(_) => "grouped product",
         Op::Concat(_) => "concat",
         Op::Gather(_) => "gather",
         Op::Scatter(..) => "scatter",

@@ -21,8 +21,11 @@ macro_rules! parts {
                 None
             }
             Kernel::Matmul(kernel) => {
-                let Matmul { a, b, paired, epilogue, .. } = &$($mut)? **kernel;
+                let Matmul { a, b, paired, groups, epilogue, .. } = &$($mut)? **kernel;
                 parts.read.extend([a, b].into_iter().chain(paired));
+                if let Some(groups) = groups {
+                    parts.read.push(&$($mut)? groups.ends);
+                }
                 parts.programs.push(epilogue);
                 None
             }

@@ -30,5 +30,5 @@ pub use hardware::{Hardware, Work};
 pub use launch::LaunchSummary;
 pub use plan::{Buffer, BufferId, Place, Plan, Port, Target, Weight};
 pub use program::{Inst, Lookup, Op, Operand, Program, Reg, Store};
-pub use step::{Kernel, Loop, Math, Matmul, Step};
+pub use step::{Groups, Kernel, Loop, Math, Matmul, Step};
 pub use text::{human_bytes, printable};

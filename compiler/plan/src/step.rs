@@ -3,7 +3,9 @@
 //! Each axis of a step has exactly one role. A role lists its axes outermost first, and may have none (a
 //! length of 1) or several (their row-major product). Every extent is at least 1.
 
-use crate::{Attention, AttentionGrad, Axis, BufferId, DType, Dim, Form, Operand, Program, Routine, Symbol};
+use crate::{
+    Attention, AttentionGrad, Axis, BufferId, DType, Dim, Form, Grouped, Operand, Program, Routine, Symbol,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Step {
@@ -97,9 +99,35 @@ pub struct Matmul {
     /// A second `b`, with the same type, that multiplies the same `a`: a gate's value, or the other half of a rotation.
     /// Found only in a plain product for a GPU.
     pub paired: Option<Operand>,
+    /// Found only in a plain product of floats, with no totals.
+    pub groups: Option<Groups>,
     pub math: Math,
     /// Runs at each batch, row and column, and makes the stores. It has no reductions. It has totals only in a plain
     /// product for a GPU, with no batch.
     pub epilogue: Program,
     pub form: Form,
+}
+
+/// Makes a product's batches into groups, each of which takes only [its range](Grouped::ranges) of the rows or of the
+/// depth. So the order of the axes matters, in the batch and in that role.
+///
+/// Where the rows are grouped, only `b` varies along the batch, and the epilogue runs once for each row and column. A
+/// sum with no terms, as in a row after the last group, is 0.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Groups {
+    pub along: Grouped,
+    /// An `i32` or `i64` for each batch, with no bounds.
+    pub ends: Operand,
+}
+
+impl Matmul {
+    pub fn grouped(&self) -> Option<Grouped> {
+        self.groups.as_ref().map(|groups| groups.along)
+    }
+
+    /// The axes that the epilogue runs over.
+    pub fn kept(&self) -> Vec<Axis> {
+        let batch = if self.grouped() == Some(Grouped::Rows) { &[][..] } else { &self.batch };
+        [batch, &self.rows, &self.columns].concat()
+    }
 }

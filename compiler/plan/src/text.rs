@@ -4,7 +4,8 @@ use std::fmt::Write;
 
 use crate::{
     Affine, Arena, Attention, AttentionGrad, Axis, BufferId, ClearedRows, FoldKind, Form, Func, Grads,
-    Kernel, LaunchSummary, Lookup, Math, Op, Operand, Place, Plan, Program, RowSum, Sizes, Step, Store,
+    Grouped, Kernel, LaunchSummary, Lookup, Math, Op, Operand, Place, Plan, Program, RowSum, Sizes, Step,
+    Store,
 };
 
 /// A size such as `1.5 MiB`.
@@ -102,6 +103,13 @@ impl Plan {
                 lines.extend(
                     kernel.paired.iter().map(|b| format!("paired = Σ {} * {}", read(&kernel.a), read(b))),
                 );
+                if let Some(groups) = &kernel.groups {
+                    let role = if groups.along == Grouped::Rows { "rows" } else { "depth" };
+                    lines.insert(
+                        0,
+                        format!("each group takes the next of the {role}, up to {}", read(&groups.ends)),
+                    );
+                }
                 if let Form::Conv(conv) = &kernel.form {
                     let windows = conv.windows.iter().map(|w| {
                         format!(
@@ -313,7 +321,7 @@ impl Step {
             }
             Kernel::Matmul(kernel) => {
                 vec![
-                    ("batch", &kernel.batch),
+                    (if kernel.groups.is_some() { "groups" } else { "batch" }, &kernel.batch),
                     ("rows", &kernel.rows),
                     ("columns", &kernel.columns),
                     ("depth", &kernel.depth),

@@ -1,6 +1,8 @@
 //! What kind of work a step is, and how much arithmetic and memory traffic a step needs.
 
-use crate::{Affine, Attention, Axis, BufferId, ConvPass, Dim, Form, Grads, Kernel, Op, Plan, Sizes, Step};
+use crate::{
+    Affine, Attention, Axis, BufferId, ConvPass, Dim, Form, Grads, Grouped, Kernel, Op, Plan, Sizes, Step,
+};
 
 impl Step {
     /// The number of points in a role.
@@ -17,6 +19,7 @@ impl Step {
             }
             Kernel::Loop(_) => "pointwise",
             Kernel::Routine { routine, .. } => routine.name(),
+            Kernel::Matmul(kernel) if kernel.groups.is_some() => "grouped_matmul",
             Kernel::Matmul(kernel) => match &kernel.form {
                 Form::Plain => "matmul",
                 Form::PerHead => "head_matmul",
@@ -54,7 +57,12 @@ impl Step {
                 times.fold(0, u64::saturating_add)
             }
             Kernel::Routine { routine, .. } => routine.operations().eval(sizes).unsigned_abs(),
-            Kernel::Matmul(kernel) => points.saturating_mul(if kernel.paired.is_some() { 4 } else { 2 }),
+            Kernel::Matmul(kernel) => {
+                // Each term belongs to one group at most.
+                let terms =
+                    if kernel.groups.is_some() { points / size(&kernel.batch).max(1) } else { points };
+                terms.saturating_mul(if kernel.paired.is_some() { 4 } else { 2 })
+            }
             Kernel::Attention(kernel) => products(kernel, 1, 1),
             Kernel::AttentionGrad(kernel) => match kernel.grads {
                 Grads::Queries { .. } => products(&kernel.forward, 2, 1),
@@ -108,8 +116,9 @@ impl Step {
         let bytes = |buffer: BufferId| {
             let own = accesses.iter().filter(|access| access.0 == buffer);
             let touched = own.map(|(_, axes)| self.extent(axes).eval(sizes)).reduce(i64::saturating_add);
+            let (used, groups) = self.groups_read(buffer, sizes).unwrap_or((1, 1));
             let buffer = &plan.buffers[buffer];
-            let elements = buffer.len.eval(sizes).min(touched.unwrap_or(i64::MAX));
+            let elements = buffer.len.eval(sizes).min(touched.unwrap_or(i64::MAX)) / groups * used;
             match buffer.encoded() {
                 Some(_) => {
                     let share = elements as f64 / buffer.len.eval(sizes) as f64;
@@ -119,6 +128,14 @@ impl Step {
             }
         };
         self.reads().into_iter().chain(self.writes()).map(bytes).fold(0, u64::saturating_add)
+    }
+
+    /// If a buffer has a matrix for each group of rows: the most of them that the rows can need, and how many it has.
+    fn groups_read(&self, buffer: BufferId, sizes: &Sizes) -> Option<(i64, i64)> {
+        let Kernel::Matmul(kernel) = &self.kernel else { return None };
+        let is_b = kernel.paired.iter().chain([&kernel.b]).any(|b| b.buffer == buffer);
+        let [groups, rows] = [&kernel.batch, &kernel.rows].map(|role| self.extent(role).eval(sizes).max(1));
+        (is_b && kernel.grouped() == Some(Grouped::Rows)).then_some((groups.min(rows), groups))
     }
 }
 

@@ -1,6 +1,7 @@
 //! Reverse-mode differentiation. It runs after recognition, so an attention gives a fused gradient.
 
 mod fold;
+mod grouped;
 mod lookups;
 mod partials;
 mod passes;
@@ -243,6 +244,11 @@ impl Tape<'_> {
             Op::Contract(product) => {
                 (0..2).for_each(|side| {
                     self.send_back(args[side], |tape| tape.through_product(id, product, side, gradient))
+                });
+            }
+            Op::Grouped(product) => {
+                (0..2).for_each(|side| {
+                    self.send_back(args[side], |tape| tape.through_grouped(id, product, side, gradient))
                 });
             }
             Op::Concat(rows) => self.through_concat(id, rows, gradient),

@@ -68,7 +68,7 @@ fn stored_anyway(graph: &Graph, uses: &Uses) -> Vec<bool> {
         let args = &graph[id].args;
         let operands = match &graph[id].op {
             Op::Attention(fold) => &args[..fold.matrices()],
-            Op::Contract(_) => args,
+            Op::Contract(_) | Op::Grouped(_) => args,
             Op::View(_) if is_stored[id] => args,
             Op::View(_) if uses.is_adjusted_input(graph, args[0]) => &[],
             Op::View(view) if view.broadcasts() && !uses.readers(id).iter().any(is_attention) => args,

@@ -1,13 +1,13 @@
 //! Starts a step for each product and routine.
 
-use einfuse_ir::{Contraction, NodeId};
-use einfuse_plan::{Axis, Form, Func, Kernel, Math, Matmul, Op, Operand, Program, Routine};
+use einfuse_ir::{Contraction, GroupedProduct, NodeId, Read};
+use einfuse_plan::{Affine, Axis, Form, Func, Groups, Kernel, Math, Matmul, Op, Operand, Program, Routine};
 
 use super::Lowering;
 use super::emit::Refusal;
-use super::group::Kind;
+use super::group::{Group, Kind};
 
-impl Lowering<'_> {
+impl<'g> Lowering<'g> {
     pub(super) fn place_product(&mut self, id: NodeId, product: &Contraction) -> Result<usize, Refusal> {
         let (node, math) = (&self.graph[id], self.options.math_of(self.graph, id));
         let mut group = self.new_group(&product.extents);
@@ -53,23 +53,41 @@ impl Lowering<'_> {
             kept.iter().partition(|&&digit| varies(&operands, 1, digit));
         let (batch, columns) = of_b.iter().partition(|&&digit| varies(&operands, 0, digit));
         let ([a, b], form, epilogue) = (operands, product.form.clone(), Program::default());
-        group.kind = Kind::Kernel(Kernel::Matmul(Box::new(Matmul {
-            batch,
-            rows,
-            columns,
-            depth,
-            a,
-            b,
-            paired: None,
-            math,
-            epilogue,
-            form,
-        })));
+        let (paired, groups) = (None, None);
+        Ok(self.push_product(
+            id,
+            group,
+            Matmul { batch, rows, columns, depth, a, b, paired, groups, math, epilogue, form },
+        ))
+    }
 
-        let sum = group.code.push(math.accumulator(), Op::Product);
-        let sum = group.code.apply(Func::Cast(node.dtype.computed()), &[sum]);
-        group.hold(id, group.space.position(&kept), sum);
-        Ok(self.push(group))
+    pub(super) fn place_grouped(&mut self, id: NodeId, product: &GroupedProduct) -> Result<usize, Refusal> {
+        let (args, math) = (&self.graph[id].args, self.options.math_of(self.graph, id));
+        let mut group = self.new_group(&product.extents);
+        group.rows = product.kept().to_vec();
+        let mut emitter = self.emitter(&mut group, self.groups.len());
+        emitter.add_source(id);
+        let mut operand =
+            |n: usize, index: &Affine| emitter.operand(args[n], Read::new(index.clone()), false);
+        let (a, b) = (operand(0, &product.reads[0])?, operand(1, &product.reads[1])?);
+        let groups =
+            Some(Groups { along: product.along, ends: operand(2, &Affine::axis(GroupedProduct::GROUP))? });
+        let [batch, rows, columns, depth] = std::array::from_fn(|digit| vec![digit]);
+        let (paired, epilogue, form) = (None, Program::default(), Form::Plain);
+        Ok(self.push_product(
+            id,
+            group,
+            Matmul { batch, rows, columns, depth, a, b, paired, groups, math, epilogue, form },
+        ))
+    }
+
+    /// Starts the step of a product, whose result runs over the group's rows.
+    fn push_product(&mut self, id: NodeId, mut group: Group<'g>, kernel: Matmul) -> usize {
+        let sum = group.code.push(kernel.math.accumulator(), Op::Product);
+        let sum = group.code.apply(Func::Cast(self.graph[id].dtype.computed()), &[sum]);
+        group.hold(id, group.space.position(&group.space.leaves(&group.rows)), sum);
+        group.kind = Kind::Kernel(Kernel::Matmul(Box::new(kernel)));
+        self.push(group)
     }
 
     pub(super) fn place_routine(&mut self, id: NodeId, routine: &Routine) -> Result<usize, Refusal> {

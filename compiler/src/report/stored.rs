@@ -129,7 +129,7 @@ fn matrices(step: &Step) -> Vec<BufferId> {
 fn spreads(plan: &Plan, step: &Step, sizes: &Sizes) -> bool {
     let size = |role: &[usize]| step.extent(role).eval(sizes);
     match &step.kernel {
-        Kernel::Matmul(product) if !matches!(product.form, Form::Conv(_)) => {
+        Kernel::Matmul(product) if !matches!(product.form, Form::Conv(_)) && product.groups.is_none() => {
             let [rows, columns, depth] =
                 [&product.rows, &product.columns, &product.depth].map(|role| size(role));
             // A model's head may have fewer rows than its depth.

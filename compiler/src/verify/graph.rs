@@ -1,6 +1,6 @@
 //! Checks each live node of a graph against its operands.
 
-use einfuse_ir::{Addressing, Graph, Node, NodeId, Op, Part};
+use einfuse_ir::{Addressing, Graph, GroupedProduct, Node, NodeId, Op, Part};
 use einfuse_plan::{DType, Dim, Sizes};
 
 use super::bounds::Points;
@@ -62,6 +62,7 @@ fn arity(op: &Op) -> Option<usize> {
         Op::View(_) | Op::Reduce(..) | Op::Softmax(_) | Op::Get(_) => 1,
         Op::Map(func) => func.arity(),
         Op::Contract(_) => 2,
+        Op::Grouped(_) => 3,
         Op::Gather(addressing) => 1 + addressing.axes.len(),
         Op::Scatter(addressing, _) => 2 + addressing.axes.len(),
         Op::Attention(attention) => attention.reads.len(),
@@ -98,6 +99,10 @@ fn expected_len(node: &Node, args: &[&Node], sizes: &Sizes) -> Checked<i64> {
             routine_result(routine, &operands, sizes)?.1
         }
         Op::Contract(contraction) => product(&contraction.extents[..contraction.kept], sizes),
+        Op::Grouped(product) => {
+            all_of(&args[2..], product.extents[GroupedProduct::GROUP].eval(sizes))?;
+            product.size().eval(sizes)
+        }
         Op::Concat(rows) => args.iter().map(|arg| runs(arg, rows).map(|_| len(arg))).sum::<Checked<_>>()?,
         Op::Gather(addressing) => all_of(&args[1..], product(&addressing.base.extents, sizes))?,
         Op::Scatter(addressing, _) => {
@@ -128,6 +133,8 @@ fn expected_type(node: &Node, args: &[&Node]) -> Checked<DType> {
         Op::View(_) | Op::Reduce(..) | Op::Softmax(_) | Op::Concat(_) => same(&types, node.dtype),
         Op::Routine(routine) => Ok(routine.result(types[0]).0),
         Op::Contract(_) => alike(&types),
+        Op::Grouped(_) if types[2] == DType::I32 => alike(&types[..2]),
+        Op::Grouped(_) => same(&types[2..], DType::I64).and(alike(&types[..2])),
         Op::Attention(_) | Op::AttentionGrad(_) => {
             alike(&types[..node.op.fold().map_or(0, |fold| fold.matrices())])
         }
@@ -148,6 +155,14 @@ fn check_bounds(node: &Node, args: &[&Node], sizes: &Sizes) -> Checked {
             let points = Points::new(&product.extents, sizes);
             let mut reads = product.reads.iter().zip(args);
             reads.try_for_each(|(read, arg)| points.check(&read.index, &read.bounds, &[], &arg.len))
+        }
+        (Op::Grouped(product), _) => {
+            let points = Points::new(&product.extents, sizes);
+            product
+                .reads
+                .iter()
+                .zip(args)
+                .try_for_each(|(index, arg)| points.check(index, &[], &[], &arg.len))
         }
         (_, Some(attention)) => {
             let points = Points::new(&attention.extents, sizes);

@@ -1,8 +1,8 @@
 //! Checks a plan: its ports, the life of each buffer, and each step's accesses and programs.
 
 use einfuse_plan::{
-    Affine, Axis, BufferId, DType, Dim, Grads, Kernel, Lookup, Op, Operand, Place, Plan, Program, Sizes,
-    Step, Weight,
+    Affine, Axis, BufferId, DType, Dim, Grads, Groups, Kernel, Lookup, Op, Operand, Place, Plan, Program,
+    Sizes, Step, Weight,
 };
 
 use super::bounds::Points;
@@ -112,6 +112,13 @@ impl<'a> StepChecker<'a> {
                     require!(!varies, "an operand varies along the other's own axes");
                 }
                 kernel.paired.iter().try_for_each(|paired| self.read(paired, of_b))?;
+                if let Some(Groups { ends, .. }) = &kernel.groups {
+                    self.read(
+                        ends,
+                        if self.dtype(ends.buffer) == DType::I32 { DType::I32 } else { DType::I64 },
+                    )?;
+                    require!(kernel.epilogue.totals.is_empty(), "a grouped product has totals");
+                }
             }
             Kernel::Attention(_) => {}
             Kernel::AttentionGrad(kernel) => {

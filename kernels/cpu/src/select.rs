@@ -4,7 +4,7 @@
 //! must know, and `Choice::at` picks among the kernels that can then run.
 
 use einfuse_plan::{
-    DType, FoldKind, Hardware, Kernel, LaunchSummary, Math, Matmul, Plan, Sizes, Step, Target, Work,
+    DType, FoldKind, Form, Hardware, Kernel, LaunchSummary, Math, Matmul, Plan, Sizes, Step, Target, Work,
 };
 
 use crate::access::{Space, extents};
@@ -149,13 +149,19 @@ impl Choice {
 
 fn product(plan: &Plan, step: &Step, kernel: &Matmul) -> (Method, &'static str) {
     let packs = packable(step, kernel, &plan.buffers).is_some();
+    if kernel.groups.is_some() {
+        return (
+            Method::Gemm { packs },
+            "register tiles, in tasks that are cut at each run to fit the groups",
+        );
+    }
     // With no columns there is nothing to reuse, and a register tile would fill one lane.
     if kernel.columns.is_empty() {
         if let Some(channel) = depthwise::channel(step, kernel, &plan.buffers) {
             return (Method::Depthwise(channel), "each of the contiguous channels has its own filter");
         }
-        // One lane of a tile of bytes still takes several terms at a time.
-        if kernel.math != Math::I8 || !packs {
+        // One lane of a tile of bytes still takes several terms at a time, and a loop would copy out every window.
+        if !(packs && (kernel.math == Math::I8 || has_deep_windows(kernel))) {
             return (Method::DotProducts, "it has no columns to fill a register tile, so it runs as a loop");
         }
     }
@@ -181,6 +187,14 @@ fn product(plan: &Plan, step: &Step, kernel: &Matmul) -> (Method, &'static str) 
         }
         None => (Method::Gemm { packs: true }, "register tiles, on a weight that is packed once"),
     }
+}
+
+/// Whether a product is a convolution with several taps, each over contiguous channels.
+fn has_deep_windows(kernel: &Matmul) -> bool {
+    let Form::Conv(conv) = &kernel.form else { return false };
+    let is_tap = |axis| conv.windows.iter().any(|window| window.tap == Some(axis));
+    kernel.depth.iter().any(|&axis| is_tap(axis))
+        && kernel.depth.iter().any(|&axis| !is_tap(axis) && kernel.a.index.stride(axis).is_one())
 }
 
 impl Schedule {
@@ -237,6 +251,9 @@ fn name(method: Method, step: &Step, in_blocks: bool) -> Option<&'static str> {
         Method::Loop | Method::Routine => step.kind(),
         Method::DotProducts => "dot_products",
         Method::Depthwise(_) => "depthwise",
+        Method::Gemm { .. } if matches!(&step.kernel, Kernel::Matmul(kernel) if kernel.groups.is_some()) => {
+            "grouped_gemm"
+        }
         Method::Gemm { .. } => "gemm",
         Method::Streamed => "streamed_gemm",
         Method::IntegerGemm { .. } => "integer_gemm",
@@ -276,7 +293,7 @@ fn tasks(method: Method, plan: &Plan, position: usize, space: Space, processor: 
             Method::IntegerGemm { .. } => integer::split(kernel, space, threads).1,
             Method::Unpacking { .. } => encoded::split(kernel, space, threads)[2],
             Method::Winograd(axes) => axes.tasks(kernel, space, panel),
-            _ => gemm::tasks(kernel, space, panel, threads),
+            _ => gemm::tasks(kernel, &step.extents, space, panel, threads),
         },
         Kernel::Attention(kernel) if method == Method::PanelAttention => {
             panels::split(kernel, space, panel, threads).1

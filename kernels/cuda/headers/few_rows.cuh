@@ -11,7 +11,7 @@
 //   FETCHES_EARLY                                 whether B is to be read before the launch ahead has ended
 //   SPLITS                                        whether `splits` blocks share the depth: see arrival.cuh
 //   HAS_TAIL                                      whether the last block may `run_tail()`: see row/tail.rs
-//   rows(), columns(), depth()                    the product's extents
+//   GROUPED, rows(), columns(), depth()           see place.cuh; only the rows may be grouped
 //
 // A paired product also gives `Paired`, a second B with the same kind of tile.
 #pragma once
@@ -19,6 +19,7 @@
 #include "dependent_launch.cuh"
 #include "epilogue.cuh"
 #include "narrow_product.cuh"
+#include "place.cuh"
 
 template <class S> struct FewRows {
     using Sum = typename S::Math::Sum;
@@ -42,27 +43,36 @@ template <class S> struct FewRows {
     static_assert(S::SHARED_BYTES >= Results::BYTES + S::DEPTH_WARPS * SUMS * sizeof(Sum));
 
     const S& step;
-    int batch, first_column, split = 0, splits = 1;
+    Place place;
+    int split = 0, splits = 1;
     // The warp's first column in the tile, and its part of the tile's depth.
     int column, part;
     Sums sums[SIDES];
 
-    DEVICE explicit FewRows(const S& step) : step(step), batch(blockIdx.x), part(threadIdx.x % THREADS / 32) {
+    DEVICE explicit FewRows(const S& step) : step(step), part(threadIdx.x % THREADS / 32) {
+        int batch = blockIdx.x;
         if constexpr (S::SPLITS) split = take_digit(batch, splits = step.splits);
-        first_column = take_digit(batch, tiles_in(step.columns(), S::COLUMNS)) * S::COLUMNS;
+        const int first_column = take_digit(batch, tiles_in(step.columns(), S::COLUMNS)) * S::COLUMNS;
+        // Each group that has rows is one tile. A block that is left over has neither rows nor depth.
+        constexpr bool IS_GROUPED = S::GROUPED == Grouped::ROWS;
+        if constexpr (IS_GROUPED) await_predecessor();
+        place = place_at<S::ROWS>(step, batch, IS_GROUPED ? batch : 0, first_column);
         column = take_digit(part, S::COLUMN_WARPS) * WARP_COLUMNS;
     }
 
+    DEVICE int rows() const { return place.end_row - place.row; }
+
     DEVICE void fetch_weights(int tile, int stage) {
         const int depth = tile * S::DEPTH;
-        fill<THREADS>(BTile{stage}, step, typename S::B{}, batch, first_column, depth);
+        fill<THREADS>(BTile{stage}, step, typename S::B{}, place.batch, place.column, depth);
         if constexpr (SIDES == 2) {
-            fill<THREADS>(BTile{stage + BTile::BYTES}, step, typename S::Paired{}, batch, first_column, depth);
+            fill<THREADS>(BTile{stage + BTile::BYTES}, step, typename S::Paired{}, place.batch, place.column, depth);
         }
     }
 
     DEVICE void fetch_rows(int tile, int stage) {
-        fill<THREADS>(ATile{stage + A_AT}, step, typename S::A{}, batch, 0, tile * S::DEPTH);
+        const auto& operands = operands_at(step, place);
+        fill<THREADS>(ATile{stage + A_AT}, operands, typename S::A{}, place.batch, place.row, tile * S::DEPTH);
     }
 
     DEVICE void add(int stage) {
@@ -72,13 +82,13 @@ template <class S> struct FewRows {
         for (int depth = 0; depth < WARP_DEPTH; depth += Sums::STEP) {
             EACH(SIDES) {
                 const BTile b = {stage + e * BTile::BYTES};
-                sums[e].add(ATile{stage + A_AT}, step.rows(), b, column, part * WARP_DEPTH + depth);
+                sums[e].add(ATile{stage + A_AT}, rows(), b, column, part * WARP_DEPTH + depth);
             }
         }
     }
 
     DEVICE void stream() {
-        const i64 tiles = tiles_in(step.depth(), S::DEPTH);
+        const i64 tiles = tiles_in(place.end_depth, S::DEPTH);
         const int begin = quotient(split * tiles, splits), end = quotient((split + 1) * tiles, splits);
         if constexpr (S::FETCHES_EARLY) {
             ROLLED for (int n = 0; n < least(S::STAGES, end - begin); ++n) fetch_weights(begin + n, n * STAGE_BYTES);
@@ -144,14 +154,14 @@ template <class S> struct FewRows {
     DEVICE void finish() const {
         int row = RUN * threadIdx.x;
         const int column = take_digit(row, S::COLUMNS), side = take_digit(row, SIDES);
-        const bool has_run = row < step.rows();
+        const bool has_run = row < rows();
         Run total = add_warps(has_run);
         if constexpr (S::SPLITS) {
             if (splits > 1 && !add_blocks(total, has_run)) return;
         }
         if (has_run) EACH(RUN) *Results::sum_at(side, row, column + e) = total[e];
         __syncthreads();
-        Results::template drain<THREADS>(step, batch, 0, first_column, step.rows(), step.columns());
+        Results::template drain<THREADS>(step, place.batch, place.row, place.column, place.end_row, step.columns());
         if constexpr (S::HAS_TAIL) {
             // The splits have the first counters, and totals the upper half.
             u32* const counter = step.counters + COUNTERS / 2 - 1;

@@ -67,6 +67,15 @@ template <class T, class Fold> DEVICE T across_lanes(T value, int lanes, Fold fo
     return value;
 }
 
+// The running fold from the first lane to each. The whole warp must call it.
+template <class T, class Fold> DEVICE T scan_warp(T value, Fold fold) {
+    UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+        const T earlier = shuffle_words(value, [=](u32 word) { return __shfl_up_sync(WHOLE_WARP, word, distance); });
+        if (threadIdx.x % 32 >= distance) value = fold(earlier, value);
+    }
+    return value;
+}
+
 // Folds along threadIdx.x, whose extent `team` is a power of two. If that is several warps, the whole block must
 // call it.
 template <class T, class Fold> DEVICE T across_x(T value, int team, Fold fold) {

@@ -1,50 +1,39 @@
 // The tiled matrix product, for every type. Its operands are reached only through the step's address functions, so
-// it serves plain, batched and per-head products and implicit convolutions alike.
+// it serves plain, batched, per-head and grouped products and implicit convolutions alike.
 //
 // The step gives:
 //   Math, A, B, Finish                            see product.cuh, tile.cuh, encoded.cuh and epilogue.cuh
 //   ROWS, COLUMNS, DEPTH, STAGES                  a block's tile, and how many are in flight
 //   ROW_WARPS, COLUMN_WARPS                       how the warps divide it
 //   SPLITS                                        whether `splits` blocks may share a tile's depth: see arrival.cuh
-//   rows(), columns(), depth()                    the product's extents
+//   GROUPED, rows(), columns(), depth()           see place.cuh
 //
 // A paired product also gives `Paired`, a second B with a tile and warps of its own.
 #pragma once
 #include "encoded.cuh"
 #include "epilogue.cuh"
-
-struct Place {
-    int batch, row, column;
-};
-
-// Blocks go down a band of a few tiles before they move across, so that those running together share both
-// operands in L2.
-template <int ROWS, int COLUMNS> DEVICE Place own_place(int rows, int columns, int tile) {
-    constexpr int BAND = 8;
-    const int down = tiles_in(rows, ROWS), across = tiles_in(columns, COLUMNS);
-    int batch = tile;
-    int band = take_digit(batch, down * across);
-    int in_band = take_digit(band, BAND * across);
-    const int row = band * BAND + take_digit(in_band, least(BAND, down - band * BAND));
-    return {batch, row * ROWS, in_band * COLUMNS};
-}
+#include "place.cuh"
 
 // A block's tile, and the slices of its depth from `begin` to before `end`.
 template <class S> struct Share {
     int tile, split = 0, begin = 0, end;
     Place place;
 
-    DEVICE explicit Share(const S& step) : end(tiles_in(step.depth(), S::DEPTH)) {
+    DEVICE explicit Share(const S& step) {
         // Volatile, so that a share which is worked out again holds no register meanwhile.
         asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(tile));
+        int tiles = gridDim.x;
         if constexpr (S::SPLITS) {
             split = tile;
-            tile = take_digit(split, quotient(int(gridDim.x), step.splits));
+            tile = take_digit(split, tiles = quotient(tiles, step.splits));
+        }
+        place = own_place<S::ROWS, S::COLUMNS>(step, tile, tiles);
+        end = tiles_in(place.end_depth - place.first_depth, S::DEPTH);
+        if constexpr (S::SPLITS) {
             const int slices = tiles_in(end, step.splits);
             begin = split * slices;
             end = least(begin + slices, end);
         }
-        place = own_place<S::ROWS, S::COLUMNS>(step.rows(), step.columns(), tile);
     }
 };
 
@@ -61,6 +50,9 @@ template <class S> DEVICE void tiled_product(const S& step) {
 
     const Share<S> share(step);
     const Place place = share.place;
+    // The grid has room for the most tiles that the groups could take.
+    if (S::GROUPED == Grouped::ROWS && place.row >= place.end_row) return;
+    const auto& operands = operands_at(step, place);
     int warp = threadIdx.x / 32 % (THREADS / 32);
     const int row = take_digit(warp, S::ROW_WARPS) * WARP_ROWS;
     const int column = take_digit(warp, S::COLUMN_WARPS) * WARP_COLUMNS;
@@ -69,13 +61,14 @@ template <class S> DEVICE void tiled_product(const S& step) {
     const auto b_tile = [](int stage, int side) { return BTile{stage + ATile::BYTES + side * BTile::BYTES}; };
     const auto fetch = [&](int slice, int stage) {
         // Past the end an asynchronous copy fills a stage that is never used, which costs less than a branch in the
-        // main loop.
-        if (slice < share.end || (S::A::template COPIES_ASYNC<T> && S::B::template COPIES_ASYNC<T>)) {
-            const int depth = slice * S::DEPTH;
-            fill<THREADS>(ATile{stage}, step, typename S::A{}, place.batch, place.row, depth);
-            fill<THREADS>(b_tile(stage, 0), step, typename S::B{}, place.batch, place.column, depth);
+        // main loop. The first stage is read even if a group has no depth.
+        const bool is_read = slice < share.end || (S::GROUPED != Grouped::NONE && slice == share.begin);
+        if (is_read || (S::A::template COPIES_ASYNC<T> && S::B::template COPIES_ASYNC<T>)) {
+            const int depth = place.first_depth + slice * S::DEPTH;
+            fill<THREADS>(ATile{stage}, operands, typename S::A{}, place.batch, place.row, depth);
+            fill<THREADS>(b_tile(stage, 0), operands, typename S::B{}, place.batch, place.column, depth);
             if constexpr (SIDES == 2) {
-                fill<THREADS>(b_tile(stage, 1), step, typename S::Paired{}, place.batch, place.column, depth);
+                fill<THREADS>(b_tile(stage, 1), operands, typename S::Paired{}, place.batch, place.column, depth);
             }
         }
         commit_copies();
@@ -115,6 +108,6 @@ template <class S> DEVICE void tiled_product(const S& step) {
     }
     Results::put(sums, side, row, column);
     __syncthreads();
-    Results::template drain<THREADS>(step, own.place.batch, own.place.row, own.place.column, step.rows(),
+    Results::template drain<THREADS>(step, own.place.batch, own.place.row, own.place.column, own.place.end_row,
                                      step.columns());
 }

@@ -19,11 +19,12 @@ pub(crate) fn pointwise(mut program: Program, extents: &[Dim], axes: &[Axis]) ->
     }
 }
 
-/// Whether a product has one sum at each point, which it only stores, everywhere and at addresses known beforehand. No
+/// Whether a product has no groups, and one sum at each point, which it only stores, everywhere and at addresses known beforehand. No
 /// library does more, and nor does a loop over the depth.
 pub(crate) fn is_ordinary(product: &Matmul) -> bool {
     let Program { stores, totals, .. } = &product.epilogue;
     product.paired.is_none()
+        && product.groups.is_none()
         && totals.is_empty()
         && stores.iter().all(|store| store.bounds.is_empty() && store.lookups.is_empty())
 }

@@ -5,6 +5,7 @@
 //! where a program can [tell](crate::rounding) a 16-bit value from a wider one.
 
 mod fold;
+mod grouped;
 mod movement;
 mod needs;
 mod products;
@@ -149,6 +150,7 @@ pub(crate) fn evaluate_node(
         }
         Op::Routine(routine) => evaluate_routine(routine, graph[node.args[0]].dtype, args, sizes),
         Op::Contract(product) => products::contract(product, args, node.dtype, sizes),
+        Op::Grouped(product) => grouped::multiply(product, args, sizes),
         Op::Concat(count) => concat(count.eval(sizes) as usize, args),
         Op::Gather(addressing) => {
             addresses(addressing, &args[1..], sizes)?.into_iter().map(|at| args[0][at]).collect()

@@ -14,6 +14,7 @@ const HELD_BYTES: i64 = size_of::<Scalar>() as i64;
 pub(crate) fn work(node: &Node, sizes: &Sizes) -> i64 {
     match &node.op {
         Op::Contract(product) => points(product, sizes, |_| true),
+        Op::Grouped(product) => product.terms().eval(sizes).max(node.len.eval(sizes)),
         Op::Routine(routine) => routine.operations().eval(sizes),
         _ => node.len.eval(sizes),
     }

@@ -1,10 +1,9 @@
 //! Matrix products.
 
-use einfuse_core::{DType, Dim};
+use einfuse_core::DType;
 use einfuse_ir::{Result, Value};
 
-use super::gather::lookup_along;
-use super::{ANY, Operator, einsum, one};
+use super::{ANY, Operator, determinant, einsum, one};
 use crate::call::{Call, extents};
 use crate::expr::e;
 
@@ -14,10 +13,9 @@ pub(super) const OPERATORS: &[Operator] = &[
         c.matmul(a, b)
     }),
     one("Gemm", 2..=3, "alpha beta transA transB", gemm),
-    one("GroupedMatMul", 3..=4, "transB", grouped_matmul).note(
-        "With fewer choices than groups it gathers their weights; otherwise it multiplies by every group.",
-    ),
     one("Einsum", 1..=ANY, "equation", einsum::lower).note("Operands are multiplied from left to right."),
+    one("Det", 1..=1, "", determinant::lower)
+        .note("For small matrices: each column is a few steps of the plan."),
 ];
 
 pub(super) fn gemm(c: &mut Call) -> Result<Value> {
@@ -43,29 +41,4 @@ pub(super) fn transposed_if(c: &mut Call, flag: &str, x: &Value) -> Result<Value
         order.swap(x.rank() - 2, x.rank() - 1);
     }
     c.transpose(x, &order)
-}
-
-fn grouped_matmul(c: &mut Call) -> Result<Value> {
-    const ROW: usize = 0;
-    const GROUP: usize = 1;
-    const DEPTH: usize = 2;
-    const COLUMN: usize = 3;
-    let [x, weights, chosen] = c.inputs()?;
-    let weights = transposed_if(c, "transB", weights)?;
-    let ([rows, choices], [groups, depth, columns]) =
-        (extents("the group indices", chosen)?, extents("the weights", &weights)?);
-    c.expect_shape("the input", x, &[rows.clone(), depth.clone()])?;
-    let (input, result) = ((x, &[ROW, DEPTH][..]), [ROW, GROUP, COLUMN]);
-    let products = if c.is_less(&chosen.size(), groups) {
-        let picked = c.take(&weights, 0, chosen)?;
-        c.contract([input, (&picked, &[ROW, GROUP, DEPTH, COLUMN])], &result)?
-    } else {
-        let all = c.contract([input, (&weights, &[GROUP, DEPTH, COLUMN])], &result)?;
-        let chosen = c.unsqueeze(chosen, 2)?;
-        c.gather(&all, &[rows, choices, columns].map(Dim::clone), &lookup_along(3, 1, &chosen))?
-    };
-    let Some(bias) = c.optional(3)? else { return Ok(products) };
-    c.expect_shape("the bias", bias, &[groups.clone(), columns.clone()])?;
-    let bias = c.take(bias, 0, chosen)?;
-    c.eval(e(products) + bias)
 }

@@ -98,7 +98,12 @@ impl<'g> Nest<'g> {
         a.affines_mut()
             .chain(b.affines_mut())
             .for_each(|affine| *affine = self.space.normal(&part.on_digits(affine)));
+        let own_ends =
+            own.groups.as_ref().map(|groups| (groups.ends.buffer, self.space.normal(&groups.ends.index)));
+        let ends = other.groups.as_ref().map(|groups| &groups.ends);
         let is_alike = [&a, &b, &own.a, &own.b].iter().all(|operand| operand.bounds.is_empty())
+            && own.grouped() == other.grouped()
+            && own_ends == ends.map(|ends| (ends.buffer, self.space.normal(&part.on_digits(&ends.index))))
             && (a.buffer, &a.index) == (own.a.buffer, &self.space.normal(&own.a.index))
             && b.index.terms() == self.space.normal(&own.b.index).terms()
             && self.format(b.buffer) == self.format(own.b.buffer)
@@ -165,6 +170,7 @@ impl<'g> Nest<'g> {
         let fits = match &mut self.host.kernel {
             Kernel::Matmul(product) => {
                 product.batch.is_empty()
+                    && product.groups.is_none()
                     && !product.columns.is_empty()
                     && (is_kept(&product.rows) || is_kept(&product.columns))
             }
@@ -219,7 +225,7 @@ impl<'g> Nest<'g> {
     /// The digits that the programs run over.
     fn points(&self) -> Vec<Axis> {
         self.space.leaves(&match &self.host.kernel {
-            Kernel::Matmul(product) => [&product.batch[..], &product.rows, &product.columns].concat(),
+            Kernel::Matmul(product) => product.kept(),
             _ => (0..self.host.extents.len()).collect(),
         })
     }

@@ -4,13 +4,16 @@
 //! rows sweep over each panel of `B` while the next is being fetched. A panel that is complete goes straight
 //! through the epilogue.
 
+mod grouped;
+
 use std::cmp::Reverse;
 use std::ops::Range;
 use std::sync::Arc;
 
-use einfuse_plan::{DType, Matmul, Operand, Step};
+use einfuse_plan::{Axis, DType, Dim, Grouped, Matmul, Operand, Step};
 use smallvec::SmallVec;
 
+use self::grouped::BoundGroups;
 use super::encoded::strips::{OCTET, Strips};
 use super::fused::Fused;
 use super::grid::{Grid, TASK_COLUMNS, TASK_ROWS};
@@ -18,7 +21,7 @@ use super::packed::{Loader, Packed};
 use super::{MAX_RUN, point_at_runs, streamed};
 use crate::Error;
 use crate::access::{Access, Map, Space, Tile, chunks, share};
-use crate::multiply::{Ahead, Before, Finish, Left, Multiplier, Product, TILE_ROWS};
+use crate::multiply::{Ahead, Before, Finish, Left, Multiplier, Product, TILE_ROWS, is_wide};
 use crate::program::fold::Direction;
 use crate::program::{Code, Ending, Routine, lower};
 use crate::reader::Reader;
@@ -34,11 +37,15 @@ const SHORTEST_RUN: usize = 3;
 /// The same, when so many panels share the copy that each run's overhead would cost more.
 const SHORTEST_SHARED_RUN: usize = 33;
 const SHARING_PANELS: usize = 4;
+/// The fewest channels that are worth transposing, which is a vector's worth.
+const FEWEST_TRANSPOSED: i64 = 8;
 const SLICE_RUNS: usize = 64;
 /// The size of a `B` that stays in the second-level cache from task to task.
 const CACHED_ELEMENTS: usize = 1 << 17;
 /// Multiplications that are worth handing to another thread.
 const TASK_GRAIN: usize = 1 << 17;
+/// The most tensors of an epilogue that are fetched during the product: a residual, a sum and its activation.
+const FETCHED_VIEWS: usize = 3;
 /// The parts of `B` that are read side by side when it is used only once.
 const STREAMS: usize = 8;
 
@@ -82,6 +89,14 @@ enum RightSource {
     },
 }
 
+/// Some rows and columns of a batch, and the depth that they sum over.
+struct Task {
+    tile: Tile,
+    depths: Range<usize>,
+    /// What its thread is likely to take next.
+    next: Tile,
+}
+
 struct BoundGemm<T> {
     gemm: Arc<Gemm<T>>,
     a: Reader,
@@ -96,6 +111,7 @@ struct BoundGemm<T> {
     slice: usize,
     grid: Grid,
     batches: usize,
+    groups: Option<BoundGroups>,
     /// Neighbouring tasks that a thread takes at once.
     bundles: usize,
     /// Where the sums start in scratch memory.
@@ -121,7 +137,7 @@ fn load_as<V: Lanes<Element: Ring>>(
     packs: bool,
     loader: &mut Loader,
 ) -> Result<Box<dyn Loaded>, Error> {
-    let kernel = in_memory_order(kernel);
+    let kernel = in_reading_order(kernel, &step.extents);
     let packed = packs.then(|| Packed::new(step, &kernel, &Multiplier::new::<V>(), loader)).transpose()?;
     Ok(Box::new(Arc::new(Gemm { packed, ..unpacked::<V>(kernel, loader) })))
 }
@@ -142,12 +158,32 @@ fn unpacked<V: Lanes<Element: Ring>>(kernel: Matmul, loader: &Loader) -> Gemm<V:
 /// The sum may go in any order, so it goes in that of `a` in memory, which gives the longest runs.
 pub(super) fn in_memory_order(kernel: &Matmul) -> Matmul {
     let mut kernel = kernel.clone();
-    kernel.depth.sort_by_key(|&axis| Reverse(kernel.a.index.stride(axis).generous().unsigned_abs()));
+    if kernel.grouped() != Some(Grouped::Depth) {
+        kernel.depth.sort_by_key(|&axis| Reverse(kernel.a.index.stride(axis).generous().unsigned_abs()));
+    }
     kernel
 }
 
-pub(crate) fn tasks(kernel: &Matmul, space: Space, panel: usize, threads: usize) -> usize {
-    let copies_a = contiguous_run(&in_memory_order(kernel), space, panel).is_none();
+/// As in memory, unless `a` is an image whose many channels come first. Its runs would then be a few taps each, so the
+/// channels go innermost, and the pixels under each tap are transposed as one rectangle.
+fn in_reading_order(kernel: &Matmul, extents: &[Dim]) -> Matmul {
+    let Matmul { a, rows, .. } = kernel;
+    let length = |axis: Axis| extents[axis].generous();
+    let stride = |axis: Axis| a.index.stride(axis).generous().unsigned_abs();
+    let mut kernel = in_memory_order(kernel);
+    if let (Some(&pixel), Some(&tap)) = (rows.last(), kernel.depth.last())
+        && let Some(channel) = kernel.depth.iter().copied().max_by_key(|&axis| length(axis))
+        && length(channel) >= FEWEST_TRANSPOSED.max(2 * length(tap))
+        && stride(pixel) < stride(channel)
+        && kernel.groups.is_none()
+    {
+        kernel.depth.sort_by_key(|&axis| axis == channel);
+    }
+    kernel
+}
+
+pub(crate) fn tasks(kernel: &Matmul, extents: &[Dim], space: Space, panel: usize, threads: usize) -> usize {
+    let copies_a = contiguous_run(&in_reading_order(kernel, extents), space, panel).is_none();
     split(kernel, space, panel, threads, copies_a).1
 }
 
@@ -159,7 +195,9 @@ pub(super) fn split(
     threads: usize,
     copies_a: bool,
 ) -> (Grid, usize) {
-    let [batches, rows, columns, depth] = sides(kernel, space);
+    let sides = sides(kernel, space);
+    let evenly = |along: Grouped| along.evenly(sides.map(|side| side as i64)).map(|side| side as usize);
+    let [batches, rows, columns, depth] = kernel.grouped().map_or(sides, evenly);
     // Reading `B` costs as much as a few rows of arithmetic.
     let work = [batches, rows.max(TILE_ROWS), columns, depth].into_iter().fold(1, usize::saturating_mul);
     let worthwhile = (work / TASK_GRAIN).max(1);
@@ -219,6 +257,7 @@ impl<T: Ring> Loaded for Arc<Gemm<T>> {
         let space = space.with(&kernel.batch, &kernel.rows, &kernel.columns);
         let epilogue = self.epilogue.bind(space, Direction::Along, layout)?;
         let fused = self.fused.as_ref().map(|fused| fused.bind(space)).transpose()?;
+        let groups = kernel.groups.as_ref().map(|groups| BoundGroups::new(groups, space)).transpose()?;
         let sums = layout.reserve::<T>(most_rows * if slice < depth { TASK_COLUMNS } else { panel });
         let (grid, bundles) =
             split(kernel, space, panel, binder.threads, matches!(left, LeftSource::Copied { .. }));
@@ -235,6 +274,7 @@ impl<T: Ring> Loaded for Arc<Gemm<T>> {
             slice,
             grid,
             batches,
+            groups,
             bundles,
             sums,
         }))
@@ -243,6 +283,8 @@ impl<T: Ring> Loaded for Arc<Gemm<T>> {
 
 /// The length of the runs of depth that can be read in place, if that is worth doing.
 fn contiguous_run(kernel: &Matmul, space: Space, panel: usize) -> Option<usize> {
+    // A group's depth may start and end anywhere in a run.
+    (kernel.grouped() != Some(Grouped::Depth)).then_some(())?;
     let [_, _, columns, depth] = sides(kernel, space);
     let walk = |affine| space.with(&[], &[], &kernel.depth).map(affine).columns;
     let run = kernel.a.affines().map(|affine| walk(affine).at(0).1).fold(depth, usize::min);
@@ -279,8 +321,8 @@ impl<T: Ring> BoundGemm<T> {
     /// What to fetch during one slice of a panel: usually the next, which may start the next task.
     fn ahead(
         &self,
-        task: usize,
-        tile: Tile,
+        run: &Run,
+        &Task { tile, next, .. }: &Task,
         a: Left<T>,
         columns: &Range<usize>,
         depths: &Range<usize>,
@@ -289,21 +331,30 @@ impl<T: Ring> BoundGemm<T> {
             return None;
         }
         // A small `B` stays in cache, and it is the first sweep over `A` that waits.
-        if let Left::Strided { start, row, .. } = a
-            && row == self.depth as isize
-            && columns.start == tile.column
-            && self.grid.down > 1
-            && self.depth * self.columns <= CACHED_ELEMENTS
+        if columns.start == tile.column && self.grid.down > 1 && self.depth * self.columns <= CACHED_ELEMENTS
         {
-            let start = start.wrapping_add(2 * TILE_ROWS * self.depth).cast_mut().cast();
-            return Some(Ahead::Bytes(start, tile.rows * self.depth * size_of::<T>()));
+            if let Left::Strided { start, row, .. } = a
+                && row == self.depth as isize
+            {
+                let start = start.wrapping_add(2 * TILE_ROWS * self.depth).cast_mut().cast();
+                return Some(Ahead::Bytes(start, tile.rows * self.depth * size_of::<T>()));
+            }
+            // Where windows overlap, only the last tap meets new pixels.
+            let access = &self.a.access;
+            if let Ok(pitch) = usize::try_from(access.index.rows.step())
+                && matches!(self.left, LeftSource::Pointers { .. })
+                && pitch < self.depth
+                && next.row != tile.row
+            {
+                let start = access.address(run.base(access.buffer), next.outer, next.row, self.depth - 1);
+                return Some(Ahead::Bytes(start, next.rows * pitch * size_of::<T>()));
+            }
         }
         let (batch, column, depth) = if columns.end < tile.column + tile.columns {
             (tile.outer, columns.end, depths.start)
         } else if depths.end < self.depth {
             (tile.outer, tile.column, depths.end)
         } else {
-            let next = self.tile_of(task + 1);
             (next.outer, next.column, 0)
         };
         let (start, width) = self.packed_at(batch, column, depth)?;
@@ -358,9 +409,11 @@ impl<T: Ring> BoundGemm<T> {
         reader.view(base, tile).filter(in_place).unwrap_or_else(copied)
     }
 
-    unsafe fn task(&self, run: &Run, scratch: Scratch, task: usize) -> Result<(), Error> {
-        let (tile, multiplier) = (self.tile_of(task), &self.gemm.multiplier);
-        let mut depths = self.slice_at(0);
+    unsafe fn task(&self, run: &Run, scratch: Scratch, task: &Task) -> Result<(), Error> {
+        let (tile, Range { start, end }, multiplier) =
+            (task.tile, task.depths.clone(), &self.gemm.multiplier);
+        let slice_at = |start: usize| start..end.min(self.slice_at(start).end);
+        let mut depths = slice_at(start);
         loop {
             // SAFETY: every tile lies within the step's axes, and binding reserved room for the largest.
             unsafe {
@@ -374,14 +427,14 @@ impl<T: Ring> BoundGemm<T> {
                         tile.rows,
                     );
                     let ahead =
-                        self.ahead(task, tile, a, &columns, &depths).unwrap_or(Ahead::Bytes(b.start, 0));
+                        self.ahead(run, task, a, &columns, &depths).unwrap_or(Ahead::Bytes(b.start, 0));
                     let kept_apart =
                         if self.slice < self.depth { (columns.start - tile.column) * tile.rows } else { 0 };
                     let sums = View::rows(
                         scratch.at::<T>(self.sums).add(kept_apart),
                         multiplier.padded(columns.len()),
                     );
-                    let before = if depths.start == 0 { Before::Nothing } else { Before::Sums(sums) };
+                    let before = if depths.start == start { Before::Nothing } else { Before::Sums(sums) };
                     let (rows, finish) = (tile.rows, Finish::to(sums));
                     let product = Product {
                         rows,
@@ -394,35 +447,40 @@ impl<T: Ring> BoundGemm<T> {
                         ahead,
                         soon: &[],
                     };
-                    if depths.end < self.depth {
+                    if depths.end < end {
                         multiplier.multiply(&product);
                     } else {
-                        self.complete(
-                            run,
-                            scratch,
-                            product,
-                            Tile { column: columns.start, columns: columns.len(), ..tile },
-                        )?;
+                        let next = (columns.end == tile.column + tile.columns).then_some(task.next);
+                        let panel = Tile { column: columns.start, columns: columns.len(), ..tile };
+                        self.complete(run, scratch, product, panel, next)?;
                     }
                 }
             }
-            if depths.end == self.depth {
+            if depths.end == end {
                 return Ok(());
             }
-            depths = self.slice_at(depths.end);
+            depths = slice_at(depths.end);
         }
     }
 
-    /// Runs the last product of a panel, and the epilogue.
+    /// Runs the last product of a panel, and the epilogue. If the panel ends a task, `next` is the one after.
     unsafe fn complete(
         &self,
         run: &Run,
         scratch: Scratch,
         product: Product<T>,
         tile: Tile,
+        next: Option<Tile>,
     ) -> Result<(), Error> {
         let multiplier = &self.gemm.multiplier;
-        let soon: SmallVec<[View; 2]> = self.epilogue.touched(run, tile).take(2).collect();
+        // A narrow tile fetches the panel to the right of these views, which must then be the next task's first.
+        let (coming, back) = match next.filter(|_| !is_wide(multiplier.panel * size_of::<T>())) {
+            Some(next) => (next, multiplier.panel * size_of::<T>()),
+            None => (tile, 0),
+        };
+        let views = self.epilogue.touched(run, coming).take(FETCHED_VIEWS);
+        let soon: SmallVec<[View; FETCHED_VIEWS]> =
+            views.map(|view| View { start: view.start.wrapping_sub(back), ..view }).collect();
         let fused = self.fused.as_ref().filter(|_| tile.columns == multiplier.padded(tile.columns));
         let finish = fused.and_then(|fused| fused.finish(run, tile));
         // SAFETY: the caller vouches for the product, and the epilogue's views are whole vectors wide.
@@ -443,10 +501,19 @@ impl<T: Ring> BoundGemm<T> {
 
 impl<T: Ring> Bound for BoundGemm<T> {
     unsafe fn run(&self, run: &Run) -> Result<(), Error> {
+        if let Some(groups) = &self.groups {
+            // SAFETY: the caller vouches for the run.
+            return unsafe { self.run_groups(run, groups) };
+        }
         let tasks = self.batches * self.grid.down * self.grid.across;
+        let task = |number| Task {
+            tile: self.tile_of(number),
+            depths: 0..self.depth,
+            next: self.tile_of(number + 1),
+        };
         run.each(self.bundles, &|bundle, scratch| {
             // SAFETY: the caller vouches for the run.
-            share(tasks, self.bundles, bundle).try_for_each(|task| unsafe { self.task(run, scratch, task) })
+            share(tasks, self.bundles, bundle).try_for_each(|n| unsafe { self.task(run, scratch, &task(n)) })
         })
     }
 }

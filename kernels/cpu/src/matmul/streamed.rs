@@ -56,6 +56,7 @@ pub(super) fn kernels<V: Lanes>() -> Option<Kernels> {
 pub(crate) fn suits(kernel: &Matmul, space: Space, width: TileWidth) -> bool {
     let [_, rows, columns, depth] = sides(kernel, space);
     is_narrow(width, kernel.math.accumulator().size())
+        && kernel.groups.is_none()
         && rows <= MOST_ROWS
         && depth <= DEEPEST
         && columns.div_ceil(width.panel) >= STREAMS

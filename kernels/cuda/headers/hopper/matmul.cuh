@@ -1,5 +1,5 @@
-// The matrix product on Hopper, for plain, batched and per-head products of 16-bit operands. A block stays on its
-// multiprocessor and takes tile after tile, so the next one's operands arrive during this one's epilogue.
+// The matrix product on Hopper, for plain, batched, per-head and grouped products of 16-bit operands. A block stays on
+// its multiprocessor and takes tile after tile, so the next one's operands arrive during this one's epilogue.
 //
 // The step gives:
 //   Math, A, B, Finish                            see hopper/wgmma.cuh and epilogue.cuh
@@ -10,6 +10,7 @@
 //   B_IS_WEIGHT                                   whether B may be fetched before the launch ahead has ended
 //   PERIOD, HAS_PAIRED_MAP                        see below
 //   batches(), rows(), columns(), depth()         the product's extents
+//   GROUPED                                       see place.cuh; only the rows may be, and B is then never fetched ahead
 //
 // A paired product is one wide product, whose COLUMNS come from its two sides in turn, PERIOD at a time. Either memory
 // holds them so, as it does the halves of rotary heads, and B covers both; or `Paired` has a tensor map of its own, and
@@ -47,6 +48,12 @@ template <class S> struct HopperProduct {
         }
     }
 
+    // Groups decide how many tiles there are. The whole warp must call it, once the launch ahead has ended.
+    DEVICE int end_tile() const {
+        if constexpr (S::GROUPED == Grouped::NONE) return end;
+        else return RowTiles<S::ROWS>(step, 0).count * tiles_in(step.columns(), WIDTH) * splits();
+    }
+
     DEVICE int splits() const {
         if constexpr (S::SPLITS) return step.splits;
         else return 1;
@@ -58,9 +65,9 @@ template <class S> struct HopperProduct {
     DEVICE int split_of(int tile) const { return modulo(tile, splits()); }
     DEVICE int depth_of(int tile, int slice) const { return (split_of(tile) * slices() + slice) * DEPTH; }
 
-    DEVICE Place place_of(int tile) const {
-        if constexpr (S::RESIDENT > 0) return {strip.batch, tile * S::ROWS, strip.column};
-        else return own_place<S::ROWS, WIDTH>(step.rows(), step.columns(), quotient(tile, splits()));
+    DEVICE Place place_of(int tile, int end) const {
+        if constexpr (S::RESIDENT > 0) return place_at<S::ROWS>(step, strip.batch, tile, strip.column);
+        else return own_place<S::ROWS, WIDTH>(step, quotient(tile, splits()), quotient(end, splits()));
     }
 
     DEVICE void initialise() const {
@@ -88,7 +95,7 @@ template <class S> struct HopperProduct {
                 EACH(S::RESIDENT) fetch_b(slot + e * BTile::BYTES, barrier, strip, e * DEPTH);
             });
         }
-        const Place place = place_of(first);
+        const Place place = place_of(first, end);
         ROLLED for (int use = 0; use < early_uses(); ++use) {
             Stream::fill(use, [&](int slot, Barrier barrier) {
                 fetch_b(slot + ATile::BYTES, barrier, place, depth_of(first, use));
@@ -97,11 +104,14 @@ template <class S> struct HopperProduct {
     }
 
     DEVICE void produce() const {
-        if constexpr (!S::B_IS_WEIGHT) fetch_ahead();
+        if constexpr (!S::B_IS_WEIGHT && S::RESIDENT > 0) fetch_ahead();
+        const int end = end_tile();
         u32 use = 0;
         ROLLED for (int tile = first; tile < end; tile += stride) {
-            const Place place = place_of(tile);
-            const int first_depth = depth_of(tile, 0);
+            const Place place = place_of(tile, end);
+            // Rows in no group are fetched from past the depth, where TMA gives zeros and reads no memory.
+            const bool has_terms = S::GROUPED == Grouped::NONE || place.end_depth > 0;
+            const int first_depth = has_terms ? depth_of(tile, 0) : tiles_in(step.depth(), DEPTH) * DEPTH;
             ROLLED for (int slice = 0; slice < slices(); ++slice, ++use) {
                 const int depth = first_depth + slice * DEPTH;
                 const auto fetch_a = [&](int slot, Barrier barrier) {
@@ -126,6 +136,7 @@ template <class S> struct HopperProduct {
         // Turns also keep a group from waiting on a slot more than a phase ahead.
         const Turns<TAKERS> turns{taker};
         if constexpr (S::RESIDENT > 0) Kept::await(0);
+        const int end = end_tile();
         u32 use = taker * slices();
         ROLLED for (int tile = first + taker * stride; tile < end; tile += TAKERS * stride) {
             // Sums that went on to the next tile would hold their registers all through the epilogue.
@@ -158,10 +169,10 @@ template <class S> struct HopperProduct {
                 };
                 if (!add_splits<WholeWarp, f32, BANDS * IN_A_BAND>(step, slot, split_of(tile), sum)) continue;
             }
-            const Place place = place_of(tile);
+            const Place place = place_of(tile, end);
             EACH(BANDS) {
                 drain<typename S::Finish, S::PERIOD>(step, sums[e], place.batch, place.row + first_row + 64 * e,
-                                                     place.column, step.rows(), step.columns());
+                                                     place.column, place.end_row, step.columns());
             }
         }
     }

@@ -197,6 +197,7 @@ pub(super) fn product(
         a,
         b,
         paired: None,
+        groups: None,
         math,
         epilogue,
         form: Form::Plain,

@@ -77,6 +77,11 @@ impl Scope<'_> {
             .is_some_and(|sum| sum < 1 << 20)
     }
 
+    /// The longest run, up to `most`, that cuts every tile along an axis into whole runs.
+    pub fn whole_runs(&self, most: usize, axis: Axis) -> usize {
+        if self.ragged.contains(&axis) { 1 } else { common_factor(most, [&self.extents[axis]]) }
+    }
+
     /// The type that holds a position in a role.
     pub fn position_type(&self, role: &[Axis]) -> &'static str {
         if self.extent(role).as_const().is_some_and(|extent| extent < 1 << 30) { "int" } else { "i64" }

@@ -2,7 +2,7 @@
 
 use einfuse_plan::{Axis, DType, Math, Operand};
 
-use super::index::{Run, access_width, common_factor, ordered_by, role};
+use super::index::{Run, access_width, ordered_by, role};
 use super::writer::{Scope, Writer, emit};
 
 pub(super) fn uses_tensor_cores(math: Math) -> bool {
@@ -54,7 +54,7 @@ impl<'a> Tiled<'a> {
     ) -> Self {
         let chunk = 16 / math.storage().size();
         let run = roles[if depth_major { 2 } else { 1 }].last().map_or(1, |&axis| {
-            access_width(&operand.index, &operand.bounds, axis, common_factor(chunk, [&scope.extents[axis]]))
+            access_width(&operand.index, &operand.bounds, axis, scope.whole_runs(chunk, axis))
         });
         let at_full_speed =
             run == chunk && (math == Math::I8 || scope.dtype(operand.buffer) == math.storage());

@@ -101,10 +101,7 @@ pub(super) fn best_run_length(scope: &Scope, program: &Program, axis: Axis) -> u
 /// The best run along a role's innermost axis that divides its extent.
 pub(super) fn best_run(scope: &Scope, program: &Program, role: &[Axis]) -> Run {
     role.last().map_or(Run::SINGLE, |&axis| {
-        Run::new(
-            axis,
-            super::index::common_factor(best_run_length(scope, program, axis), [&scope.extents[axis]]),
-        )
+        Run::new(axis, scope.whole_runs(best_run_length(scope, program, axis), axis))
     })
 }
 

@@ -249,6 +249,7 @@ fn requantised_sums_have_the_bits_that_their_program_gives() {
             a,
             b,
             paired: None,
+            groups: None,
             math,
             epilogue,
             form,

@@ -26,12 +26,15 @@ pub(super) struct TestCase {
 
 impl TestCase {
     /// `None` for steps that have nothing to choose between, and for those that scatter: with made-up positions their
-    /// stores would collide, and no two candidates would agree.
+    /// stores would collide, and no two candidates would agree. Nor is a grouped product timed, as its groups decide that.
     pub fn new(plan: &Plan, steps: &[Step]) -> Option<Self> {
         let math = steps[0].math().filter(|&math| math != Math::I64)?;
         let mut stores = steps.iter().flat_map(Step::programs).flat_map(|program| &program.stores);
         stores.all(|store| store.lookups.is_empty()).then_some(())?;
-        (!steps.iter().any(|step| runs_in_blocks(step) || is_incomparable(step))).then_some(())?;
+        let is_grouped =
+            |step: &Step| matches!(&step.kernel, Kernel::Matmul(product) if product.groups.is_some());
+        (!steps.iter().any(|step| is_grouped(step) || runs_in_blocks(step) || is_incomparable(step)))
+            .then_some(())?;
         let mut steps: Vec<_> =
             steps.iter().map(|step| Step { sources: Vec::new(), ..step.clone() }).collect();
         let mut used = indexmap::IndexSet::new();

@@ -23,7 +23,8 @@ pub fn product(axes: &str, math: Math, [a, b, result]: [&str; 3], finish: Epilog
     let value = finish(&mut s, &mut epilogue, sum, dtype);
     s.emit(&mut epilogue, value, dtype, result);
     let ([batch, rows, columns, depth], form) = (["", "m", "n", "k"].map(|role| s.axes(role)), Form::Plain);
-    let kernel = Matmul { batch, rows, columns, depth, a, b, paired: None, math, epilogue, form };
+    let kernel =
+        Matmul { batch, rows, columns, depth, a, b, paired: None, groups: None, math, epilogue, form };
     s.step(Kernel::Matmul(Box::new(kernel)));
     s
 }

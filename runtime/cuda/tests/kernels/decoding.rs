@@ -102,6 +102,7 @@ fn followed_by_loops(axes: &str, positions: Option<&[i64]>) -> Sketch {
         a,
         b,
         paired: None,
+        groups: None,
         math,
         epilogue,
         form,

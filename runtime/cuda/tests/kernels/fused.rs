@@ -79,8 +79,19 @@ impl Case {
             }
         }
         let [batch, rows, columns, depth] = ["", "m", "hn", "k"].map(|role| s.axes(role));
-        let kernel =
-            Matmul { batch, rows, columns, depth, a, b, paired, math, epilogue: p, form: Form::Plain };
+        let kernel = Matmul {
+            batch,
+            rows,
+            columns,
+            depth,
+            a,
+            b,
+            paired,
+            groups: None,
+            math,
+            epilogue: p,
+            form: Form::Plain,
+        };
         s.step(Kernel::Matmul(Box::new(kernel)));
         s
     }

@@ -91,6 +91,7 @@ fn both_sides_of_a_pair_stay_packed() {
             a,
             b,
             paired: None,
+            groups: None,
             math,
             epilogue: epilogue.clone(),
             form,
@@ -187,7 +188,11 @@ fn integers(axes: &str, layout: &str, is_weight: bool) -> Sketch {
     );
     let [batch, rows, columns, depth] = ["", "m", "n", "k"].map(|role| s.axes(role));
     let (epilogue, math, form) = (Program::default(), Math::I8, Form::Plain);
-    with_bytes(s, Matmul { batch, rows, columns, depth, a, b, paired: None, math, epilogue, form }, "mn")
+    with_bytes(
+        s,
+        Matmul { batch, rows, columns, depth, a, b, paired: None, groups: None, math, epilogue, form },
+        "mn",
+    )
 }
 
 #[test]

@@ -22,7 +22,8 @@ fn layers() -> Sketch {
         epilogue.stores.push(Store::new(product, y.buffer, y.index.clone()));
         let [batch, rows, columns, depth] = ["", "m", "n", "k"].map(|role| s.axes(role));
         let (math, form) = (Math::F32, Form::Plain);
-        let kernel = Matmul { batch, rows, columns, depth, a, b, paired: None, math, epilogue, form };
+        let kernel =
+            Matmul { batch, rows, columns, depth, a, b, paired: None, groups: None, math, epilogue, form };
         s.step(Kernel::Matmul(Box::new(kernel)));
 
         x = if layer == 2 { s.output(DType::F32, "mn") } else { s.temporary(DType::F32, "mn") };

@@ -24,7 +24,8 @@ fn per_head(rows: &str) -> Sketch {
     s.emit(&mut epilogue, sum, DType::Bf16, "mbn");
     let [batch, rows, columns, depth] = ["b", "m", "n", "k"].map(|role| s.axes(role));
     let form = Form::PerHead;
-    let kernel = Matmul { batch, rows, columns, depth, a, b, paired: None, math, epilogue, form };
+    let kernel =
+        Matmul { batch, rows, columns, depth, a, b, paired: None, groups: None, math, epilogue, form };
     s.step(Kernel::Matmul(Box::new(kernel)));
     s
 }

@@ -96,7 +96,8 @@ fn a_quotient_that_is_floored_is_exact() {
     s.emit(&mut epilogue, floor, DType::F16, "mn");
     let [batch, rows, columns, depth] = ["", "m", "n", "k"].map(|role| s.axes(role));
     let (math, form) = (Math::F16, Form::Plain);
-    let kernel = Matmul { batch, rows, columns, depth, a, b, paired: None, math, epilogue, form };
+    let kernel =
+        Matmul { batch, rows, columns, depth, a, b, paired: None, groups: None, math, epilogue, form };
     s.step(Kernel::Matmul(Box::new(kernel)));
     check(&s, 1, 0.0, "floor");
 }
