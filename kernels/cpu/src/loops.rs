@@ -24,6 +24,8 @@ const SHORT: usize = 8;
 const TRANSPOSED_WIDTH: usize = 32;
 /// The most terms that are added one after another in `f32`.
 const LONGEST_CHAIN: usize = 128;
+/// With fewer units of work than this for each thread, an uneven share shows.
+const FEW_UNITS: usize = 4;
 
 /// What a loop's tiling depends on.
 struct Nest {
@@ -91,7 +93,7 @@ fn unrolled(kernel: &Loop, extents: &[Dim]) -> Option<Loop> {
 
 pub(crate) fn tasks(kernel: &Loop, extents: &[Dim], space: Space, threads: usize) -> usize {
     let nest = Nest::new(kernel);
-    let tiling = nest.tiling(space);
+    let tiling = nest.tiling(space, threads);
     match (tiling.folds == Some(Direction::Across)).then(|| unrolled(kernel, extents)).flatten() {
         Some(kernel) => tasks(&kernel, extents, space, threads),
         None => nest.units_and_tasks(&tiling, space, threads).1,
@@ -110,11 +112,11 @@ impl Nest {
         }
     }
 
-    fn tiling(&self, space: Space) -> Tiling {
+    fn tiling(&self, space: Space, threads: usize) -> Tiling {
         match self.reduced[..] {
             [] if self.scatters => self.scatter_tiling(space),
             [] => self.pointwise_tiling(space),
-            _ => self.reducing_tiling(space),
+            _ => self.reducing_tiling(space, threads),
         }
     }
 
@@ -183,7 +185,7 @@ impl Nest {
         }
     }
 
-    fn reducing_tiling(&self, space: Space) -> Tiling {
+    fn reducing_tiling(&self, space: Space, threads: usize) -> Tiling {
         let length = space.count(&self.reduced);
         let along = self.best_lanes(space, &self.reduced);
         let across = self.best_lanes(space, &self.kept).filter(|_| !self.has_totals);
@@ -205,8 +207,14 @@ impl Nest {
             };
         };
         let height = if length <= LONGEST_CHAIN { length } else { LONGEST_CHAIN / 4 };
-        let outer = self.kept.iter().copied().filter(|&axis| axis != lanes).collect();
-        let width = MAX_TILE / height / (2 * SHORT) * (2 * SHORT);
+        let outer: Axes = self.kept.iter().copied().filter(|&axis| axis != lanes).collect();
+        let mut width = MAX_TILE / height / (2 * SHORT) * (2 * SHORT);
+        // A thread takes whole columns, so a few long ones, as in an instance norm, go in equal bands for all.
+        let (count, images) = (space.extents[lanes], space.count(&outer));
+        if height < length && images * count.div_ceil(width) < FEW_UNITS * threads {
+            let bands = count.div_ceil(width).next_multiple_of(threads.div_ceil(images));
+            width = count.div_ceil(bands).next_multiple_of(2 * SHORT);
+        }
         Tiling {
             outer,
             rows: reduced,
@@ -220,7 +228,7 @@ impl Nest {
 
 impl Loaded for LoadedLoop {
     fn bind(&self, space: Space, binder: &mut Binder) -> Result<Box<dyn Bound>, Error> {
-        let tiling = self.nest.tiling(space);
+        let tiling = self.nest.tiling(space, binder.threads);
         let Tiling { ref outer, ref rows, ref columns, height, width, folds } = tiling;
         if let (Some(Direction::Across), Some(unrolled)) = (folds, &self.unrolled) {
             return unrolled.bind(space, binder);

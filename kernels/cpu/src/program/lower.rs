@@ -284,9 +284,24 @@ impl Lowering<'_> {
                     self.apply(Func::Mul, last.dtype, &[square, args[0]])
                 }
             }
+            (Func::Select, _) if let Some(value) = self.select_by_sign(registers) => value,
             _ if let Some(value) = self.apply_narrowly(func, registers) => value,
             _ => self.apply(func, last.dtype, &args),
         }
+    }
+
+    /// A choice between two `f32` by the sign of a third, as in a leaky ReLU, with no mask of bytes between them.
+    fn select_by_sign(&mut self, registers: &[Reg]) -> Option<Value> {
+        let insts = &self.program.insts;
+        let Op::Apply(Func::Lt, sides) = &insts[registers[0]].op else { return None };
+        let zero =
+            sides.iter().position(|&side| matches!(insts[side].op, Op::Const(c) if c.to_f64() == 0.0))?;
+        let operands = [sides[1 - zero], registers[1], registers[2]];
+        operands.iter().all(|&operand| insts[operand].dtype == DType::F32).then(|| {
+            let kernel = dispatch!(self.isa, V => pointwise::select_by_sign::<V>(zero == 1));
+            let function = Function { kernel, meaning: (Func::Select, DType::F32), broadcasts: false };
+            self.push(Action::Apply(function), &operands.map(|operand| self.values[operand]), DType::F32)
+        })
     }
 
     fn fold(&mut self, reduction: Reduction, x: Value, dtype: DType) -> Value {

@@ -60,6 +60,10 @@ fn on_vectors<V: Vector>(func: Func) -> Option<Kernel> {
         Func::GeluTanh => of_one!(math::gelu_tanh),
         Func::Sigmoid => of_one!(math::sigmoid),
         Func::Tanh => of_one!(math::tanh),
+        Func::Sin if V::FUSED => of_one!(math::sin),
+        Func::Cos if V::FUSED => of_one!(math::cos),
+        Func::Tan if V::FUSED => of_one!(math::tan),
+        Func::Atan => of_one!(math::atan),
         Func::Add => of_two!(V::add),
         Func::Sub => of_two!(V::sub),
         Func::Mul => of_two!(V::mul),
@@ -95,6 +99,16 @@ fn select<V: Vector, T: Copy + Default>() -> Kernel {
     elementwise!(V, |condition: u8, yes: T, no: T| std::hint::select_unpredictable(condition != 0, yes, no))
 }
 
+/// The kernel that takes `x`, `yes` and `no`, and chooses by whether `x` is below 0, or else by whether it is above.
+pub(super) fn select_by_sign<V: Vector>(is_below: bool) -> Kernel {
+    use std::hint::select_unpredictable;
+    if is_below {
+        elementwise!(V, |x: f32, yes: f32, no: f32| select_unpredictable(x < 0.0, yes, no))
+    } else {
+        elementwise!(V, |x: f32, yes: f32, no: f32| select_unpredictable(x > 0.0, yes, no))
+    }
+}
+
 fn comparison<V: Vector, T: Copy + PartialOrd>(func: Func) -> Option<Kernel> {
     Some(match func {
         Func::IsNan => elementwise!(V, |a: T| u8::from(a.partial_cmp(&a).is_none())),
@@ -117,6 +131,14 @@ fn on_booleans<V: Vector>(func: Func) -> Option<Kernel> {
 
 fn on_doubles<V: Vector>(func: Func) -> Option<Kernel> {
     Some(match func {
+        Func::Neg => elementwise!(V, |a: f64| -a),
+        Func::Abs => elementwise!(V, |a: f64| a.abs()),
+        Func::Floor => elementwise!(V, |a: f64| a.floor()),
+        Func::Ceil => elementwise!(V, |a: f64| a.ceil()),
+        Func::Round => elementwise!(V, |a: f64| a.round_ties_even()),
+        Func::Sqrt => elementwise!(V, |a: f64| a.sqrt()),
+        Func::Max => elementwise!(V, |a: f64, b: f64| if b > a || b.is_nan() { b } else { a }),
+        Func::Min => elementwise!(V, |a: f64, b: f64| if b < a || b.is_nan() { b } else { a }),
         Func::Add => elementwise!(V, |a: f64, b: f64| a + b),
         Func::Sub => elementwise!(V, |a: f64, b: f64| a - b),
         Func::Mul => elementwise!(V, |a: f64, b: f64| a * b),

@@ -86,6 +86,7 @@ impl Vector for Avx2 {
         fn lt(self, other: Self) -> __m256 { _mm256_cmp_ps::<_CMP_LT_OQ>(self.0, other.0) }
         fn eq(self, other: Self) -> __m256 { _mm256_cmp_ps::<_CMP_EQ_OQ>(self.0, other.0) }
         fn select(mask: __m256, yes: Self, no: Self) -> Self { Self(_mm256_blendv_ps(no.0, yes.0, mask)) }
+        fn any(mask: __m256) -> bool { _mm256_movemask_ps(mask) != 0 }
         // Adding 2^23 leaves the biased exponent in the low bits.
         fn scale(self, power: Self) -> Self {
             let biased = _mm256_castps_si256(power.add(Self::splat(8_388_608.0 + 127.0)).0);

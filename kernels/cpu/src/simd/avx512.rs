@@ -74,6 +74,7 @@ impl Vector for Avx512 {
         fn lt(self, other: Self) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, other.0) }
         fn eq(self, other: Self) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_EQ_OQ>(self.0, other.0) }
         fn select(mask: __mmask16, yes: Self, no: Self) -> Self { Self(_mm512_mask_blend_ps(mask, no.0, yes.0)) }
+        fn any(mask: __mmask16) -> bool { _kortestz_mask16_u8(mask, mask) == 0 }
         fn scale(self, power: Self) -> Self { Self(_mm512_scalef_ps(self.0, power.0)) }
         fn split(self) -> (Self, Self) {
             let mantissa = _mm512_getmant_ps::<_MM_MANT_NORM_1_2, _MM_MANT_SIGN_ZERO>(self.0);

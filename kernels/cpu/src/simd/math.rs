@@ -2,16 +2,20 @@
 //!
 //! Coefficients come highest power first, and are minimax fits of the relative error on the stated interval.
 
-use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E, LOG10_E, SQRT_2};
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI, FRAC_PI_2, LOG2_E, LOG10_E, SQRT_2};
 
 use einfuse_plan::Func;
 
-use super::Vector;
+use super::{MAX_LANES, Vector};
 
 /// ln 2 in two parts, the first short enough that its small multiples are exact.
 const LN_2: (f32, f32) = (355.0 / 512.0, -2.121_944_4e-4);
 /// Likewise, log₁₀ 2.
 const LOG10_2: (f32, f32) = (77.0 / 256.0, 2.487_456_6e-4);
+/// π/2 in three parts.
+const HALF_PI: [f32; 3] = [FRAC_PI_2, -4.371_139e-8, -1.715_124_5e-15];
+/// The largest angle that those parts reduce accurately, to a remainder within 0.9.
+const WIDEST_ANGLE: f32 = 2_097_152.0;
 
 #[inline(always)]
 fn polynomial<V: Vector, const N: usize>(x: V, coefficients: [f32; N]) -> V {
@@ -34,8 +38,14 @@ fn exp_parts<V: Vector>(x: V) -> (V, V) {
 /// The whole number nearest to `x / ln 2`, which leaves a remainder within `ln 2 / 2`.
 #[inline(always)]
 fn doublings<V: Vector>(x: V) -> V {
+    rounded_product(x, LOG2_E)
+}
+
+/// The whole number nearest to `x · factor`, which must be below 2²².
+#[inline(always)]
+fn rounded_product<V: Vector>(x: V, factor: f32) -> V {
     let no_fraction = V::splat(12_582_912.0);
-    x.mul_add(V::splat(LOG2_E), no_fraction).sub(no_fraction)
+    x.mul_add(V::splat(factor), no_fraction).sub(no_fraction)
 }
 
 /// `x · 2^n` in two steps, so that it reaches subnormal numbers and infinity.
@@ -144,6 +154,90 @@ pub(crate) fn tanh<V: Vector>(x: V) -> V {
     let p = [1.331_916_7e-8, 2.058_355_7e-5, 0.003_494_039_4, 0.133_797_23, 1.0];
     let q = [7.762_060_4e-7, 0.000_328_310_07, 0.025_871_092, 0.467_130_36, 1.0];
     saturating(x, 9.02, p, q)
+}
+
+/// `(n, sin r, cos r)` with `x = n · π/2 + r`, by Cody and Waite's reduction. It needs a fused `mul_add`.
+#[inline(always)]
+fn quarter_turns<V: Vector>(x: V) -> (V, V, V) {
+    let (n, mut r) = (rounded_product(x, FRAC_2_PI), x);
+    for part in HALF_PI {
+        r = n.mul_add(V::splat(-part), r);
+    }
+    let square = r.mul(r);
+    let sine =
+        polynomial(square, [-0.000_194_134_13, 0.008_331_308, -0.166_666_39]).mul_add(square.mul(r), r);
+    (n, sine, polynomial(square, [2.425_067_4e-5, -0.001_388_504_3, 0.041_666_56, -0.5, 1.0]))
+}
+
+/// `sin(n · π/2 + r)`, from the sine and the cosine of `r`.
+#[inline(always)]
+fn turned<V: Vector>(n: V, sine: V, cosine: V) -> V {
+    let halves = n.mul(V::splat(0.5));
+    let (whole_halves, turns) = (halves.floor(), n.mul(V::splat(0.25)));
+    let value = V::select(halves.eq(whole_halves), sine, cosine);
+    V::select(turns.sub(turns.floor()).lt(V::splat(0.5)), value, V::zero().sub(value))
+}
+
+/// A function's values, with the C library's in the lanes whose angles are too wide to be reduced here.
+#[inline(always)]
+fn at_any_angle<V: Vector>(x: V, values: V, function: fn(f64) -> f64) -> V {
+    #[cold]
+    fn replace(angles: &[f32], values: &mut [f32], function: fn(f64) -> f64) {
+        for (&angle, value) in angles.iter().zip(values).filter(|lane| lane.0.abs() > WIDEST_ANGLE) {
+            *value = function(angle.into()) as f32;
+        }
+    }
+    if !V::any(V::splat(WIDEST_ANGLE).lt(x.abs())) {
+        return values;
+    }
+    let [mut angles, mut results] = [[0.0; MAX_LANES]; 2];
+    // SAFETY: the arrays are long enough for any vector.
+    unsafe {
+        x.store(angles.as_mut_ptr());
+        values.store(results.as_mut_ptr());
+        replace(&angles, &mut results, function);
+        V::load(results.as_ptr())
+    }
+}
+
+/// An odd function's values, with the sign of a zero kept.
+#[inline(always)]
+fn odd<V: Vector>(x: V, values: V) -> V {
+    V::select(x.eq(V::zero()), x, values)
+}
+
+#[inline(always)]
+pub(crate) fn sin<V: Vector>(x: V) -> V {
+    let (n, sine, cosine) = quarter_turns(x);
+    at_any_angle(x, odd(x, turned(n, sine, cosine)), f64::sin)
+}
+
+#[inline(always)]
+pub(crate) fn cos<V: Vector>(x: V) -> V {
+    let (n, sine, cosine) = quarter_turns(x);
+    at_any_angle(x, turned(n.add(V::splat(1.0)), sine, cosine), f64::cos)
+}
+
+#[inline(always)]
+pub(crate) fn tan<V: Vector>(x: V) -> V {
+    let (n, sine, cosine) = quarter_turns(x);
+    let quotient = turned(n, sine, cosine).div(turned(n.add(V::splat(1.0)), sine, cosine));
+    at_any_angle(x, odd(x, quotient), f64::tan)
+}
+
+#[inline(always)]
+pub(crate) fn atan<V: Vector>(x: V) -> V {
+    // Beyond 1, atan x = π/2 − atan(1/x).
+    let (one, size) = (V::splat(1.0), x.abs());
+    let is_steep = one.lt(size);
+    let r = V::select(is_steep, one.div(size), size);
+    let square = r.mul(r);
+    let high =
+        polynomial(square, [0.002_920_683_7, -0.016_367_896, 0.043_211_814, -0.075_522_11, 0.106_660_03]);
+    let low = polynomial(square, [-0.142_110_56, 0.199_937_73, -0.333_331_53]);
+    let near = high.mul_add(square.mul(square).mul(square), low).mul_add(square.mul(r), r);
+    let angle = V::select(is_steep, V::splat(FRAC_PI_2).sub(near), near);
+    odd(x, V::select(x.lt(V::zero()), V::zero().sub(angle), angle))
 }
 
 /// Like its formula, a GELU is right to a few units in the last place of `x`, not of a result that is far smaller.

@@ -166,6 +166,7 @@ pub(crate) trait Vector: Lanes<Element = f32> {
     fn lt(self, other: Self) -> Self::Mask;
     fn eq(self, other: Self) -> Self::Mask;
     fn select(mask: Self::Mask, yes: Self, no: Self) -> Self;
+    fn any(mask: Self::Mask) -> bool;
     /// `self · 2^power`, for a whole power in `-126..=127`.
     fn scale(self, power: Self) -> Self;
     /// `(m, e)` with `self = m · 2^e` and `1 ≤ m < 2`, for a positive normal number.

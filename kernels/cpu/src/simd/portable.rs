@@ -159,6 +159,7 @@ impl Vector for Portable<f32> {
         fn lt(self, other: Self) -> f32x4 { self.0.simd_lt(other.0) }
         fn eq(self, other: Self) -> f32x4 { self.0.simd_eq(other.0) }
         fn select(mask: f32x4, yes: Self, no: Self) -> Self { Self(mask.select(yes.0, no.0)) }
+        fn any(mask: f32x4) -> bool { mask.any() }
         // Adding 2^23 leaves the biased exponent in the low bits.
         fn scale(self, power: Self) -> Self {
             Self(self.0 * f32x4::from_bits((power.0 + (8_388_608.0 + 127.0)).to_bits() << 23))

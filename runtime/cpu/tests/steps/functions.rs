@@ -59,9 +59,12 @@ fn every_function_and_cast_of_every_type() {
                 case.store(value, func.result_type(dtype), &[&axes]);
             }
         }
-        let less = case.apply(Func::Lt, &[a, b]);
-        let chosen = case.apply(Func::Select, &[less, a, b]);
-        case.store(chosen, dtype, &[&axes]);
+        let zero = case.constant(dtype.computed(), 0.0);
+        for sides in [[a, b], [a, zero], [zero, b]] {
+            let less = case.apply(Func::Lt, &sides);
+            let chosen = case.apply(Func::Select, &[less, a, b]);
+            case.store(chosen, dtype, &[&axes]);
+        }
         case.loop_step(&axes, &[]);
         // An `f32` widened to `f64` is exact, so the tighter limit for `f64` holds for it too.
         case.check(6e-7, 2e-45);
@@ -80,12 +83,28 @@ fn vector_functions_are_right_to_a_few_units_over_all_of_f32() {
     let from = case.table(DType::F32, &[&axes], |i| Scalar::Float(value(i)));
     let x = case.load(from);
     use Func::*;
-    for func in [Exp, Expm1, Log, Log1p, Log2, Log10, Erf, Sigmoid, Tanh] {
+    for func in [Exp, Expm1, Log, Log1p, Log2, Log10, Erf, Sigmoid, Tanh, Sin, Cos, Tan, Atan] {
         let value = case.apply(func, &[x]);
         case.store(value, DType::F32, &[&axes]);
     }
     case.loop_step(&axes, &[]);
     case.check(6e-7, 3e-45);
+}
+
+#[test]
+fn angles_keep_their_digits_beside_every_multiple_of_a_right_angle() {
+    let mut case = Case::new(0);
+    let axes = case.axes(&[30_000]);
+    // These turns go past the widest angle that vectors reduce, and such lanes lie among the others.
+    let angle = |i: i64| ((i * 7919) % 1_500_000 - 100_000) as f64 * std::f64::consts::FRAC_PI_2;
+    let from = case.table(DType::F32, &[&axes], |i| Scalar::Float(angle(i)));
+    let x = case.load(from);
+    for func in [Func::Sin, Func::Cos, Func::Tan] {
+        let value = case.apply(func, &[x]);
+        case.store(value, DType::F32, &[&axes]);
+    }
+    case.loop_step(&axes, &[]);
+    case.check(6e-7, 0.0);
 }
 
 #[test]
