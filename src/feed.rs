@@ -22,6 +22,23 @@ pub struct Port {
     pub shape: Vec<usize>,
 }
 
+impl Port {
+    pub(crate) fn of(name: &str, tensor: &Tensor) -> Self {
+        Self { name: name.into(), dtype: tensor.dtype(), shape: tensor.shape().into() }
+    }
+
+    pub(crate) fn check(&self, tensor: &Tensor) -> Result<()> {
+        let Self { name, dtype, shape } = self.clone();
+        if tensor.dtype() != dtype {
+            Err(Error::InputType { name, expected: dtype, given: tensor.dtype() })
+        } else if tensor.shape() != shape {
+            Err(Error::InputShape { name, expected: format!("{shape:?}"), given: tensor.shape().into() })
+        } else {
+            Ok(())
+        }
+    }
+}
+
 pub fn ports(plan: &Plan, ports: &[einfuse_plan::Port], sizes: &Sizes) -> Vec<Port> {
     let ports = ports.iter().map(|port| Port {
         name: port.name.to_string(),
@@ -93,29 +110,21 @@ impl Given {
         mut fallback: impl FnMut(&str) -> Result<Option<Tensor>>,
     ) -> Result<Vec<Tensor>> {
         let Self { own: mut tensors, further } = self;
-        for Port { name, dtype, shape } in ports(plan, &plan.inputs[tensors.len()..], sizes) {
-            let tensor = match further.get(&name) {
+        for port in ports(plan, &plan.inputs[tensors.len()..], sizes) {
+            let Port { name, dtype, shape } = &port;
+            let tensor = match further.get(name) {
                 Some(tensor) => Some(tensor.clone()),
                 // A scalar is a loss.
                 None if name.starts_with(OUTPUT_GRADIENT) && shape.is_empty() => {
-                    Some(Tensor::scalar(1.0).cast(dtype)?)
+                    Some(Tensor::scalar(1.0).cast(*dtype)?)
                 }
-                None => fallback(&name)?,
+                None => fallback(name)?,
             };
             let Some(tensor) = tensor else {
                 let expected = plan.inputs.iter().map(|port| port.name.to_string()).collect();
-                return Err(Error::MissingInput { name, expected });
+                return Err(Error::MissingInput { name: port.name, expected });
             };
-            if tensor.dtype() != dtype {
-                return Err(Error::InputType { name, expected: dtype, given: tensor.dtype() });
-            }
-            if tensor.shape() != shape {
-                return Err(Error::InputShape {
-                    name,
-                    expected: format!("{shape:?}"),
-                    given: tensor.shape().into(),
-                });
-            }
+            port.check(&tensor)?;
             tensors.push(tensor);
         }
         Ok(tensors)

@@ -86,7 +86,11 @@ impl<'a> Interface<'a> {
         let dims = self.model.signature().dims.iter();
         let sizes = dims.map(|&(name, _)| (name, self.fixed.get(name).unwrap_or(size))).collect();
         let pinned = self.fixed.iter().map(|(name, _)| name).collect();
-        einfuse_ir::build(self.model.source(), &Request { sizes, pinned, ..Request::default() }).ok()
+        einfuse_ir::build(
+            self.model.source(),
+            &Request { sizes, pinned, cuts: self.model.cuts(), ..Request::default() },
+        )
+        .ok()
     }
 
     fn complete(&self, outputs: &mut [Declaration], graph: &Graph) {

@@ -5,17 +5,17 @@ use std::fmt;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
-use einfuse_compiler::Recognised;
-use einfuse_ir::{Request, Signature, Source, limits};
+use einfuse_ir::{Cuts, Request, Signature, Source, limits};
 use einfuse_onnx::Access;
+use einfuse_onnx::program::Program;
 use einfuse_plan::{Sizes, Symbol};
 use indexmap::IndexSet;
 
-use crate::plan::Compiled;
-use crate::{CompileOptions, DType, Dim, Error, Graph, Plan, Result, Shapes, SplitPlan, Tensor};
+use crate::plan::{Compiled, Part};
+use crate::{CompileOptions, DType, Dim, Error, Graph, Plan, Result, Session, Shapes, SplitPlan, Tensor};
 
 /// No plan is specialised on a longer input, so no longer one is fetched from a GPU to make a plan.
 pub(crate) const LONGEST_FIXED_INPUT: usize = limits::FIXED_INPUT.most;
@@ -44,13 +44,15 @@ struct Shared {
     source: Arc<dyn Source>,
     /// The source again, if it is one whose inner tensors can be made outputs.
     onnx: Option<Arc<einfuse_onnx::Model>>,
+    /// That source as stages, made when a run first needs them.
+    program: Arc<OnceLock<einfuse_ir::Result<Program>>>,
     inputs: Vec<Input>,
     outputs: Vec<String>,
     positions: HashMap<String, usize>,
     /// The inputs and weights whose gradients are wanted.
     gradients: Vec<String>,
-    /// Whether one of those may turn out to have none.
-    allows_unused: bool,
+    /// Whether another framework runs its plans. Then one of those may turn out to have none.
+    is_foreign: bool,
     /// Inputs, each with the output that takes its memory, and whether they are a state.
     in_place: (Vec<(Symbol, Symbol)>, bool),
     /// How many of dropout's random streams its graphs have taken.
@@ -152,9 +154,9 @@ impl Model {
         Self(Arc::new(shared))
     }
 
-    /// The same model, whose plans leave out a gradient that no output gives rise to.
-    pub(crate) fn allowing_unused(&self) -> Self {
-        Self(Arc::new(Shared { allows_unused: true, ..Shared::clone(&self.0) }))
+    /// The same model for another framework: one plan, which leaves out a gradient that no output gives rise to.
+    pub(crate) fn foreign(&self) -> Self {
+        Self(Arc::new(Shared { is_foreign: true, ..Shared::clone(&self.0) }))
     }
 
     /// The same model, whose plans write each of these outputs over the input before it.
@@ -179,17 +181,24 @@ impl Model {
         Graph::extending(self)
     }
 
-    /// Makes a plan to inspect. It needs no device, and computes nothing from the weights.
+    /// Makes a plan to inspect. It needs no device, and computes nothing from the weights, unless the model's
+    /// lengths or control flow depend on data. Such a model is run on the CPU to find its stages: on the example
+    /// inputs, and on random ones for the rest.
     pub fn compile(&self, shapes: &Shapes, options: &CompileOptions) -> Result<Plan> {
-        let (mut sizes, inputs) = shapes.bind(self, &[])?;
-        Ok(Plan::new(Arc::new(self.compile_for(&mut sizes, &inputs, options, Passes::Together)?), sizes))
+        if let Some((mut sizes, inputs)) = self.unless_hints(shapes.bind(self, &[]))?
+            && let Some(compiled) = self.compile_for(&mut sizes, &inputs, options, Passes::Together)?
+        {
+            return Ok(Plan::new(Part::new(Arc::new(compiled), sizes)));
+        }
+        Session::compile_program(self, shapes, options)
     }
 
     /// As [`compile`](Self::compile), but for the two plans that [`Session::forward`](crate::Session::forward)
     /// and [`Session::backward`](crate::Session::backward) run.
     pub fn compile_split(&self, shapes: &Shapes, options: &CompileOptions) -> Result<SplitPlan> {
         let (mut sizes, inputs) = shapes.bind(self, &[])?;
-        SplitPlan::new(self.compile_for(&mut sizes, &inputs, options, Passes::Apart)?, sizes)
+        let compiled = self.compile_for(&mut sizes, &inputs, options, Passes::Apart)?;
+        SplitPlan::new(compiled.ok_or_else(Error::no_gradients)?, sizes)
     }
 
     pub(crate) fn open(path: &Path, outputs: Option<&[String]>, access: Access) -> Result<Self> {
@@ -229,11 +238,12 @@ impl Model {
         Self(Arc::new(Shared {
             source,
             onnx,
+            program: Arc::default(),
             inputs,
             outputs,
             positions,
             gradients: Vec::new(),
-            allows_unused: false,
+            is_foreign: false,
             in_place: Default::default(),
             streams,
         }))
@@ -255,35 +265,55 @@ impl Model {
         self.0.source.signature()
     }
 
-    /// The sizes gain those of the plan's own dimensions.
+    /// Gradients are taken of one straight graph, and another framework runs one straight plan.
+    pub(crate) fn cuts(&self) -> Cuts {
+        if self.0.onnx.is_some() && self.gradients().is_empty() && !self.0.is_foreign {
+            Cuts::ForData
+        } else {
+            Cuts::Never
+        }
+    }
+
+    pub(crate) fn program(&self) -> Result<&Program> {
+        let onnx = self.onnx().expect("only an ONNX model is cut");
+        self.0.program.get_or_init(|| onnx.program()).as_ref().map_err(|error| Error::from_ir(error.clone()))
+    }
+
+    /// `None` if inputs differ on a named dimension. In ONNX that name is only a hint, and a program does without it.
+    pub(crate) fn unless_hints<T>(&self, bound: Result<T>) -> Result<Option<T>> {
+        match bound {
+            Err(Error::DimensionConflict { .. }) if self.cuts() != Cuts::Never => Ok(None),
+            bound => bound.map(Some),
+        }
+    }
+
+    /// `None` if the model must run as a program. The sizes gain those of the plan's own dimensions.
     pub(crate) fn compile_for(
         &self,
         sizes: &mut Sizes,
         inputs: &[(usize, &Tensor)],
         options: &CompileOptions,
         passes: Passes,
-    ) -> Result<Compiled> {
+    ) -> Result<Option<Compiled>> {
         let at_hand = inputs.iter().filter(|(_, x)| x.len() <= LONGEST_FIXED_INPUT);
         let values = at_hand
             .map(|&(position, x)| Ok((self.signature().inputs[position].name, x.on_host()?.into_owned())));
         let (values, (in_place, is_state)) = (values.collect::<Result<_>>()?, self.0.in_place.clone());
-        let request = Request { sizes: sizes.clone(), values, in_place, is_state, ..Request::default() };
-        let (source, mut options) = (self.source(), options.resolved()?);
-        options.allow_unused = self.0.allows_unused;
-        let wrt: Vec<Symbol> = self.gradients().iter().map(|name| Symbol::new(name)).collect();
-        let recognised =
-            Recognised::new(&request, &options, &wrt, |request| einfuse_ir::build(source, request));
-        let compiled = recognised.and_then(|recognised| match passes {
-            Passes::Apart if !wrt.is_empty() => {
-                recognised.split().map(|(inner, backward)| (inner, Some(backward)))
+        let cuts = self.cuts();
+        let request =
+            Request { sizes: sizes.clone(), values, in_place, is_state, cuts, ..Request::default() };
+        let mut options = options.resolved()?;
+        options.allow_unused = self.0.is_foreign;
+        match Compiled::new(self, &request, options, passes, |request| {
+            einfuse_ir::build(self.source(), request)
+        }) {
+            Ok(compiled) => {
+                sizes.clone_from(&compiled.inner.sizes);
+                Ok(Some(compiled))
             }
-            _ => Ok((recognised.compile()?, None)),
-        });
-        let (inner, backward) = compiled.map_err(Error::from_ir)?;
-        let lengths = (0..inner.graph.node_count()).map(|id| &inner.graph[id].len);
-        let lengths = lengths.filter(|len| len.as_const().is_none()).cloned().collect();
-        sizes.clone_from(&inner.sizes);
-        Ok(Compiled { model: self.clone(), inner, backward, lengths })
+            Err(error) if matches!(error.root(), einfuse_ir::Error::NeedsRun(_)) => Ok(None),
+            Err(error) => Err(Error::from_ir(error)),
+        }
     }
 
     pub(crate) fn has_input(&self, name: &str) -> bool {

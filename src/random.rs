@@ -8,7 +8,7 @@ use fastrand::Rng;
 
 use crate::feed::shape_at;
 use crate::tensor::byte_count;
-use crate::{Result, SEED_INPUT, Tensor, Tensors};
+use crate::{Port, Result, SEED_INPUT, Tensor, Tensors};
 
 /// What the graph does with a node's values, as far as that limits them.
 #[derive(Clone, Copy, Default)]
@@ -40,8 +40,7 @@ pub(crate) fn inputs(compiled: &einfuse_compiler::Compiled, sizes: &Sizes, seed:
             return Ok((name, Tensor::from_scalars(dtype, &shape, values)?));
         }
         let Use { table, decides } = uses[input.node];
-        let is_mask = dtype == DType::Bool
-            || (name.to_lowercase().contains("mask") && !name.starts_with(OUTPUT_GRADIENT));
+        let is_mask = dtype == DType::Bool || is_mask(&name);
         let is_seed = name == SEED_INPUT;
         let mut draw = || match table {
             _ if is_seed => Scalar::Int(rng.i64(..)),
@@ -55,6 +54,26 @@ pub(crate) fn inputs(compiled: &einfuse_compiler::Compiled, sizes: &Sizes, seed:
         Ok((name, Tensor::from_scalars(dtype, &shape, (0..count).map(|_: usize| draw()))?))
     });
     tensors.collect()
+}
+
+/// For a program, whose later stages are not known. Floats are standard normal, and all else is 1, which suits a mask, a
+/// length and an index alike.
+pub(crate) fn plain_inputs(ports: &[Port], seed: u64) -> Result<Tensors> {
+    let mut rng = Rng::with_seed(seed);
+    let tensors = ports.iter().map(|Port { name, dtype, shape }| {
+        let draw = |_| match dtype {
+            _ if name == SEED_INPUT => Scalar::Int(rng.i64(..)),
+            _ if dtype.is_float() && !is_mask(name) => Scalar::Float(normal(&mut rng)),
+            _ => Scalar::of(*dtype, 1.0),
+        };
+        let count = byte_count(*dtype, shape)? / dtype.size();
+        Ok((name, Tensor::from_scalars(*dtype, shape, (0..count).map(draw))?))
+    });
+    tensors.collect()
+}
+
+fn is_mask(name: &str) -> bool {
+    name.to_lowercase().contains("mask") && !name.starts_with(OUTPUT_GRADIENT)
 }
 
 fn largest(dtype: DType) -> i64 {

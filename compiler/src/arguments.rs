@@ -6,14 +6,11 @@
 use einfuse_ir::{Argument, Graph, Request};
 use einfuse_plan::{DType, Sizes, Symbol};
 
-/// More dimensions than this would only make polynomials that have to be pinned.
-const MOST_ELEMENTS: usize = 8;
-
 /// Makes arguments of the graph's fixed inputs that can be, and says whether there were any.
 pub fn promote(graph: &Graph, request: &mut Request) -> bool {
     let before = request.arguments.len();
     for (input, tensor) in &graph.fixed_inputs {
-        let is_few = matches!(tensor.dtype(), DType::I32 | DType::I64) && tensor.len() <= MOST_ELEMENTS;
+        let is_few = matches!(tensor.dtype(), DType::I32 | DType::I64) && tensor.len() <= Argument::MOST_ELEMENTS;
         let Some(values) = is_few.then(|| Argument::sizes(tensor)).flatten() else { continue };
         // A dimension below 1 is pinned, so nothing would be gained.
         if values.iter().any(|&value| value >= 1) {

@@ -122,6 +122,9 @@ pub struct Inspection {
     /// cpu, or sm_80 or any later one [default: the attached GPU, else sm_90]
     #[arg(long)]
     pub target: Option<Target>,
+    /// Show only this stage of a model whose lengths or control flow depend on data
+    #[arg(long, value_name = "N")]
+    pub stage: Option<usize>,
 }
 
 #[derive(Args)]

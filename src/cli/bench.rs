@@ -9,7 +9,7 @@ use super::Report;
 use super::arguments::{BenchArguments, Format};
 use super::run::{Job, described};
 use super::terminal::{milliseconds, table, time};
-use crate::{KernelChoice, Profile, Result, Step, progress};
+use crate::{KernelChoice, Profile, Result, Shapes, Step, progress};
 
 /// Each step's time is its median over this many runs at most.
 const PROFILED_RUNS: u32 = 5;
@@ -25,7 +25,13 @@ struct Timings {
 }
 
 pub fn bench(arguments: &BenchArguments) -> Result<Report> {
-    let job = arguments.execution.start()?;
+    let mut job = arguments.execution.start()?;
+    // Which stages run may depend on the very inputs that are timed.
+    if job.plan.is_program() {
+        job.shapes = Shapes::new().inputs(&job.inputs);
+        job.plan = job.session.plan(&job.shapes)?;
+        job.choices = KernelChoice::all(&job.plan);
+    }
     let timings = measure(&job, arguments)?;
     Ok(Report::from(match arguments.execution.format {
         Format::Text => to_text(&job, &timings),

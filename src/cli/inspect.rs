@@ -20,9 +20,9 @@ pub fn plan(PlanArguments { inspection, expect, format }: &PlanArguments) -> Res
     let results = match format {
         PlanFormat::Text => plan.to_string(),
         PlanFormat::Json => plan.to_json(),
-        PlanFormat::Html => picture().to_html(),
-        PlanFormat::Svg => picture().to_svg(),
-        PlanFormat::Dot => picture().to_dot(),
+        PlanFormat::Html => picture()?.to_html(),
+        PlanFormat::Svg => picture()?.to_svg(),
+        PlanFormat::Dot => picture()?.to_dot(),
         PlanFormat::Cuda | PlanFormat::Ptx if plan.target() == Target::Cpu => {
             return Err(Error::InvalidOption(
                 "the CPU has no generated kernels; give a GPU's --target".into(),
@@ -55,7 +55,8 @@ impl Inspection {
     fn compile(&self) -> Result<Plan> {
         let loaded = self.problem.load(Access::InPlace)?;
         let options = CompileOptions::new().target(self.target).precision(self.problem.precision);
-        progress::during("planning", || loaded.model.compile(&loaded.shapes, &options))
+        let plan = progress::during("planning", || loaded.model.compile(&loaded.shapes, &options))?;
+        self.stage.map_or_else(|| Ok(plan.clone()), |number| plan.stage(number))
     }
 }
 

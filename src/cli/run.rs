@@ -63,7 +63,7 @@ impl Execution {
     fn start_with(&self, Loaded { model, shapes, inputs, .. }: Loaded) -> Result<Job> {
         // A missing tensor is a better thing to report than the dimension that it would have bound.
         inputs.iter().try_for_each(|inputs| Given::new(&model, inputs).map(drop))?;
-        let (sizes, _) = shapes.bind(&model, &[])?;
+        let sizes = model.unless_hints(shapes.bind(&model, &[]))?.map(|bound| bound.0).unwrap_or_default();
         let options = self.machine.options().precision(self.problem.precision);
         let options =
             sizes.iter().fold(options, |options, (name, size)| options.dim(name.to_string(), size as usize));

@@ -37,6 +37,8 @@ pub enum Residence {
     Device,
     /// On the device, and the run does not wait for them.
     Queued,
+    /// As `Queued`, for one of the many stages of a run.
+    NextStage,
 }
 
 /// Where a run leaves one output.
@@ -108,6 +110,12 @@ impl Engine {
         }))
     }
 
+    /// Notes a run whose stages will each add their outputs to what the pools keep.
+    pub fn expect_stages(&self) {
+        self.host_pool.expect(std::iter::empty());
+        self.device_pool.expect(std::iter::empty());
+    }
+
     fn lease(&self, memory: &dyn DeviceMemory, bytes: usize) -> Result<Lease<Box<dyn DeviceBuffer>>> {
         Ok(self.device_pool.lease(bytes, |capacity| memory.allocate(capacity))?)
     }
@@ -129,8 +137,13 @@ impl LoadedPlan {
     }
 
     pub fn run(&self, sizes: &Sizes, inputs: &[Tensor], residence: Residence) -> Result<Tensors> {
+        let names = self.plan.outputs.iter().map(|port| port.name.to_string());
+        Ok(names.zip(self.run_unnamed(sizes, inputs, residence)?).collect())
+    }
+
+    pub fn run_unnamed(&self, sizes: &Sizes, inputs: &[Tensor], residence: Residence) -> Result<Vec<Tensor>> {
         let run = |from: &[Input], to: &mut [Output]| match residence {
-            Residence::Queued => self.executable.start(sizes, from, to),
+            Residence::Queued | Residence::NextStage => self.executable.start(sizes, from, to),
             _ => self.executable.run(sizes, from, to),
         };
         Ok(self.with_ports(sizes, (inputs, self.engine.device()), residence, run)?.1)
@@ -143,7 +156,7 @@ impl LoadedPlan {
         inputs: &[Tensor],
         device: Device,
         work: impl FnOnce(&[Input], &mut [Output]) -> runtime::Result<T>,
-    ) -> Result<(T, Tensors)> {
+    ) -> Result<(T, Vec<Tensor>)> {
         self.with_ports(sizes, (inputs, device), Residence::Host, work)
     }
 
@@ -153,12 +166,11 @@ impl LoadedPlan {
         (inputs, device): (&[Tensor], Device),
         residence: Residence,
         work: impl FnOnce(&[Input], &mut [Output]) -> runtime::Result<T>,
-    ) -> Result<(T, Tensors)> {
+    ) -> Result<(T, Vec<Tensor>)> {
         let destinations = self.plan.outputs.iter().map(|_| Destination::New(residence)).collect();
         let (result, outputs) =
             with_inputs(inputs, device, |from| self.with_outputs(sizes, destinations, |to| work(from, to)))?;
-        let names = self.plan.outputs.iter().map(|port| port.name.to_string());
-        Ok((result, names.zip(outputs.into_iter().flatten()).collect()))
+        Ok((result, outputs.into_iter().flatten().collect()))
     }
 
     /// Gives `work` memory for each output. Those that are new then become tensors.
@@ -178,8 +190,13 @@ impl LoadedPlan {
         }
         let lengths =
             |is_on_device| wanted.iter().filter(move |x| x.1.is_some() == is_on_device).map(|x| x.0);
-        lengths(false).next().inspect(|_| engine.host_pool.expect(lengths(false)));
-        lengths(true).next().inspect(|_| engine.device_pool.expect(lengths(true)));
+        if matches!(destinations.first(), Some(Destination::New(Residence::NextStage))) {
+            engine.host_pool.expect_more(lengths(false).sum());
+            engine.device_pool.expect_more(lengths(true).sum());
+        } else {
+            lengths(false).next().inspect(|_| engine.host_pool.expect(lengths(false)));
+            lengths(true).next().inspect(|_| engine.device_pool.expect(lengths(true)));
+        }
         let leases = wanted.iter().map(|&(len, memory, ..)| match memory {
             Some(memory) => engine.lease(memory, len).map(Leased::Device),
             None => Ok(Leased::Host(engine.host_pool.lease(len, HostBuffer::new)?)),

@@ -17,9 +17,10 @@ use einfuse_plan::{ARENA_ALIGNMENT, Sizes, Symbol};
 pub use einfuse_runtime::{DEFAULT_STREAM, Language, Listing, Owner};
 use einfuse_runtime::{Executable, HostBuffer, Input, Lease, Memory, Output, Rows};
 
+pub use super::RunRecord;
 use super::backend::LoadedPlan;
 pub use super::backend::Residence;
-use super::{Loaded, Run, Session, State};
+use super::{Loaded, Session, State};
 use crate::feed::{Given, ports};
 pub use crate::interface::Interface;
 use crate::model::{LONGEST_FIXED_INPUT, Passes};
@@ -97,7 +98,7 @@ pub fn sibling(
     tune: bool,
 ) -> Result<Session> {
     let options = SessionOptions { tf32, deterministic, tune, ..session.options.clone() };
-    on_engine_of(session, &model.allowing_unused(), options)
+    on_engine_of(session, &model.foreign(), options)
 }
 
 /// The model with each of these outputs written over the input before it. Only a [`LoadedPass`] can run it.
@@ -214,18 +215,6 @@ pub unsafe fn lend(tensor: &Tensor, stream: Option<usize>) -> Result<()> {
     Ok(unsafe { buffer.lend(stream) }?)
 }
 
-/// Which plan a run used. Listing its launches is left until someone asks.
-pub struct RunRecord {
-    loaded: Arc<Loaded>,
-    sizes: Sizes,
-}
-
-impl RunRecord {
-    pub fn plan(&self) -> Result<Plan> {
-        self.loaded.plan(&self.loaded.forward, self.sizes.clone())
-    }
-}
-
 /// As [`Session::run`], [`Session::run_on_device`] or [`Session::enqueue`].
 pub fn run(
     session: &Session,
@@ -233,19 +222,15 @@ pub fn run(
     state: Option<&mut State>,
     residence: Residence,
 ) -> Result<(Tensors, RunRecord)> {
-    if let Some(state) = state {
-        let (outputs, loaded, sizes) = state.run(session, inputs, residence)?;
-        return Ok((outputs, RunRecord { loaded, sizes }));
+    match state {
+        Some(state) => state.run(session, inputs, residence),
+        None => session.run_to(Given::new(&session.model, inputs)?, residence),
     }
-    let Run { loaded, sizes, inputs } =
-        session.start(Given::new(&session.model, inputs)?, Passes::Together)?;
-    let outputs = session.counted(loaded.forward.run(&sizes, &inputs, residence))?;
-    Ok((outputs, RunRecord { loaded, sizes }))
 }
 
 /// A plan's launches and kernels, which unlike the plan do not keep the model alive.
 pub fn listing(plan: &Plan) -> Result<Arc<Listing>> {
-    plan.listing().cloned()
+    plan.listing()
 }
 
 /// The forward or the backward plan of a model, at given sizes.
@@ -269,10 +254,14 @@ enum Direction {
 pub fn passes(session: &Session, shapes: &Shapes) -> Result<Vec<LoadedPass>> {
     let (mut sizes, inputs) = shapes.bind(&session.model, &session.options.dims)?;
     let passes = if session.model.gradients().is_empty() { Passes::Together } else { Passes::Apart };
-    let mut loaded = session.loaded(&session.model, &mut sizes, &inputs, passes)?;
+    let whole = |sizes: &mut Sizes| {
+        let cut = || Error::Unsupported("only a sibling is sure to be one plan".into());
+        session.loaded(&session.model, sizes, &inputs, passes)?.ok_or_else(cut)
+    };
+    let mut loaded = whole(&mut sizes)?;
     if session.options.tune {
         session.tune_plans(&[loaded], &sizes, &mut drop)?;
-        loaded = session.loaded(&session.model, &mut sizes, &inputs, passes)?;
+        loaded = whole(&mut sizes)?;
     }
     let directions = once(Direction::Forward).chain(loaded.backward.as_ref().map(|_| Direction::Backward));
     Ok(directions.map(|direction| LoadedPass::new(&loaded, direction, &sizes)).collect())

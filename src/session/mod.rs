@@ -1,8 +1,10 @@
 //! Sessions: a model on a device.
 
 mod backend;
+mod buffer;
 #[allow(missing_docs)]
 pub mod foreign;
+mod program;
 mod state;
 mod training;
 mod tuning;
@@ -11,19 +13,21 @@ use std::borrow::Borrow;
 use std::collections::HashMap;
 use std::fmt;
 use std::num::NonZero;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use einfuse_compiler::Journal;
 use einfuse_plan::{LaunchSummary, Sizes, Symbol};
 use lru::LruCache;
 
-use self::backend::{Engine, LoadedPlan, Residence};
+pub(crate) use self::backend::LoadedPlan;
+use self::backend::{Engine, Residence};
+use self::program::{Mode, Stages, Trace};
 pub use self::state::State;
 pub use self::training::Tape;
 use crate::feed::Given;
 use crate::model::Passes;
-use crate::plan::Compiled;
+use crate::plan::{Compiled, Part};
 use crate::{
     Counters, Device, Error, Model, Plan, Profile, Result, SEED_INPUT, SessionOptions, Shapes, Target,
     Tensor, Tensors, lock, shapes,
@@ -56,6 +60,9 @@ pub struct Session {
     fallback_reason: Option<Error>,
     /// The loaded plans, keyed by serial number.
     plans: Mutex<LruCache<usize, Arc<Loaded>>>,
+    /// Whether the model has been found to need a program, and the plans of that.
+    is_program: AtomicBool,
+    stages: Stages,
     /// Held while a plan is made, so that it is made once, and so that runs of other plans go on.
     planning: Mutex<()>,
     /// The model's values of trained weights, put on the device when a run is not given newer ones.
@@ -77,7 +84,7 @@ struct Loaded {
 
 impl Loaded {
     fn plan(&self, pass: &LoadedPlan, sizes: Sizes) -> Result<Plan> {
-        Ok(Plan::loaded(self.compiled.clone(), pass.plan.clone(), pass.executable.listing(&sizes)?, sizes))
+        Part::loaded(self.compiled.clone(), pass, sizes).map(Plan::new)
     }
 }
 
@@ -87,6 +94,37 @@ struct Run {
     sizes: Sizes,
     /// The inputs are in the order that the plan lists them.
     inputs: Vec<Tensor>,
+}
+
+enum Start {
+    Plan(Run),
+    Program(Given),
+}
+
+/// Which plans a run used. Listing their launches is left until someone asks.
+pub struct RunRecord(Used);
+
+enum Used {
+    Plan(Arc<Loaded>, Sizes),
+    Program(Trace),
+}
+
+impl RunRecord {
+    fn of_plan(loaded: Arc<Loaded>, sizes: Sizes) -> Self {
+        Self(Used::Plan(loaded, sizes))
+    }
+
+    fn of_program(trace: Trace) -> Self {
+        Self(Used::Program(trace))
+    }
+
+    /// What [`Session::plan`] gives for the run's inputs.
+    pub fn plan(&self) -> Result<Plan> {
+        match &self.0 {
+            Used::Plan(loaded, sizes) => loaded.plan(&loaded.forward, sizes.clone()),
+            Used::Program(trace) => trace.plan(),
+        }
+    }
 }
 
 /// What runs a step on a GPU, which can depend on the sizes and on the libraries that are present.
@@ -103,10 +141,13 @@ pub struct KernelChoice {
 
 impl KernelChoice {
     pub(crate) fn all(plan: &Plan) -> Vec<Self> {
+        let listing = plan.listing();
         let choices =
-            plan.launches().iter().enumerate().map(|(step, launches)| match LaunchSummary::main(launches) {
-                Some(launch) => Self { step, name: launch.name, reason: launch.reason.clone() },
-                None => Self { step, name: "none", reason: "the next step does its work".into() },
+            listing.iter().flat_map(|listing| &listing.launches).enumerate().map(|(step, launches)| {
+                match LaunchSummary::main(launches) {
+                    Some(launch) => Self { step, name: launch.name, reason: launch.reason.clone() },
+                    None => Self { step, name: "none", reason: "the next step does its work".into() },
+                }
             });
         choices.collect()
     }
@@ -138,6 +179,8 @@ impl Session {
             engine,
             fallback_reason,
             plans: LruCache::sparse(NonZero::new(options.max_plans).unwrap_or(NonZero::<usize>::MIN)).into(),
+            is_program: false.into(),
+            stages: Stages::default(),
             planning: Mutex::default(),
             parameters: Mutex::default(),
             seeds: fastrand::Rng::with_seed(options.seed).into(),
@@ -171,8 +214,7 @@ impl Session {
         &self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Borrow<Tensor>)>,
     ) -> Result<Tensors> {
-        let Run { loaded, sizes, inputs } = self.start(Given::new(&self.model, inputs)?, Passes::Together)?;
-        self.counted(loaded.forward.run(&sizes, &inputs, Residence::Host))
+        Ok(self.run_to(Given::new(&self.model, inputs)?, Residence::Host)?.0)
     }
 
     /// As [`run`](Self::run), but the outputs stay on the device, where a later run can take them as inputs
@@ -181,8 +223,7 @@ impl Session {
         &self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Borrow<Tensor>)>,
     ) -> Result<Tensors> {
-        let Run { loaded, sizes, inputs } = self.start(Given::new(&self.model, inputs)?, Passes::Together)?;
-        self.counted(loaded.forward.run(&sizes, &inputs, Residence::Device))
+        Ok(self.run_to(Given::new(&self.model, inputs)?, Residence::Device)?.0)
     }
 
     /// As [`run_on_device`](Self::run_on_device), but on a GPU it returns as soon as the work is queued. Whatever uses
@@ -194,8 +235,7 @@ impl Session {
         &self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Borrow<Tensor>)>,
     ) -> Result<Tensors> {
-        let Run { loaded, sizes, inputs } = self.start(Given::new(&self.model, inputs)?, Passes::Together)?;
-        self.counted(loaded.forward.run(&sizes, &inputs, Residence::Queued))
+        Ok(self.run_to(Given::new(&self.model, inputs)?, Residence::Queued)?.0)
     }
 
     /// Waits for all the runs that were [queued](Self::enqueue), and gives the error of any that failed.
@@ -203,12 +243,21 @@ impl Session {
         Ok(self.engine.backend.memory().map_or(Ok(()), |memory| memory.wait())?)
     }
 
-    /// Runs the model a step at a time, and times each.
+    /// Runs the model a step at a time, and times each. A step in a loop has the total of its rounds.
     pub fn profile(
         &self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Borrow<Tensor>)>,
     ) -> Result<Profile> {
-        let Run { loaded, sizes, inputs } = self.start(Given::new(&self.model, inputs)?, Passes::Together)?;
+        let Run { loaded, sizes, inputs } =
+            match self.start(Given::new(&self.model, inputs)?, Passes::Together)? {
+                Start::Plan(run) => run,
+                Start::Program(given) => {
+                    return Ok(self
+                        .counted(self.run_program(given, Mode::Profile, Residence::Host))?
+                        .1
+                        .profile());
+                }
+            };
         let plan = &loaded.forward;
         let profiled = plan.with_host_outputs(&sizes, &inputs, Device::Cpu, |from, to| {
             plan.executable.profile(&sizes, from, to)
@@ -216,10 +265,14 @@ impl Session {
         Ok(self.counted(profiled)?.0)
     }
 
-    /// A GPU's time for each of so many runs, with no transfers. The CPU gives none.
+    /// A GPU's time for each of so many runs, with no transfers. The CPU gives none, nor does a program.
     #[cfg(feature = "cli")]
     pub(crate) fn device_times(&self, inputs: &Tensors, runs: usize) -> Result<Vec<std::time::Duration>> {
-        let Run { loaded, sizes, inputs } = self.start(Given::new(&self.model, inputs)?, Passes::Together)?;
+        let Start::Plan(Run { loaded, sizes, inputs }) =
+            self.start(Given::new(&self.model, inputs)?, Passes::Together)?
+        else {
+            return Ok(Vec::new());
+        };
         let plan = &loaded.forward;
         Ok(plan
             .with_host_outputs(&sizes, &inputs, Device::Cpu, |from, to| {
@@ -236,10 +289,11 @@ impl Session {
 
     /// The plan that runs at these shapes, with the launches that this device, its libraries and any tuning so far
     /// lead to. If there is no plan yet, it is made, and its kernels and weights loaded.
+    ///
+    /// A model whose lengths or control flow depend on data is run to find its stages: on the example inputs, and on random
+    /// ones for the rest. The same goes for [`prepare`](Self::prepare).
     pub fn plan(&self, shapes: &Shapes) -> Result<Plan> {
-        let (mut sizes, inputs) = shapes.bind(&self.model, &self.options.dims)?;
-        let loaded = self.loaded(&self.model, &mut sizes, &inputs, Passes::Together)?;
-        loaded.plan(&loaded.forward, sizes)
+        self.used_at(shapes)?.plan()
     }
 
     /// Does ahead of traffic what the first runs at these shapes would do: plans, compiles, makes room, and on a
@@ -248,12 +302,12 @@ impl Session {
         if self.options.tune {
             self.tune(shapes, &mut drop)?;
         }
-        let (mut sizes, inputs) = shapes.bind(&self.model, &self.options.dims)?;
-        Ok(self
-            .loaded(&self.model, &mut sizes, &inputs, Passes::Together)?
-            .forward
-            .executable
-            .prepare(&sizes)?)
+        Ok(match self.used_at(shapes)?.0 {
+            Used::Plan(loaded, sizes) => loaded.forward.executable.prepare(&sizes),
+            Used::Program(trace) => {
+                trace.plans().try_for_each(|(plan, sizes)| plan.executable.prepare(sizes))
+            }
+        }?)
     }
 
     /// The main launch of each step on a GPU; `none` where the next step does the work. It is empty on the CPU.
@@ -268,22 +322,54 @@ impl Session {
         let mut counters = self.engine.backend.counters();
         [counters.runs, counters.plans_made] =
             [&self.runs, &self.plans_made].map(|count| count.load(Ordering::Relaxed));
-        counters.plans_kept = lock(&self.plans).len();
+        counters.plans_kept = lock(&self.plans).len() + self.stages.count();
         counters
     }
 
-    fn start(&self, given: Given, passes: Passes) -> Result<Run> {
-        let mut sizes = shapes::bind(self.model.signature(), &self.options.dims, &given.shapes())?;
-        let loaded = self.loaded(&self.model, &mut sizes, &given.by_position(), passes)?;
-        let inputs =
-            given.complete(&loaded.forward.plan, &sizes, |name| self.supply(&loaded.compiled, name))?;
-        Ok(Run { loaded, sizes, inputs })
+    fn run_to(&self, given: Given, residence: Residence) -> Result<(Tensors, RunRecord)> {
+        self.counted(match self.start(given, Passes::Together)? {
+            Start::Plan(Run { loaded, sizes, inputs }) => {
+                let outputs = loaded.forward.run(&sizes, &inputs, residence);
+                outputs.map(|outputs| (outputs, RunRecord::of_plan(loaded, sizes)))
+            }
+            Start::Program(given) => {
+                let result = self.run_program(given, Mode::Run, residence);
+                result.map(|(outputs, trace)| (outputs, RunRecord::of_program(trace)))
+            }
+        })
+    }
+
+    fn start(&self, given: Given, passes: Passes) -> Result<Start> {
+        let bound = shapes::bind(self.model.signature(), &self.options.dims, &given.shapes());
+        if let Some(mut sizes) = self.model.unless_hints(bound)?
+            && let Some(loaded) = self.loaded(&self.model, &mut sizes, &given.by_position(), passes)?
+        {
+            let inputs =
+                given.complete(&loaded.forward.plan, &sizes, |name| self.supply(&loaded.compiled, name))?;
+            return Ok(Start::Plan(Run { loaded, sizes, inputs }));
+        }
+        Ok(Start::Program(given))
+    }
+
+    /// What a run at these shapes uses.
+    fn used_at(&self, shapes: &Shapes) -> Result<RunRecord> {
+        if let Some((mut sizes, inputs)) =
+            self.model.unless_hints(shapes.bind(&self.model, &self.options.dims))?
+            && let Some(loaded) = self.loaded(&self.model, &mut sizes, &inputs, Passes::Together)?
+        {
+            return Ok(RunRecord::of_plan(loaded, sizes));
+        }
+        self.trace(shapes).map(RunRecord::of_program)
+    }
+
+    fn next_seed(&self) -> u64 {
+        lock(&self.seeds).u64(..)
     }
 
     /// An input that the caller need not give.
     fn supply(&self, compiled: &Compiled, name: &str) -> Result<Option<Tensor>> {
         if name == SEED_INPUT {
-            return Ok(Some(Tensor::scalar(lock(&self.seeds).u64(..))));
+            return Ok(Some(Tensor::scalar(self.next_seed())));
         }
         let mut parameters = lock(&self.parameters);
         if parameters.get(name).is_none() {
@@ -302,22 +388,29 @@ impl Session {
     }
 
     /// A plan of the session's model, or of a form of it with outputs in place. The sizes gain the plan's own.
+    /// It is `None` if the model runs as a program.
     fn loaded(
         &self,
         model: &Model,
         sizes: &mut Sizes,
         inputs: &[(usize, &Tensor)],
         passes: Passes,
-    ) -> Result<Arc<Loaded>> {
+    ) -> Result<Option<Arc<Loaded>>> {
         if let Some(loaded) = self.find(model, sizes, inputs, passes)? {
-            return Ok(loaded);
+            return Ok(Some(loaded));
+        }
+        if self.is_program.load(Ordering::Relaxed) {
+            return Ok(None);
         }
         let _planning = lock(&self.planning);
         if let Some(loaded) = self.find(model, sizes, inputs, passes)? {
-            return Ok(loaded);
+            return Ok(Some(loaded));
         }
         let options = self.options.compiling_for(Target::of(self.engine.backend.target()));
-        let compiled = Arc::new(model.compile_for(sizes, inputs, &options, passes)?);
+        let Some(compiled) = model.compile_for(sizes, inputs, &options, passes)?.map(Arc::new) else {
+            self.is_program.store(true, Ordering::Relaxed);
+            return Ok(None);
+        };
         let forward = self.engine.load(compiled.inner.plan.clone())?;
         let backward = compiled.backward.as_ref().map(|it| self.engine.load(it.plan.clone())).transpose()?;
         let journal = self.engine.load_journal(&compiled)?;
@@ -327,7 +420,7 @@ impl Session {
         // A plan is dropped only now, or the weights that it shares with the new one would be loaded again.
         let evicted = lock(&self.plans).push(serial, loaded.clone());
         drop(evicted);
-        Ok(loaded)
+        Ok(Some(loaded))
     }
 
     fn find(

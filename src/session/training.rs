@@ -8,7 +8,7 @@ use einfuse_compiler::OUTPUT_GRADIENT;
 use einfuse_plan::Sizes;
 
 use super::backend::Residence;
-use super::{Loaded, Run, Session};
+use super::{Loaded, Run, Session, Start};
 use crate::feed::Given;
 use crate::model::Passes;
 use crate::{Error, Result, Tensor, Tensors};
@@ -39,7 +39,11 @@ impl Session {
         if self.model.gradients().is_empty() {
             return Err(Error::no_gradients());
         }
-        let Run { loaded, sizes, inputs } = self.start(Given::new(&self.model, inputs)?, Passes::Apart)?;
+        let Start::Plan(Run { loaded, sizes, inputs }) =
+            self.start(Given::new(&self.model, inputs)?, Passes::Apart)?
+        else {
+            unreachable!("a model with gradients is never cut")
+        };
         let results = self.counted(loaded.forward.run(&sizes, &inputs, Residence::Device))?;
 
         let names = loaded.forward.plan.inputs.iter().map(|port| port.name.to_string());

@@ -7,17 +7,26 @@ use einfuse_plan::Sizes;
 use einfuse_runtime::Progress;
 
 use super::backend::LoadedPlan;
-use super::{Loaded, Session};
+use super::{Loaded, Session, Used};
 use crate::model::Passes;
 use crate::{Result, Shapes, lock};
 
 impl Session {
     /// Tunes the steps that have no choice yet for shapes like these. Runs that are under way finish as they began.
     pub(crate) fn tune(&self, shapes: &Shapes, tell: &mut dyn FnMut(Progress)) -> Result<()> {
-        let (mut sizes, inputs) = shapes.bind(&self.model, &self.options.dims)?;
-        let mut serving = vec![self.loaded(&self.model, &mut sizes, &inputs, Passes::Together)?];
-        serving.extend(self.find(&self.model, &mut sizes, &inputs, Passes::Apart)?);
-        self.tune_plans(&serving, &sizes, tell)
+        let trace = match self.used_at(shapes)?.0 {
+            Used::Program(trace) => trace,
+            Used::Plan(loaded, mut sizes) => {
+                let (_, inputs) = shapes.bind(&self.model, &self.options.dims)?;
+                let split = self.find(&self.model, &mut sizes, &inputs, Passes::Apart)?;
+                return self.tune_plans(&Vec::from_iter(once(loaded).chain(split)), &sizes, tell);
+            }
+        };
+        let (_planning, mut tuned) = (lock(&self.planning), 0);
+        for (stage, sizes) in trace.plans() {
+            tuned += self.engine.backend.tune(&stage.plan, sizes, tell)?;
+        }
+        if tuned == 0 { Ok(()) } else { self.stages.reload() }
     }
 
     /// Each plan is loaded anew if any step gets a choice.

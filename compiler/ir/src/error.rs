@@ -14,6 +14,9 @@ pub enum Error {
     Unsupported(String),
     #[error("the values of input `{0}` decide a shape, so they are needed to make a plan")]
     NeedsValue(Symbol),
+    /// Only where the request allows [`Cuts`](crate::Cuts): the graph cannot go on until what it has so far has run.
+    #[error("{0}")]
+    NeedsRun(&'static str),
     #[error("{}", Fault::of_lookup(*index, *extent))]
     IndexOutOfRange { index: i64, extent: i64 },
     /// The builder has learnt something about the dimensions, and [`build`](crate::build) will start again.

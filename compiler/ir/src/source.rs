@@ -57,6 +57,21 @@ pub struct Request {
     pub in_place: Vec<(Symbol, Symbol)>,
     /// Whether those are a state: each output is the next run's input, and a run that fails must be undone.
     pub is_state: bool,
+    pub cuts: Cuts,
+}
+
+/// For what a build stops with [`Error::NeedsRun`], so that the model runs as a program of several plans. Each case
+/// includes those before it. What is not cut for specialises the plan instead, or is unrolled.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Cuts {
+    #[default]
+    Never,
+    /// A result whose length is counted from data.
+    ForCounts,
+    /// A shape or a condition that is computed from data, and a loop that is not short and fixed.
+    ForData,
+    /// A few integers that follow from the dimensions, but are no polynomial in them.
+    ForPins,
 }
 
 /// An input of integers whose values are the sizes of named dimensions.
@@ -68,6 +83,9 @@ pub struct Argument {
 }
 
 impl Argument {
+    /// More dimensions than this would only make polynomials that have to be pinned.
+    pub const MOST_ELEMENTS: usize = 8;
+
     /// `None` if a value is too large to compute with, as one that means "to the end" is.
     pub fn sizes(values: &Tensor) -> Option<Vec<i64>> {
         values

@@ -6,7 +6,7 @@ use einfuse_core::{Affine, DType, Dim, Scalar};
 use einfuse_ir::{Builder, Error, Result, Value, ensure};
 
 use crate::attribute::Attributes;
-use crate::emit::{Item, Scope};
+use crate::emit::{Counted, Item, Scope};
 use crate::expr::Expr;
 use crate::graph::{Node, OnnxGraph};
 use crate::ops::Operator;
@@ -117,7 +117,17 @@ impl<'a, 'r> Call<'a, 'r> {
     }
 
     pub fn subgraph(&mut self, graph: &OnnxGraph, inputs: Vec<Item>) -> Result<Vec<Item>> {
-        self.scope.subgraph(self.builder, graph, inputs)
+        self.round(graph, inputs, 1)
+    }
+
+    /// One of so many rounds of a loop that is unrolled.
+    pub fn round(&mut self, body: &OnnxGraph, inputs: Vec<Item>, rounds: i64) -> Result<Vec<Item>> {
+        self.scope.subgraph(self.builder, body, inputs, rounds)
+    }
+
+    /// How many times the loops around the node are unrolled.
+    pub fn copies(&self) -> i64 {
+        self.scope.copies
     }
 }
 
@@ -143,6 +153,19 @@ impl Call<'_, '_> {
     pub fn known_length(&mut self, value: &Value) -> Result<Dim> {
         let single = self.single(value)?;
         Ok(self.known_lengths(&single)?.remove(0))
+    }
+
+    /// A count that may depend on data, as a length. The stage may end here, and then the `kept` values are stored.
+    /// The next stage lowers the node again, so a node may ask only once.
+    pub fn length_from_data<const N: usize>(
+        &mut self,
+        count: &Value,
+        kept: [Value; N],
+    ) -> Result<(Dim, [Value; N])> {
+        let count = self.single(count)?;
+        let asked = Counted { count: self.cast(&count, DType::I64)?, kept: kept.into() };
+        let Counted { count, kept } = self.scope.count(self.builder, asked)?;
+        Ok((self.known_length(&count)?, std::array::from_fn(|position| kept[position].clone())))
     }
 
     pub fn known_int(&mut self, value: &Value) -> Result<i64> {

@@ -1,10 +1,10 @@
 //! Walks graphs, subgraphs and functions, and hands each node to its lowering.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::rc::Rc;
 
 use einfuse_core::Symbol;
-use einfuse_ir::{Builder, Error, Origin, Result, Signature, Value, ensure};
+use einfuse_ir::{Builder, Cuts, Error, Origin, Result, Signature, Value, ensure};
 use rustc_hash::FxHashMap;
 
 use crate::attribute::Attributes;
@@ -12,9 +12,6 @@ use crate::call::Call;
 use crate::graph::{Callee, Function, Node, OnnxGraph, place};
 use crate::tensor::Initializer;
 use crate::{limits, order};
-
-/// Names are kept for good, so those that are made for a function's nodes are kept short.
-const LONGEST_JOINED_NAME: usize = 256;
 
 /// What a name stands for.
 #[derive(Clone, Default)]
@@ -53,15 +50,29 @@ pub(crate) struct Scope<'a> {
     caller_attributes: &'a Attributes,
     functions: &'a [Function],
     depth: usize,
+    /// How many times the loops around it are unrolled.
+    pub copies: i64,
     totals: &'a Totals,
 }
 
-/// Counts over the whole model, with its functions and loops unfolded.
+/// What is kept over the whole graph, with its functions and loops unfolded.
 #[derive(Default)]
-struct Totals {
+pub(crate) struct Totals {
     nodes: Cell<usize>,
     operands: Cell<usize>,
     streams: Cell<u64>,
+    /// The count that the stage before has made for the first node, and the one that this stage ends with.
+    given: Cell<Option<Counted>>,
+    wanted: Cell<Option<Counted>>,
+    /// What the first node asked for and was given. Exporters repeat a `NonZero` for each use of one mask.
+    answered: OnceCell<(Counted, Counted)>,
+}
+
+/// A length that is computed from data, with the tensors that are stored until it is known.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Counted {
+    pub count: Value,
+    pub kept: Vec<Value>,
 }
 
 pub(crate) fn model(
@@ -72,15 +83,9 @@ pub(crate) fn model(
     inputs: &[Value],
 ) -> Result<Vec<Value>> {
     let (names, outputs) = (signature.inputs.iter().map(|input| input.name), &signature.outputs);
-    let scope = Scope {
-        items: names.zip(inputs.iter().cloned().map(Item::Tensor)).collect(),
-        outer: None,
-        caller: None,
-        caller_attributes: &Attributes::default(),
-        functions,
-        depth: 0,
-        totals: &Totals::default(),
-    };
+    let (attributes, totals) = Default::default();
+    let items = names.zip(inputs.iter().cloned().map(Item::Tensor)).collect();
+    let scope = Scope { items, ..Scope::new(functions, None, &attributes, &totals) };
     let results = scope.run(builder, graph, Vec::new(), outputs)?;
     let tensor = |(item, name): (&Item, &Symbol)| {
         item.tensor().cloned().map_err(|error| error.at(format!("output `{name}`")))
@@ -89,13 +94,33 @@ pub(crate) fn model(
 }
 
 impl<'a> Scope<'a> {
-    /// Lowers a graph that is an attribute of one of this scope's nodes.
-    pub fn subgraph(&self, builder: &mut Builder, graph: &OnnxGraph, inputs: Vec<Item>) -> Result<Vec<Item>> {
-        let (taken, given) = (graph.inputs.len(), inputs.len());
-        ensure!(taken == given, "a subgraph takes {taken} inputs, but is given {given}");
+    pub fn new(
+        functions: &'a [Function],
+        caller: Option<Origin>,
+        caller_attributes: &'a Attributes,
+        totals: &'a Totals,
+    ) -> Self {
+        let items = FxHashMap::default();
+        Self { items, outer: None, caller, caller_attributes, functions, depth: 0, copies: 1, totals }
+    }
+
+    /// Lowers a graph that is an attribute of one of this scope's nodes, as one of so many rounds.
+    pub fn subgraph(
+        &self,
+        builder: &mut Builder,
+        graph: &OnnxGraph,
+        inputs: Vec<Item>,
+        rounds: i64,
+    ) -> Result<Vec<Item>> {
+        graph.check_inputs(inputs.len())?;
+        let copies = self.copies.saturating_mul(rounds);
         let origin = builder.graph().origin;
-        let outputs =
-            Scope { outer: Some(self), ..self.inner() }.run(builder, graph, inputs, &graph.outputs)?;
+        let outputs = Scope { outer: Some(self), copies, ..self.inner() }.run(
+            builder,
+            graph,
+            inputs,
+            &graph.outputs,
+        )?;
         origin.into_iter().for_each(|origin| builder.set_origin(origin));
         Ok(outputs)
     }
@@ -109,7 +134,32 @@ impl<'a> Scope<'a> {
         limits::OPERANDS.check(self.totals.operands.get())
     }
 
-    fn inner(&self) -> Self {
+    /// The same count and tensors, in a form in which the builder can know the count.
+    pub fn count(&self, builder: &mut Builder, asked: Counted) -> Result<Counted> {
+        if let Some(given) = self.totals.given.take() {
+            return Ok(self.totals.answered.get_or_init(|| (asked, given)).1.clone());
+        }
+        if let Some((_, given)) = self.totals.answered.get().filter(|(earlier, _)| *earlier == asked) {
+            return Ok(given.clone());
+        }
+        // Only a node of the stage's own can be resumed. Any other is reached again as a part of an instruction.
+        let is_cut = builder.cuts >= if self.depth == 0 { Cuts::ForCounts } else { Cuts::ForData };
+        if !is_cut || !builder.depends_on_input(&asked.count) {
+            return Ok(asked);
+        }
+        self.totals.wanted.set((self.depth == 0).then_some(asked));
+        Err(Error::NeedsRun("the length of a result depends on data"))
+    }
+
+    pub fn give_count(&self, given: Option<Counted>) {
+        self.totals.given.set(given);
+    }
+
+    pub fn take_wanted_count(&self) -> Option<Counted> {
+        self.totals.wanted.take()
+    }
+
+    pub fn inner(&self) -> Self {
         Self { items: FxHashMap::default(), outer: None, depth: self.depth + 1, ..*self }
     }
 
@@ -132,34 +182,43 @@ impl<'a> Scope<'a> {
         self.items.extend(graph.inputs.iter().copied().zip(inputs));
         for (name, weight) in needed.weights {
             // An input may take a weight's place.
-            if self.items.contains_key(name) {
-                continue;
-            }
-            let item = match weight.clone()? {
-                // Only the main graph's names are unique, so only its weights can be named for training.
-                Initializer::Tensor(tensor) if self.depth == 0 => {
-                    Item::Tensor(builder.weight(*name, &tensor)?)
-                }
-                Initializer::Tensor(tensor) => Item::Tensor(builder.constant(&tensor)),
-                Initializer::Nibbles(nibbles) => Item::Nibbles(nibbles.unpack(builder)?),
-            };
-            self.define(builder, *name, item);
-        }
-        for node in needed.nodes {
-            let results = self.lower(builder, node).map_err(|error| match error {
-                Error::Restart | Error::NeedsValue(_) => error,
-                // The outermost call says enough about where a function's node came from.
-                Error::At { .. } if self.caller.is_some() => error,
-                _ => error.at(place(node.origin)),
-            })?;
-            for (name, item) in node.outputs.iter().zip(results) {
-                name.iter().for_each(|&name| self.define(builder, name, item.clone()));
+            if !self.defines(*name) {
+                self.add_weight(builder, *name, &weight.clone()?)?;
             }
         }
+        needed.nodes.into_iter().try_for_each(|node| self.add_node(builder, node))?;
         Ok(outputs.iter().map(|&name| self.get(name)).collect())
     }
 
-    fn define(&mut self, builder: &mut Builder, name: Symbol, item: Item) {
+    pub fn add_weight(&mut self, builder: &mut Builder, name: Symbol, weight: &Initializer) -> Result<()> {
+        let item = match weight {
+            // Only the main graph's names are unique, so only its weights can be named for training.
+            Initializer::Tensor(tensor) if self.depth == 0 => Item::Tensor(builder.weight(name, tensor)?),
+            Initializer::Tensor(tensor) => Item::Tensor(builder.constant(tensor)),
+            Initializer::Nibbles(nibbles) => Item::Nibbles(nibbles.unpack(builder)?),
+        };
+        self.define(builder, name, item);
+        Ok(())
+    }
+
+    pub fn add_node(&mut self, builder: &mut Builder, node: &Node) -> Result<()> {
+        let results = self.lower(builder, node).map_err(|error| match error {
+            Error::Restart | Error::NeedsValue(_) => error,
+            // The outermost call says enough about where a function's node came from.
+            Error::At { .. } if self.caller.is_some() => error,
+            _ => error.at(place(node.origin)),
+        })?;
+        for (name, item) in node.outputs.iter().zip(results) {
+            name.iter().for_each(|&name| self.define(builder, name, item.clone()));
+        }
+        Ok(())
+    }
+
+    pub fn defines(&self, name: Symbol) -> bool {
+        self.items.contains_key(&name)
+    }
+
+    pub fn define(&mut self, builder: &mut Builder, name: Symbol, item: Item) {
         // A function's names are the same in every call, so they would mislead.
         if let (Item::Tensor(value), None) = (&item, self.caller) {
             builder.name(value, name);
@@ -167,17 +226,13 @@ impl<'a> Scope<'a> {
         self.items.insert(name, item);
     }
 
-    fn get(&self, name: Symbol) -> Item {
+    pub fn get(&self, name: Symbol) -> Item {
         let mut scopes = std::iter::successors(Some(self), |scope| scope.outer);
         scopes.find_map(|scope| scope.items.get(&name)).cloned().unwrap_or_default()
     }
 
     fn lower(&self, builder: &mut Builder, node: &Node) -> Result<Vec<Item>> {
-        let origin = self.caller.map_or(node.origin, |caller| {
-            let joined = format!("{}/{}", caller.name, node.origin.name);
-            let name = if joined.len() <= LONGEST_JOINED_NAME { Symbol::new(&joined) } else { caller.name };
-            Origin { name, scope: caller.scope.or(node.origin.scope), ..node.origin }
-        });
+        let origin = node.origin_within(self.caller);
         builder.set_origin(origin);
         let inputs: Vec<Item> =
             node.inputs.iter().map(|name| name.map_or(Item::Absent, |name| self.get(name))).collect();
@@ -187,10 +242,8 @@ impl<'a> Scope<'a> {
                 operator.lower(&mut Call::new(builder, self, node, &inputs, &attributes))?
             }
             Callee::Function(position) => {
-                let Function { body, defaults } = &self.functions[position];
-                let (taken, given) = (body.inputs.len(), node.inputs.len());
-                ensure!(given <= taken, "the function takes {taken} inputs, but is given {given}");
-                let attributes = Attributes([&attributes.0[..], &defaults.0].concat());
+                let function @ Function { body, .. } = &self.functions[position];
+                let attributes = function.attributes_for(node, &attributes)?;
                 let scope = Scope { caller: Some(origin), caller_attributes: &attributes, ..self.inner() };
                 scope.run(builder, body, inputs, &body.outputs)?
             }

@@ -61,7 +61,7 @@ impl Header {
 }
 
 impl Declaration {
-    fn new(value: &ValueInfo) -> Self {
+    pub(crate) fn new(value: &ValueInfo) -> Self {
         let length = |axis: &Dimension| match (axis.dim_value, &axis.dim_param) {
             (Some(length @ 0..), _) => Length::Fixed(length),
             (_, Some(name)) if !name.is_empty() => Length::Named(name.clone()),

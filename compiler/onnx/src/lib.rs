@@ -19,6 +19,7 @@ pub mod limits;
 mod model;
 mod ops;
 mod order;
+pub mod program;
 pub mod proto;
 mod signature;
 mod storage;

@@ -10,6 +10,7 @@ use einfuse_ir::{Builder, Error, InputSpec, Result, Signature, Source, Value, en
 use prost::Message;
 
 use crate::graph::{Function, OnnxGraph, Reader};
+use crate::program::Program;
 use crate::proto::ModelProto;
 use crate::storage::{self, ExternalData};
 use crate::{Access, Header, census, emit, signature, support};
@@ -98,6 +99,12 @@ impl Model {
         self.checked()
     }
 
+    /// The model as stages, for when it cannot be one graph.
+    pub fn program(&self) -> Result<Program> {
+        Program::new(&self.graph, &self.signature, self.functions.clone(), self.file.clone())
+            .map_err(|error| self.placed(error))
+    }
+
     fn read(proto: ModelProto, external: ExternalData) -> Result<Self> {
         let header = Arc::new(Header::new(&proto));
         let mut reader = Reader::new(external, proto.opset_import, &proto.functions);
@@ -123,10 +130,14 @@ impl Model {
     }
 
     fn placed(&self, error: Error) -> Error {
-        match (&self.file, &error) {
-            (None, _) | (_, Error::Restart | Error::NeedsValue(_)) => error,
-            (Some(file), _) => error.at(file.to_string_lossy()),
-        }
+        placed(self.file.as_deref(), error)
+    }
+}
+
+pub(crate) fn placed(file: Option<&Path>, error: Error) -> Error {
+    match (file, &error) {
+        (None, _) | (_, Error::Restart | Error::NeedsValue(_)) => error,
+        (Some(file), _) => error.at(file.to_string_lossy()),
     }
 }
 

@@ -1,6 +1,5 @@
 //! State: the tensors that each run hands to the next, kept on the device.
 
-mod buffer;
 mod pairs;
 mod run;
 mod slot;
@@ -10,12 +9,12 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use self::buffer::Buffer;
 use self::pairs::Pair;
 use self::run::Checkpoint;
 use self::slot::{Change, Slot};
 use super::backend::{Engine, Residence};
-use super::{Loaded, Session};
+use super::buffer::Buffer;
+use super::{RunRecord, Session};
 use crate::feed::sorted;
 use crate::{Error, Model, Result, Tensor, Tensors, lock};
 
@@ -83,7 +82,7 @@ impl Session {
             )));
         }
         let given = pairs.iter().zip(&firsts).filter_map(|(pair, x)| Some((pair.input, x.as_ref()?.shape())));
-        run::sizes_so_far(self, &given.collect::<Vec<_>>())?;
+        model.unless_hints(run::sizes_so_far(self, &given.collect::<Vec<_>>()))?;
 
         let slots = pairs.iter().zip(firsts).map(|(pair, first)| {
             let Some(first) = first else {
@@ -212,7 +211,7 @@ impl State {
         session: &Session,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Borrow<Tensor>)>,
         residence: Residence,
-    ) -> Result<(Tensors, Arc<Loaded>, einfuse_plan::Sizes)> {
+    ) -> Result<(Tensors, RunRecord)> {
         let carried = self.0.get_mut().unwrap_or_else(PoisonError::into_inner);
         if !Arc::ptr_eq(&carried.engine, &session.engine) {
             return Err(Error::InvalidOption("the state is from another session".into()));

@@ -1,5 +1,6 @@
 //! Runs a model on its state, and undoes the runs that fail.
 
+use std::fmt::Debug;
 use std::sync::Arc;
 
 use einfuse_plan::{Plan, Port, Sizes};
@@ -11,8 +12,9 @@ use crate::feed::{Given, missing, shape_at};
 use crate::model::Passes;
 use crate::plan::capacity;
 use crate::session::backend::{Destination, Residence, with_inputs};
-use crate::session::{Loaded, Session};
-use crate::{Error, Result, Tensor, Tensors, interruptible, shapes};
+use crate::session::program::Mode;
+use crate::session::{Loaded, RunRecord, Session};
+use crate::{DType, Error, Result, Tensor, Tensors, interruptible, shapes};
 
 /// A buffer's least capacity, so that a short cache does not grow every few tokens.
 const LEAST_CAPACITY: usize = 64;
@@ -40,9 +42,11 @@ impl Carried {
         mut own: Vec<Option<Tensor>>,
         further: Tensors,
         residence: Residence,
-    ) -> Result<(Tensors, Arc<Loaded>, Sizes)> {
+    ) -> Result<(Tensors, RunRecord)> {
         self.check_given(&own)?;
-        let (loaded, mut sizes) = self.plan(session, &own)?;
+        let Some((loaded, mut sizes)) = self.plan(session, &own)? else {
+            return self.advance_program(session, own, further, residence);
+        };
         let plan = &*loaded.forward.plan;
         self.make_room(plan, &mut sizes)?;
         self.pairs.iter().zip(&self.slots).for_each(|(pair, slot)| own[pair.input] = slot.tensor().cloned());
@@ -81,7 +85,36 @@ impl Carried {
             self.model.outputs().iter().zip(outputs).filter_map(|(name, tensor)| Some((name, tensor?)));
         let named = named.collect();
         self.forget_succeeded();
-        Ok((named, loaded, sizes))
+        Ok((named, RunRecord::of_plan(loaded, sizes)))
+    }
+
+    /// A program writes nothing in place. It is waited for, so its run need never be undone.
+    fn advance_program(
+        &mut self,
+        session: &Session,
+        mut own: Vec<Option<Tensor>>,
+        further: Tensors,
+        residence: Residence,
+    ) -> Result<(Tensors, RunRecord)> {
+        self.settle(true)?;
+        for (pair, slot) in self.pairs.iter().zip(&mut self.slots) {
+            slot.arrange(&self.engine, None)?;
+            own[pair.input] = slot.tensor().cloned();
+        }
+        let given = Given { own: own.into_iter().flatten().collect(), further };
+        let (mut outputs, trace) = session.run_program(given, Mode::Run, Residence::Device)?;
+        let carried = self.pairs.iter().map(|pair| {
+            let name = &self.model.outputs()[pair.output];
+            let tensor = outputs.remove(name).expect("each output is carried once");
+            check_carried(&self.model.inputs()[pair.input], name, tensor.dtype(), tensor.shape())?;
+            Ok(Slot::holding(session.upload(&tensor)?, Change::Replaced))
+        });
+        let slots = carried.collect::<Result<_>>()?;
+        let delivered = |x: Tensor| if residence == Residence::Host { x.to_host() } else { Ok(x) };
+        let outputs =
+            outputs.into_iter().map(|(name, x)| Ok((name, delivered(x)?))).collect::<Result<_>>()?;
+        self.slots = slots;
+        Ok((outputs, RunRecord::of_program(trace)))
     }
 
     /// Learns how its runs have ended, with or without waiting for them, and goes back to before the first that failed.
@@ -127,8 +160,8 @@ impl Carried {
         Ok(())
     }
 
-    /// The plan for the given inputs and the state as it is. A slot that is unset first gets its zeros.
-    fn plan(&mut self, session: &Session, own: &[Option<Tensor>]) -> Result<(Arc<Loaded>, Sizes)> {
+    /// The plan for the given inputs and the state as it is, unless the model runs as a program. A slot that is unset first gets its zeros.
+    fn plan(&mut self, session: &Session, own: &[Option<Tensor>]) -> Result<Option<(Arc<Loaded>, Sizes)>> {
         let given = || own.iter().enumerate().filter_map(|(position, x)| Some((position, x.as_ref()?)));
         let given_shapes: Vec<_> = given().map(|(position, x)| (position, x.shape())).collect();
         let is_unset = |slot: &Slot| slot.change == Change::Unset;
@@ -151,7 +184,8 @@ impl Carried {
             .copied()
             .chain(carried().map(|(input, slot)| (input, &slot.shape[..])))
             .collect();
-        let mut sizes = shapes::bind(self.model.signature(), &session.options.dims, &shapes)?;
+        let bound = shapes::bind(self.model.signature(), &session.options.dims, &shapes);
+        let Some(mut sizes) = self.model.unless_hints(bound)? else { return Ok(None) };
         let values: Vec<_> =
             given().chain(carried().filter_map(|(input, slot)| Some((input, slot.tensor()?)))).collect();
         let loaded = session.loaded(&self.model, &mut sizes, &values, Passes::Together);
@@ -161,7 +195,7 @@ impl Carried {
                     "{message}; `{name}` has no initial value, so the state took it to be zeros of shape {shape:?}"
                 )))
             }
-            (loaded, _) => Ok((loaded?, sizes)),
+            (loaded, _) => Ok(loaded?.map(|loaded| (loaded, sizes))),
         }
     }
 
@@ -169,13 +203,12 @@ impl Carried {
     fn make_room(&mut self, plan: &Plan, sizes: &mut Sizes) -> Result<()> {
         for (pair, slot) in self.pairs.iter().zip(&self.slots) {
             let (input, port) = (&self.model.inputs()[pair.input], &plan.outputs[pair.output]);
-            let dtype = plan.buffers[port.buffer].dtype;
-            if (dtype, port.shape.len()) != (input.dtype, input.shape.len()) {
-                return Err(Error::InvalidOption(format!(
-                    "output `{}` is {dtype}{:?}, so it cannot be carried to input `{}`, which is {}{:?}",
-                    port.name, port.shape, input.name, input.dtype, input.shape
-                )));
-            }
+            check_carried(
+                input,
+                &self.model.outputs()[pair.output],
+                plan.buffers[port.buffer].dtype,
+                &port.shape,
+            )?;
             if let Some((name, axis, filled)) = capacity(port) {
                 let (room, needed) = (slot.as_array().shape[axis], filled.eval(sizes) as usize);
                 let room = if room >= needed { room } else { needed.next_power_of_two().max(LEAST_CAPACITY) };
@@ -240,6 +273,16 @@ impl Carried {
             Err(error) => Err(error),
         }
     }
+}
+
+fn check_carried(input: &crate::Input, output: &str, dtype: DType, shape: &[impl Debug]) -> Result<()> {
+    if (dtype, shape.len()) == (input.dtype, input.shape.len()) {
+        return Ok(());
+    }
+    Err(Error::InvalidOption(format!(
+        "output `{output}` is {dtype}{shape:?}, so it cannot be carried to input `{}`, which is {}{:?}",
+        input.name, input.dtype, input.shape
+    )))
 }
 
 /// Gives a slot the shape that a run leaves it with, if the run writes it in place.

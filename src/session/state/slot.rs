@@ -1,10 +1,10 @@
 //! One tensor of a state.
 
-use einfuse_runtime::{Input, Output};
+use einfuse_runtime::Output;
 
-use super::buffer::{Array, Block, Buffer};
 use crate::session::backend::Engine;
-use crate::tensor::{Storage, byte_count};
+use crate::session::buffer::{Array, Block, Buffer};
+use crate::tensor::byte_count;
 use crate::{DType, Result, Tensor};
 
 /// What the latest run did to a tensor.
@@ -62,10 +62,7 @@ impl Slot {
     pub fn as_array(&self) -> Array<'_> {
         match &self.contents {
             Contents::Buffer(buffer) => buffer.as_array(),
-            Contents::Tensor(tensor) => match &tensor.0 {
-                Storage::Host(host) => Array { memory: Input::Host(host.bytes()), shape: &self.shape },
-                Storage::Cuda { buffer, .. } => Array { memory: buffer.as_input(), shape: &self.shape },
-            },
+            Contents::Tensor(tensor) => Array { shape: &self.shape, ..Array::of(tensor) },
         }
     }
 

@@ -1,16 +1,25 @@
 //! Evaluates, when asked and within a budget, the tensors that a graph's structure depends on.
 
-use einfuse_core::{Dim, Scalar, Sizes, Tensor};
+use einfuse_core::{DType, Dim, Func, Scalar, Sizes, Symbol, Tensor};
 
 use super::fold::Known;
 use super::{Builder, Value};
-use crate::limits::{FIXED_INPUT, FOLDED_AT_ONCE, FOLDED_IN_ALL, LISTED_LENGTHS};
-use crate::{Error, NodeId, Op, Result, ensure, reference};
+use crate::limits::{FIXED_INPUT, FOLDED_AT_ONCE, FOLDED_IN_ALL, LISTED_LENGTHS, RANK};
+use crate::{Argument, Cuts, Error, Node, NodeId, Op, Result, ensure, reference};
 
 /// What visiting a node costs, in elements.
 const NODE_COST: i64 = 64;
+/// No list of lengths is longer than a shape.
+const LONGEST_LIST: i64 = RANK.most as i64;
 
 impl Builder<'_> {
+    /// The elements of a few integers, if they are at hand with no guard or specialisation.
+    pub fn as_lengths(&self, value: &Value) -> Option<Vec<Dim>> {
+        let elements =
+            self.known.get(&value.id).filter(|_| matches!(value.dtype, DType::I32 | DType::I64))?;
+        Some(elements.iter().map(Known::to_dim).collect())
+    }
+
     /// The elements of an integer tensor that a shape depends on, in terms of the dimensions where possible.
     pub fn known_lengths(&mut self, value: &Value) -> Result<Vec<Dim>> {
         ensure!(!value.dtype.is_float(), "expected integers, found {}", value.dtype);
@@ -29,7 +38,11 @@ impl Builder<'_> {
         if let Some(tensor) = self.as_constant(value) {
             return self.spend(tensor.len() as i64).map(|()| tensor);
         }
-        for id in self.graph.reachable([value.id]) {
+        let nodes = self.graph.reachable([value.id]);
+        if self.cuts >= Cuts::ForData && self.is_too_varied(value, &nodes) {
+            return Err(Error::NeedsRun("it needs values that are computed at run time"));
+        }
+        for id in nodes {
             let node = self.graph[id].clone();
             if let Op::Input(name) = node.op {
                 FIXED_INPUT.check(self.size_of(&node.len)).map_err(|error| error.at(format!("`{name}`")))?;
@@ -47,6 +60,30 @@ impl Builder<'_> {
         }
         let elements = reference::evaluate(&self.graph, &[value.id], &Sizes::default(), &[])?.remove(0);
         Ok(self.tensor_of(value, elements))
+    }
+
+    /// Whether specialising on what a value comes from would take a plan for nearly every run.
+    fn is_too_varied(&mut self, value: &Value, nodes: &[NodeId]) -> bool {
+        let is_few =
+            |node: &Node, most: i64| !node.dtype.is_float() && node.len.as_const().is_some_and(|n| n <= most);
+        if !self.depends_on_input(value) {
+            let is_argument =
+                |name| self.request.arguments.iter().any(|argument| argument.dims.contains(&name));
+            let varies = |name: Symbol| self.cuts == Cuts::ForPins || is_argument(name);
+            let mut dims = nodes.iter().flat_map(|&id| self.graph[id].op.dims());
+            return is_few(&self.graph[value.id], LONGEST_LIST) && dims.any(|dim| dim.symbols().any(varies));
+        }
+        let data = || nodes.iter().filter(|&&id| self.is_data[id]).map(|&id| &self.graph[id]);
+        let is_whole_input = data().all(|node| {
+            matches!(node.op, Op::Input(_) | Op::View(_) | Op::Map(Func::Cast(_))) && node.len == value.size()
+        });
+        let is_from_arguments = data().all(|node| match node.op {
+            Op::Input(_) => {
+                !node.dtype.is_float() && self.size_of(&node.len) <= Argument::MOST_ELEMENTS as i64
+            }
+            _ => is_few(node, LONGEST_LIST),
+        });
+        !is_whole_input && !is_from_arguments
     }
 
     /// The elements of a tensor that depends on no input, at the requested sizes, unless they are too much work.

@@ -10,7 +10,7 @@ use crate::{DType, Error, Result, Tensor};
 
 /// A row-major array that starts as zeros.
 pub struct Buffer {
-    dtype: DType,
+    pub dtype: DType,
     pub shape: Vec<usize>,
     memory: Memory,
 }
@@ -33,6 +33,16 @@ pub struct Block<'a> {
     pub shape: &'a [usize],
     /// That axis, and where on it the box starts in the source and in the target.
     pub shift: Option<(usize, [usize; 2])>,
+}
+
+impl<'a> Array<'a> {
+    pub fn of(tensor: &'a Tensor) -> Self {
+        let memory = match &tensor.0 {
+            Storage::Host(host) => Input::Host(host.bytes()),
+            Storage::Cuda { buffer, .. } => buffer.as_input(),
+        };
+        Self { memory, shape: tensor.shape() }
+    }
 }
 
 impl Buffer {
@@ -120,7 +130,7 @@ impl Buffer {
                     to.as_mut()[target..][..rows.bytes].copy_from_slice(&from[source..][..rows.bytes]);
                 }
             }
-            _ => return Err(Error::Device("a state's tensor is not on its session's device".into())),
+            _ => return Err(Error::Device("a tensor is not on its session's device".into())),
         }
         Ok(())
     }
