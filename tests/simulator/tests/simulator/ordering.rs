@@ -138,12 +138,13 @@ const TWO_BARRIERS: &str = "mad.wide.u32 %d0, %r0, 4, input; add.u32 %r1, %r0, 1
     FIRST: nanosleep.u32 20; ld.acquire.gpu.global.u32 %r3, [input]; setp.lt.u32 %p0, %r3, 3; @%p0 bra FIRST;
     ld.global.u32 %r4, [%d1+4]; red.release.gpu.global.add.u32 [input], 1;
     SECOND: nanosleep.u32 20; ld.acquire.gpu.global.u32 %r3, [input]; setp.lt.u32 %p0, %r3, 6; @%p0 bra SECOND;
-    st.global.u32 [%d0+4], %r4;";
+    LAST: st.global.u32 [%d0+4], %r4;";
 
 #[test]
 fn blocks_that_sleep_can_wait_for_each_other() {
     assert_eq!(in_blocks(3, TWO_BARRIERS), 0);
-    for [old, new] in [["red.release", "red.relaxed"], ["ld.acquire", "ld.relaxed"], ["%r3, 6;", "%r3, 3;"]] {
+    let no_second_wait = ["SECOND:", "bra LAST; SECOND:"];
+    for [old, new] in [["red.release", "red.relaxed"], ["ld.acquire", "ld.relaxed"], no_second_wait] {
         assert_race(in_blocks(3, &TWO_BARRIERS.replacen(old, new, 1)), "not ordered after a");
     }
 }

@@ -66,26 +66,23 @@ impl<T: Ring> Code<T> {
         [rows, columns]: [usize; 2],
         read: impl Fn(&Term) -> View,
     ) {
-        for (position, (term, action)) in self.stage.terms.iter().zip(&self.actions).enumerate() {
-            // SAFETY: the caller vouches for the room and for what is read, and each term reads only earlier ones.
-            unsafe {
-                let view = match *action {
+        // SAFETY: the caller vouches for the room and for what is read, and each term reads only earlier ones.
+        unsafe {
+            // The views come first, because a call that read one just after its stores would stall on them.
+            for (position, (term, action)) in self.stage.terms.iter().zip(&self.actions).enumerate() {
+                scratch.at::<View>(room.views).add(position).write(match action {
                     Action::Read => read(term),
-                    Action::Repeat(ref row) => View::rows(row.as_ptr(), 0),
-                    Action::Call(kernel, meaning, args) => {
-                        let out =
-                            View::rows(scratch.at::<T>(room.tiles).add(position * rows * columns), columns);
-                        kernel(&Call {
-                            rows,
-                            columns,
-                            out,
-                            args: args.map(|arg| room.term(scratch, arg)),
-                            meaning,
-                        });
-                        out
+                    Action::Repeat(row) => View::rows(row.as_ptr(), 0),
+                    Action::Call(..) => {
+                        View::rows(scratch.at::<T>(room.tiles).add(position * rows * columns), columns)
                     }
-                };
-                scratch.at::<View>(room.views).add(position).write(view);
+                });
+            }
+            for (position, action) in self.actions.iter().enumerate() {
+                if let &Action::Call(kernel, meaning, [a, b, c]) = action {
+                    let args = [room.term(scratch, a), room.term(scratch, b), room.term(scratch, c)];
+                    kernel(&Call { rows, columns, out: room.term(scratch, position), args, meaning });
+                }
             }
         }
     }

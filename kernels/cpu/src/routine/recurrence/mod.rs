@@ -195,6 +195,7 @@ impl<T: Ring> Bound for BoundLayer<T> {
         run.each(teams * shares, &|task, scratch| {
             let (team, own) = (task / shares, task % shares);
             let chains = share(recurrence.directions.len() * groups, teams, team);
+            let panels = self.hidden.div_ceil(weights.panel());
             in_lockstep(
                 &counters[team * (shares + 1)..][..=shares],
                 own,
@@ -203,7 +204,7 @@ impl<T: Ring> Bound for BoundLayer<T> {
                     let chain = chains.start + tick / ticks;
                     let rows = share(self.batch, groups, chain % groups);
                     let tick = Tick { team, direction: chain / groups, rows, number: tick % ticks };
-                    let panels = share(self.hidden.div_ceil(weights.panel()), shares, part);
+                    let panels = share(panels, shares, part);
                     let units = panels.start * weights.panel()..self.hidden.min(panels.end * weights.panel());
                     // SAFETY: the caller vouches for the run, and shares write only their own units.
                     unsafe { self.advance(run, scratch, &tick, units) };

@@ -11,7 +11,7 @@ use einfuse_plan::{Affine, Buffer, BufferId, Dim, Operand, Place, Symbol};
 use crate::Error;
 use crate::access::{Space, Tile, chunks};
 use crate::matmul::packed::{Loader, PackJob, Packing};
-use crate::multiply::{Ahead, Before, Finish, Left, Multiplier, Product};
+use crate::multiply::{Ahead, Before, Finish, Left, Multiplier, Product, TILE_ROWS};
 use crate::reader::Reader;
 use crate::scratch::{Layout, Scratch};
 use crate::simd::{Isa, Lanes, inlined};
@@ -19,6 +19,10 @@ use crate::view::View;
 
 /// So many sums must be under way to hide the latency of a multiply-add.
 const LEAST_SUMS: usize = 8;
+/// The bytes of the next panel that a register tile can fetch in each step without slowing down.
+const FETCHED_IN_A_STEP: usize = 16;
+/// The steps in one turn of a strip's loop.
+const UNROLL: usize = 4;
 
 /// `strip(states, first panel, depth, sums)`.
 type Strip<T> = unsafe fn(View, *const T, usize, View);
@@ -30,6 +34,8 @@ pub(super) struct Weights<T> {
     /// The matrices of all gates and directions, and the side of each.
     pub matrices: usize,
     hidden: usize,
+    /// The units, rounded up to whole panels.
+    padded: usize,
     multiplier: Multiplier<T>,
     /// For one row and for two, which would leave a register tile waiting on its own sums.
     strips: [Strip<T>; 2],
@@ -44,7 +50,8 @@ impl<T: Copy> Weights<T> {
     ) -> Result<Self, Error> {
         let strips = [strip::<V, 1, LEAST_SUMS>, strip::<V, 2, { LEAST_SUMS / 2 }>];
         let (multiplier, isa) = (Multiplier::new::<V>(), loader.isa);
-        let mut weights = Self { buffer, packed: None, matrices, hidden, multiplier, strips, isa };
+        let padded = hidden.next_multiple_of(multiplier.panel);
+        let mut weights = Self { buffer, packed: None, matrices, hidden, padded, multiplier, strips, isa };
         if let Place::Weight(weight) = &loader.buffers[buffer].place {
             let mut layout = Layout::default();
             let reader = weights.reader(loader.buffers, &|_| 1, &mut layout)?;
@@ -71,7 +78,7 @@ impl<T: Copy> Weights<T> {
 
     /// Where the panel that begins with a unit lies.
     fn start(&self, matrix: usize, unit: usize) -> usize {
-        (matrix * self.hidden.next_multiple_of(self.panel()) + unit) * self.hidden
+        (matrix * self.padded + unit) * self.hidden
     }
 
     /// Reads the buffer by matrix, depth and unit.
@@ -108,33 +115,38 @@ impl<T: Copy> Weights<T> {
         is_backwards: bool,
     ) {
         let (panel, depth) = (self.panel(), self.hidden);
-        let strip = self.strips.get(rows - 1);
-        let width = strip.map_or(panel, |_| LEAST_SUMS / rows * self.multiplier.lanes);
-        for piece in super::in_turn(0..units.len().div_ceil(width), is_backwards) {
-            let (first, end) = (piece * width, units.len().min((piece + 1) * width));
-            let b = |column: usize| packed.wrapping_add(self.start(matrix, units.start + column));
-            let to = |column: usize| sums.from(0, column, size_of::<T>());
+        let b = |column: usize| packed.wrapping_add(self.start(matrix, units.start + column));
+        let to = |column: usize| sums.from(0, column, size_of::<T>());
+        // Widths are powers of two, and a division would show in the time of a small layer.
+        let (strip, shift) = match self.strips.get(rows - 1) {
+            Some(strip) => (Some(strip), (LEAST_SUMS * self.multiplier.lanes).ilog2() + 1 - rows as u32),
+            None => (None, panel.ilog2()),
+        };
+        for piece in super::in_turn(0..((units.len() - 1) >> shift) + 1, is_backwards) {
+            let (first, end) = (piece << shift, (piece + 1) << shift);
             // SAFETY: the caller vouches for the operands and the sums.
             unsafe {
-                if let Some(strip) = strip.filter(|_| (end - first).next_multiple_of(panel) == width) {
+                if let Some(strip) = strip.filter(|_| end < units.len() + panel) {
                     strip(states, b(first), depth, to(first));
                     continue;
                 }
-                for columns in chunks(first..end, panel) {
+                for columns in chunks(first..end.min(units.len()), panel) {
+                    let own = b(columns.start);
                     let next = if is_backwards {
-                        b(columns.start).wrapping_sub(panel * depth)
+                        own.wrapping_sub(panel * depth)
                     } else {
-                        b(columns.end)
+                        own.wrapping_add(panel * depth)
                     };
+                    let fetched = (panel * size_of::<T>()).min(rows.div_ceil(TILE_ROWS) * FETCHED_IN_A_STEP);
                     self.multiplier.multiply(&Product {
                         rows,
                         columns: columns.len(),
                         run: depth,
                         a: Left::Strided { start: states.start.cast(), row: states.row, step: 1 },
-                        b: View::rows(b(columns.start), panel),
+                        b: View::rows(own, panel),
                         before: Before::Nothing,
                         finish: Finish::to(to(columns.start)),
-                        ahead: Ahead::Bytes(next.cast_mut().cast(), panel * depth * size_of::<T>()),
+                        ahead: Ahead::Bytes(next.cast_mut().cast(), fetched * depth),
                         soon: &[],
                     });
                 }
@@ -153,7 +165,7 @@ unsafe fn strip<V: Lanes, const ROWS: usize, const VECTORS: usize>(
     // SAFETY: the caller vouches for the operands and the sums.
     V::enable(inlined!(move || unsafe {
         let (mut sums, panel) = ([[V::zero(); VECTORS]; ROWS], V::TILE_VECTORS * V::LANES);
-        for k in 0..depth {
+        let mut step = inlined!(|k: usize| {
             let mut factors = [V::zero(); ROWS];
             for r in 0..ROWS {
                 factors[r] = V::splat(states.at::<V::Element>(r, 0).add(k).read_unaligned());
@@ -165,6 +177,14 @@ unsafe fn strip<V: Lanes, const ROWS: usize, const VECTORS: usize>(
                     sums[r][v] = factors[r].mul_add(weights, sums[r][v]);
                 }
             }
+        });
+        for turn in 0..depth / UNROLL {
+            for i in 0..UNROLL {
+                step(turn * UNROLL + i);
+            }
+        }
+        for k in depth - depth % UNROLL..depth {
+            step(k);
         }
         for r in 0..ROWS {
             for v in 0..VECTORS {
