@@ -1,11 +1,14 @@
 """onnxruntime's fused operators against onnxruntime, and ONNX's rarer ones against their definitions."""
 
+from types import SimpleNamespace
+
 import einfuse
 import numpy as np
 import onnxruntime
 import pytest
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper, parser
 from onnx.reference import ReferenceEvaluator
+from onnxruntime import quantization
 
 F32, I32, I64 = np.float32, np.int32, np.int64
 SEED = "einfuse.seed"
@@ -187,6 +190,58 @@ def test_bias_softmax(floats, shape, is_inner):
     node.gives(weights / weights.sum(-1, keepdims=True))
 
 
+NETWORK = """
+<ir_version: 10, opset_import: ["": 19]>
+network (float[batch, 3, 12, 10] x) => (float[batch, 20, 12, 10] y) <float[4] twice = {1, 1, 2, 2}> {
+    a = Conv<pads = [1, 1, 1, 1]>(x, first, bias)
+    b = Relu(a)
+    c = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(b)
+    d = Conv<pads = [1, 1, 1, 1], group = 32>(c, depthwise)
+    e = Conv<pads = [1, 0, 0, 0]>(d, square)
+    f = Add(e, c)
+    g = AveragePool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(f)
+    h = GlobalAveragePool(g)
+    i = Add(g, h)
+    j = Resize<mode = "linear">(i, , twice)
+    k = Concat<axis = 1>(j, b)
+    y = Conv(k, last)
+}
+"""
+
+
+@pytest.mark.parametrize("is_quantised", [False, True])
+def test_a_network_at_onnxruntime_s_highest_level(floats, tmp_path, is_quantised):
+    model, path, feed = parser.parse_model(NETWORK), tmp_path / "model.onnx", {"x": floats(2, 3, 12, 10)}
+    shapes = dict(first=(32, 3, 3, 3), bias=(32,), depthwise=(32, 1, 3, 3), square=(32, 32, 2, 1), last=(20, 64, 1, 1))
+    model.graph.initializer.extend(numpy_helper.from_array(floats(*shape) / 4, name) for name, shape in shapes.items())
+    path.write_bytes(model.SerializeToString())
+    if is_quantised:
+        samples = SimpleNamespace(get_next=[None, feed].pop)
+        quantization.quantize_static(
+            path, path, samples, activation_type=quantization.QuantType.QUInt8, reduce_range=True
+        )
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+    [expected] = onnxruntime.InferenceSession(path, options).run(None, feed)
+    session = einfuse.Session(options.optimized_model_filepath, "cpu")
+    error = np.linalg.norm(session.run(feed)["y"] - expected) / np.linalg.norm(expected)
+    assert error < (1e-2 if is_quantised else 1e-5)
+    assert [step["kind"] for step in session.plan()["steps"]].count("conv") == 4
+
+
+def test_sequence_map(floats):
+    model = parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 19]>
+        rows (float[n, 3] x, float[3] w) => (float[n, 3] y) {
+            rows = SplitToSequence(x)
+            mapped = SequenceMap<body = each (row, factor) => (product) { product = Mul(row, factor) }>(rows, w)
+            y = ConcatFromSequence<axis = 0>(mapped)
+        }""")
+    session, w = einfuse.Session(model.SerializeToString(), "cpu"), floats(3)
+    for x in floats(2, 3), floats(20, 3):
+        np.testing.assert_array_equal(session.run({"x": x, "w": w})["y"], x * w)
+
+
 def test_gemm_fast_gelu(floats):
     x, w, bias = floats(2, 3, 4), floats(4, 5), floats(5)
     Node("ms.GemmFastGelu", Fed(x), w, bias).gives(*Node("Gelu", Fed(x @ w + bias), approximate="tanh").run())
@@ -222,8 +277,38 @@ def test_roi_align(floats, mode, origin):
     options = {"output_height": 3, "output_width": 2, "spatial_scale": 0.5, "coordinate_transformation_mode": origin}
     inputs = Fed(floats(2, 3, 6, 7)), Fed(boxes), Fed(I64([1, 0, 1]))
     Node("RoiAlign", *inputs, mode=mode, sampling_ratio=2, **options).matches_definition()
-    with pytest.raises(NotImplementedError, match="sampling_ratio"):
-        Node("RoiAlign", *inputs, mode=mode, **options).run()
+    Node("RoiAlign", *inputs, opset=16, mode=mode, **options).matches_onnxruntime()
+
+
+def test_roi_align_counts_the_samples_of_whole_and_empty_bins(floats):
+    boxes = F32([[0, 0, 7 * n, 21 - 7 * n] for n in range(4)])
+    inputs = Fed(floats(1, 2, 22, 22)), Fed(boxes), Fed(I64([0] * 4))
+    Node("RoiAlign", *inputs, opset=16, output_height=7, output_width=7).matches_onnxruntime()
+
+
+def test_max_roi_pool(floats):
+    boxes = F32([[1, 1, 3, 9, 11], [0, -7, -5, 30, 8], [1, 4, 4, 4.2, 3], [0, 40, 2, 50, 9]])
+    inputs = Fed(floats(2, 3, 6, 7)), Fed(boxes)
+    Node("MaxRoiPool", *inputs, opset=21, pooled_shape=[3, 2], spatial_scale=0.5).matches_onnxruntime()
+
+
+@pytest.mark.parametrize("order", [1, 2, 3, 9])
+def test_determinant(floats, order):
+    x = floats(4, order, order)
+    x[0, 0, 0] = x[1, :, 0] = 0
+    x[2] = np.eye(order)[::-1]
+    Node("Det", Fed(x)).gives(np.linalg.det(x))
+
+
+@pytest.mark.parametrize(("radix", "digits"), [(2, 1), (8, 1), (64, 1), (256, 1), (3, 5), (5, 3), (3, 39), (16, 2)])
+@pytest.mark.parametrize(("word", "axis"), [(TensorProto.UINT8, -1), (TensorProto.UINT32, 0)])
+def test_pack_and_unpack(random, radix, digits, word, axis):
+    codes = random.integers(0, radix, (43, 11), np.uint8)
+    form = {"bits": radix.bit_length() - 1} if digits == 1 else {"radix": radix, "group_size": digits}
+    packed = Node("Pack", Fed(codes), opset=29, axis=axis, output_type=word, **form)
+    [words] = packed.run()
+    np.testing.assert_array_equal(words, ReferenceEvaluator(packed.model).run(None, packed.feed)[0], strict=True)
+    Node("Unpack", Fed(words), I64(codes.shape[axis]), opset=29, axis=axis, **form).gives(codes)
 
 
 def test_deformable_convolution(floats):
@@ -314,7 +399,6 @@ def test_batch_norm_of_each_feature(floats):
 @pytest.mark.parametrize(
     "x", [np.ones((2, 3), I64), F32([[[0, np.nan], [2, 0]], [[0, 0], [0, -1]]]), np.zeros((2, 2), bool)]
 )
-def test_non_zero_of_constants(x):
+def test_non_zero(x):
     Node("NonZero", x).gives(np.array(x.nonzero()))
-    with pytest.raises(NotImplementedError, match="depends on data"):
-        Node("NonZero", Fed(x)).run()
+    Node("NonZero", Fed(x)).gives(np.array(x.nonzero()))

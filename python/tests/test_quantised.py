@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from onnx import TensorProto, helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 U8, I8, F32 = np.uint8, np.int8, np.float32
 
@@ -170,7 +171,39 @@ def test_levels_of_bitsandbytes(m, dtype, is_normal):
         m.input(x), codes[::2] << 4 | codes[1::2], scales, K=21, N=7, block_size=16, quant_type=is_normal
     )
     w = (levels[codes[:-1]] * scales.repeat(16)[: 7 * 21]).reshape(7, 21)
-    m.check(y, x @ w.T, tolerance=1e-5 if dtype == F32 else 2e-3)
+    m.check(y, x @ w.T, "unpacked at load", tolerance=1e-5 if dtype == F32 else 2e-3)
+
+
+# For each format: the elements and the bytes of a block, and the bits that a code is kept in.
+GGUF = dict(
+    q1_0=(128, 18, 4), q2_0=(64, 18, 4), q4_0=(32, 18, 4), q4_1=(32, 20, 4), q5_0=(32, 22, 8), q5_1=(32, 24, 8),
+    q8_0=(32, 34, 8), q8_1=(32, 36, 8), q2_k=(256, 84, 4), q3_k=(256, 110, 4), q4_k=(256, 144, 4), q5_k=(256, 176, 8),
+    q6_k=(256, 210, 8), q8_k=(256, 292, 8), iq4_nl=(32, 18, 8), iq4_xs=(256, 136, 8), tq1_0=(256, 54, 4),
+    tq2_0=(256, 66, 4), mxfp4=(32, 17, 8), nvfp4=(64, 36, 8),
+)  # fmt: skip
+
+
+@pytest.mark.parametrize("name", GGUF)
+def test_gguf_weights_stay_packed(m, name):
+    elements, size, bits = GGUF[name]
+    blocks = m.codes(U8, 10 * 512 // elements, size)
+    # Without this bit every scale is small and finite. One block's scale is 0.
+    blocks[:, ::2] &= 0x7F if name == "mxfp4" else 0xFF
+    blocks[:, 1::2] &= 0xBF
+    blocks[1, :2] = 0
+    attributes = {"format": f"gguf:{name}", "shape": [10, 512]}
+    node = helper.make_node("DequantizePacked", ["x"], ["y"], **attributes)
+    [w], x = ReferenceEvaluator(node).run(None, {"x": blocks.ravel()}), m.floats(3, 512)
+    y = m.Gemm(m.input(x), m.DequantizePacked(blocks.ravel(), **attributes), transB=1)
+    m.check(y, x @ w.astype(np.float64).T, f"{bits}-bit weights in blocks")
+    m.check(m.DequantizePacked(m.input(blocks.ravel()), **attributes), w, tolerance=1e-7)
+
+
+def test_unpacked_codes_stay_narrow(m):
+    codes, scales, x = m.codes(U8, 19, 64, bits=3), m.scales(19, 2), m.floats(2, 64)
+    words = np.packbits(np.unpackbits(codes[..., None], -1, 3, "little").reshape(19, -1), -1, "little").view("<u4")
+    w = m.DequantizeLinear(m.Unpack(words, np.int64(64), bits=3), scales, block_size=32)
+    m.check(m.Gemm(m.input(x), w, transB=1), x @ dequantise(codes, scales.repeat(32, 1)).T, "4-bit weights")
 
 
 @pytest.mark.parametrize("dtype", [U8, I8])

@@ -14,8 +14,13 @@ pub(super) fn lower(c: &mut Call) -> Result<Value> {
         return Ok(x.clone());
     }
     let bits = if x.dtype.is_float() { Format::of(x.dtype).bits(c, x)? } else { e(x).cast(DType::I64) };
-    let result = if to.is_float() { Format::of(to).number(c, &bits)? } else { bits };
+    let result = if to.is_float() { float_of_bits(c, &bits, to)? } else { bits };
     c.eval_as(to, result)
+}
+
+/// The float whose bits an `i64` holds, as an `f64`.
+pub(super) fn float_of_bits(c: &mut Call, bits: &Expr, dtype: DType) -> Result<Expr> {
+    Format::of(dtype).number(c, bits)
 }
 
 /// How many bits a float stores after its leading one.

@@ -17,6 +17,8 @@ use crate::expr::{Expr, e};
 const DOMAIN: &str = "com.microsoft";
 const ATTENTION: &str = "do_rotary mask_filter_value num_heads past_present_share_buffer qkv_hidden_sizes \
                          rotary_embedding_dim scale unidirectional";
+pub(super) const CONVOLUTION: &str =
+    "activation activation_params auto_pad dilations group kernel_shape pads strides";
 
 pub(super) const OPERATORS: &[Operator] = &[
     many("Attention", 2..=7, ATTENTION, multi_head::attention)
@@ -51,13 +53,8 @@ pub(super) const OPERATORS: &[Operator] = &[
         fused_gemm,
     )
     .domain(DOMAIN),
-    one(
-        "FusedConv",
-        2..=4,
-        "activation activation_params auto_pad dilations group kernel_shape pads strides",
-        fused_conv,
-    )
-    .domain(DOMAIN),
+    one("FusedConv", 2..=4, CONVOLUTION, |c| fused_conv_of(c, c.input(0)?, c.input(1)?, c.optional(3)?))
+        .domain(DOMAIN),
     one("GemmFastGelu", 2..=3, "", |c| {
         let [x, weights] = c.inputs()?;
         let product = c.matmul(x, weights)?;
@@ -134,14 +131,14 @@ fn fused_gemm(c: &mut Call) -> Result<Value> {
     activate(c, y, parameters)
 }
 
-fn fused_conv(c: &mut Call) -> Result<Value> {
-    let [x, w] = c.inputs()?;
+/// The node's convolution, with its bias, an addend and its activation.
+pub(super) fn fused_conv_of(c: &mut Call, x: &Value, w: &Value, addend: Option<&Value>) -> Result<Value> {
     let y = convolve(c, x, w)?;
-    let y = add_bias(c, y, 2)?;
-    if let Some(addend) = c.optional(3)? {
+    let mut y = add_bias(c, y, 2)?;
+    if let Some(addend) = addend {
         c.expect_broadcast("Z", addend, &y.shape)?;
+        y = c.eval(e(y) + addend)?;
     }
-    let y = c.eval(plus(c, e(y), 3)?)?;
     let names = if c.attrs.text("activation")? == Some("Clip") { ["min", "max"] } else { ["alpha", "beta"] };
     let values = c.attrs.floats("activation_params")?.unwrap_or_default();
     ensure!(values.len() <= names.len(), "attribute `activation_params` has more than two values");

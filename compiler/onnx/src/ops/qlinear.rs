@@ -6,12 +6,13 @@ use einfuse_ir::{Result, Value, ensure};
 
 use super::matmul::transposed_if;
 use super::quantise::{self, along, centred, dequantised, quantised_by_range, to_integers};
-use super::{ANY, Operator, activation, one, pool};
+use super::{ANY, Operator, activation, find, one, pool};
 use crate::attribute::Attributes;
 use crate::call::{Call, axes, axis, expect_rank_from, extents};
 use crate::expr::{Expr, e};
 
 const DOMAIN: &str = "com.microsoft";
+const CONVOLUTION: &str = "auto_pad channels_last dilations group kernel_shape pads strides";
 const POOL: &str = "auto_pad ceil_mode channels_last count_include_pad kernel_shape pads strides";
 
 pub(super) const OPERATORS: &[Operator] = &[
@@ -27,6 +28,13 @@ pub(super) const OPERATORS: &[Operator] = &[
         .domain(DOMAIN),
     one("QLinearGlobalAveragePool", 5..=5, "channels_last", |c| {
         unary(c, |c, x| channels_first(c, x, |c, x| c.mean(x, &(2..x.rank()).collect::<Vec<_>>())))
+    })
+    .domain(DOMAIN),
+    one("QLinearConv", 8..=9, CONVOLUTION, |c| channels_first(c, c.input(0)?, quantise::linear_conv))
+        .domain(DOMAIN),
+    one("NhwcMaxPool", 1..=1, "auto_pad ceil_mode dilations kernel_shape pads strides", |c| {
+        let max_pool = find("", "MaxPool").expect("it is a standard operator");
+        channels_moved(c, c.input(0)?, 1, |c, x| c.apply(max_pool, x.clone(), c.attrs))
     })
     .domain(DOMAIN),
     one("QLinearConcat", 5..=ANY, "axis", concat).domain(DOMAIN),
@@ -90,17 +98,26 @@ fn mean(c: &mut Call, x: &Value) -> Result<Value> {
     if c.attrs.flag("keepdims", true)? { Ok(mean) } else { c.squeeze(&mean, &axes) }
 }
 
-/// Pools an image, whose channels may come last.
-fn channels_first(c: &mut Call, x: &Value, pool: fn(&mut Call, &Value) -> Result<Value>) -> Result<Value> {
+/// Works on an image, whose channels come last if the node says so.
+fn channels_first(c: &mut Call, x: &Value, apply: fn(&mut Call, &Value) -> Result<Value>) -> Result<Value> {
+    channels_moved(c, x, c.attrs.flag("channels_last", false)?.into(), apply)
+}
+
+/// Works on an image with its last axis, if `turns` is 1, as its channels.
+fn channels_moved(
+    c: &mut Call,
+    x: &Value,
+    turns: usize,
+    apply: impl FnOnce(&mut Call, &Value) -> Result<Value>,
+) -> Result<Value> {
     expect_rank_from("the input", x, 3)?;
-    let (mut there, turns) =
-        ((0..x.rank()).collect::<Vec<_>>(), usize::from(c.attrs.flag("channels_last", false)?));
+    let mut there: Vec<usize> = (0..x.rank()).collect();
     let mut back = there.clone();
     there[1..].rotate_right(turns);
     back[1..].rotate_left(turns);
     let image = c.transpose(x, &there)?;
-    let pooled = pool(c, &image)?;
-    c.transpose(&pooled, &back)
+    let result = apply(c, &image)?;
+    c.transpose(&result, &back)
 }
 
 /// Each piece is requantised by itself, so that only codes are joined.

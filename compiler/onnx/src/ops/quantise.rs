@@ -4,7 +4,7 @@ use einfuse_core::{DType, Dim, Reduction, Scalar};
 use einfuse_ir::{Result, Value, ensure};
 
 use super::conv::{ATTRIBUTES, add_bias, convolve};
-use super::{Operator, many, one};
+use super::{Operator, bit_fields, gguf, many, one};
 use crate::call::{Call, axis};
 use crate::expr::{Expr, e};
 
@@ -13,11 +13,15 @@ pub(super) const OPERATORS: &[Operator] = &[
         .note("To integers of 8 or 16 bits, by tensor, by axis or in blocks."),
     one("DequantizeLinear", 2..=3, "axis block_size output_dtype", dequantize)
         .note("Also from stored `int4` and `uint4`."),
+    one("DequantizePacked", 1..=1, "format output_dtype shape", gguf::dequantize)
+        .note("Every GGUF format but those with codebooks, which are `iq1_*`, `iq2_*` and `iq3_*`."),
+    one("Pack", 1..=1, "axis bits group_size output_type radix", bit_fields::pack),
+    one("Unpack", 2..=2, "axis bits group_size radix", bit_fields::unpack),
     many("DynamicQuantizeLinear", 1..=1, "", |c| quantised_by_range(c, c.input(0)?).map(Vec::from)),
     one("MatMulInteger", 2..=4, "", |c| integer_matmul(c, [0, 2], [1, 3])),
-    one("ConvInteger", 2..=4, ATTRIBUTES, |c| integer_conv(c, [0, 2], [1, 3])),
+    one("ConvInteger", 2..=4, ATTRIBUTES, |c| integer_conv(c, c.input(0)?, 2, [1, 3])),
     one("QLinearMatMul", 8..=8, "", linear_matmul),
-    one("QLinearConv", 8..=9, ATTRIBUTES, linear_conv),
+    one("QLinearConv", 8..=9, ATTRIBUTES, |c| linear_conv(c, c.input(0)?)),
 ];
 
 /// A scale or a zero point, shaped to broadcast against `x`.
@@ -152,8 +156,8 @@ fn integer_matmul(c: &mut Call, a: [usize; 2], b: [usize; 2]) -> Result<Value> {
     c.matmul(&a, &b)
 }
 
-fn integer_conv(c: &mut Call, x: [usize; 2], w: [usize; 2]) -> Result<Value> {
-    let (x, w) = (centred_input(c, x, 1)?, centred_input(c, w, 0)?);
+fn integer_conv(c: &mut Call, x: &Value, zero: usize, w: [usize; 2]) -> Result<Value> {
+    let (x, w) = (centred(c, x, c.optional(zero)?, 1)?, centred_input(c, w, 0)?);
     convolve(c, &x, &w)
 }
 
@@ -163,8 +167,8 @@ fn linear_matmul(c: &mut Call) -> Result<Value> {
     requantize(c, &sums, [rows, columns, rows])
 }
 
-fn linear_conv(c: &mut Call) -> Result<Value> {
-    let sums = integer_conv(c, [0, 2], [3, 5])?;
+pub(super) fn linear_conv(c: &mut Call, x: &Value) -> Result<Value> {
+    let sums = integer_conv(c, x, 2, [3, 5])?;
     let sums = add_bias(c, sums, 8)?;
     requantize(c, &sums, [1; 3])
 }

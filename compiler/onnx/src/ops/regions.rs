@@ -1,11 +1,13 @@
 //! Pooling and convolution on pixels that are interpolated at positions from data.
 
-use einfuse_core::{Affine, DType, Dim, Reduction};
+use einfuse_core::{Affine, DType, Dim, Reduction, Tensor};
 use einfuse_ir::{Coordinate, Error, Result, Value, ensure};
 
 use super::conv::{add_bias, check_filter};
+use super::reduce::sum;
 use super::sample::Tap;
 use super::window::{reach, stated_axes};
+use crate::attribute::Attributes;
 use crate::call::{Call, extents};
 use crate::expr::{Expr, e};
 
@@ -21,59 +23,130 @@ fn neighbours(c: &mut Call, at: Expr, pixels: &Dim, is_wanted: &Expr) -> Result<
     [(before.clone(), e(1.0) - &fraction), (before + 1.0, fraction)].into_iter().map(tap).collect()
 }
 
+/// The near and the far corners of boxes, scaled, as `[region, (x, y)]`. They are four columns from `first` on.
+fn corners(c: &mut Call, boxes: &Value, first: i64, dtype: DType) -> Result<[Expr; 2]> {
+    let scale = c.attrs.float_or("spatial_scale", 1.0)?;
+    let mut corner = |column: i64| {
+        c.slice(boxes, 1, &column.into(), &Dim::new(2), 1).map(|corner| e(corner).cast(dtype) * scale)
+    };
+    Ok([corner(first)?, corner(first + 2)?])
+}
+
+/// The size of a bin, for regions of these sizes that are cut into so many rows and columns.
+fn bin_sizes(c: &mut Call, spans: Expr, [rows, columns]: [i64; 2], dtype: DType) -> Result<Value> {
+    let counts = c.constant(&Tensor::vector(vec![columns, rows]));
+    c.eval(spans / e(counts).cast(dtype))
+}
+
+/// A whole number, at least 1, that no bin's size exceeds.
+fn largest(c: &mut Call, sizes: &Value) -> Result<Value> {
+    let counts = c.eval(e(sizes).ceil().saturate(DType::I32).cast(DType::I64))?;
+    let most = c.reduce(Reduction::Max, &counts, &[0, 1])?;
+    c.eval(e(most).max(1.0))
+}
+
+/// A number for each region, shaped for `[region, channel, bin, bin, sample, sample]`.
+fn by_region(c: &mut Call, numbers: &Value) -> Result<Value> {
+    c.reshape(numbers, &[&numbers.shape[..1], &vec![Dim::ONE; 5]].concat())
+}
+
+/// The same for the part of each `(x, y)` that lies along an axis of the image.
+fn along_axis(c: &mut Call, pairs: &Value, axis: usize) -> Result<Expr> {
+    let numbers = c.pick(pairs, 1, 1 - axis as i64)?;
+    by_region(c, &numbers).map(e)
+}
+
+/// The coordinates of each region's image, and of its channels.
+fn planes(c: &mut Call, images: &Value) -> Result<Vec<Coordinate>> {
+    let images = by_region(c, images)?;
+    Ok(vec![Coordinate::Lookup(c.unwrapped(&images)?), Coordinate::Affine(Affine::axis(1))])
+}
+
 pub(super) fn roi_align(c: &mut Call) -> Result<Value> {
     let [x, boxes, images] = c.inputs()?;
     let ([_, channels, height, width], [regions]) =
         (extents("the input", x)?, extents("the batch indices", images)?);
     c.expect_shape("the boxes", boxes, &[regions.clone(), Dim::new(4)])?;
     ensure!(x.dtype.is_float(), "it needs floats, not {}", x.dtype);
-    let samples = c.attrs.int_or("sampling_ratio", 0)?;
-    if samples <= 0 {
-        return Err(Error::Unsupported(
-            "with a `sampling_ratio` of 0 the number of samples depends on data, which is not supported"
-                .into(),
-        ));
-    }
     let modes = [("half_pixel", true), ("output_half_pixel", false)];
     let is_centred = c.opset >= 16 && c.attrs.choice("coordinate_transformation_mode", &modes)?;
-    let (dtype, scale) = (x.dtype.computed(), c.attrs.float_or("spatial_scale", 1.0)?);
+    let (dtype, ratio) = (x.dtype.computed(), c.attrs.int_or("sampling_ratio", 0)?);
     let bins = [c.attrs.int_or("output_height", 1)?, c.attrs.int_or("output_width", 1)?];
-    let shape =
-        [regions.clone(), channels.clone(), bins[0].into(), bins[1].into(), samples.into(), samples.into()];
+    let [starts, ends] =
+        corners(c, boxes, 0, dtype)?.map(|corner| corner - if is_centred { 0.5 } else { 0.0 });
+    let spans = if is_centred { ends - &starts } else { (ends - &starts).max(1.0) };
+    let parts = [x.clone(), images.clone(), c.eval(starts)?, bin_sizes(c, spans, bins, dtype)?];
+    // Without a ratio, a bin has a sample for each pixel across it. The bins that need fewer mask the rest.
+    let (samples, [x, images, starts, sizes]) = match ratio {
+        0 => largest(c, &parts[3]).and_then(|most| c.length_from_data(&most, parts))?,
+        _ => (ratio.into(), parts),
+    };
+    let shape = [regions.clone(), channels.clone(), bins[0].into(), bins[1].into(), samples.clone(), samples];
 
-    let per_region = [&shape[..1], &vec![Dim::ONE; 5]].concat();
-    let images = c.reshape(images, &per_region)?;
-    let mut taps =
-        Tap::at(vec![Coordinate::Lookup(c.unwrapped(&images)?), Coordinate::Affine(Affine::axis(1))]);
+    let (mut taps, mut count, mut is_sample) = (Tap::at(planes(c, &images)?), e(1.0), e(1.0));
     for (n, pixels) in [height, width].into_iter().enumerate() {
-        // A box is its left, top, right and bottom.
-        let mut edge = |column: usize| {
-            let edge = c.pick(boxes, 1, column as i64)?;
-            c.reshape(&edge, &per_region)
-                .map(|edge| e(edge).cast(dtype) * scale - if is_centred { 0.5 } else { 0.0 })
-        };
-        let (start, end) = (edge(1 - n)?, edge(3 - n)?);
-        let span = if is_centred { end - &start } else { (end - &start).max(1.0) };
+        let (start, size) = (along_axis(c, &starts, n)?, along_axis(c, &sizes, n)?);
+        let across = if ratio == 0 { size.ceil().max(0.0) } else { e(c.scalar(dtype, ratio as f64)) };
         let mut counter =
             |axis: usize| c.positions(&shape[axis], axis, 6).map(|counter| e(counter).cast(dtype));
-        let pitch = span / bins[n] as f64;
-        let at = start + counter(2 + n)? * &pitch + (counter(4 + n)? + 0.5) * pitch / samples as f64;
+        let (bin, sample) = (counter(2 + n)?, counter(4 + n)?);
+        let at = start + bin * &size + (&sample + 0.5) * size / across.max(1.0);
+        if ratio == 0 {
+            is_sample = is_sample & sample.lt(&across);
+        }
+        count = count * across;
         // Up to a pixel outside the image, a sample is that of the border.
         let along = neighbours(c, at.clamp(0.0, pixels - 1), pixels, &(at.ge(-1.0) & at.le(pixels)))?;
         taps = Tap::crossed(&taps, &along);
     }
-    let terms = Tap::terms(c, taps, x, &shape, dtype)?;
+    let (terms, is_sample) = (Tap::terms(c, taps, &x, &shape, dtype)?, is_sample.cast(DType::Bool));
     let pooled = if c.attrs.choice("mode", &[("avg", false), ("max", true)])? {
         // As ONNX defines it, the maximum is over weighted pixels, and not over interpolated ones.
-        let greatest =
-            c.eval(terms[1..].iter().fold(terms[0].clone(), |greatest, term| greatest.max(term)))?;
-        c.reduce(Reduction::Max, &greatest, &[4, 5])?
+        let greatest = terms[1..].iter().fold(terms[0].clone(), |greatest, term| greatest.max(term));
+        let greatest = c.eval(is_sample.select(greatest, f64::NEG_INFINITY))?;
+        count.eq(0.0).select(0.0, c.reduce(Reduction::Max, &greatest, &[4, 5])?)
     } else {
-        let interpolated = c.eval(Expr::sum(terms))?;
-        c.mean(&interpolated, &[4, 5])?
+        e(sum(c, is_sample.select(Expr::sum(terms), 0.0), &[4, 5])?) / count.max(1.0)
     };
-    let pooled = c.squeeze(&pooled, &[4, 5])?;
-    c.cast(&pooled, x.dtype)
+    let pooled = c.eval_as(x.dtype, pooled)?;
+    c.squeeze(&pooled, &[4, 5])
+}
+
+/// A region's corners are rounded to pixels, and both belong to it. A bin has every pixel that it touches.
+pub(super) fn max_roi_pool(c: &mut Call) -> Result<Value> {
+    let [x, boxes] = c.inputs()?;
+    let ([_, channels, height, width], [regions, _]) =
+        (extents("the input", x)?, extents("the boxes", boxes)?);
+    c.expect_shape("the boxes", boxes, &[regions.clone(), Dim::new(5)])?;
+    ensure!(x.dtype.is_float(), "it needs floats, not {}", x.dtype);
+    let (dtype, bins) = (x.dtype.computed(), c.attrs.required("pooled_shape", Attributes::ints)?.try_into());
+    let bins: [i64; 2] =
+        bins.map_err(|_| Error::Invalid("attribute `pooled_shape` needs 2 values".into()))?;
+    let [starts, ends] =
+        corners(c, boxes, 1, dtype)?.map(|at| at.lt(0.0).select((&at - 0.5).ceil(), (&at + 0.5).floor()));
+    let sizes = bin_sizes(c, (ends - &starts + 1.0).max(1.0), bins, dtype)?;
+    let (images, most) = (c.pick(boxes, 1, 0)?, largest(c, &sizes)?);
+    // A bin may touch a pixel more than it covers, but none outside the image.
+    let most = c.eval((e(most) + 1.0).min(e(height).max(width)))?;
+    let parts = [x.clone(), c.cast(&images, DType::I64)?, c.eval(starts)?, sizes];
+    let (reach, [x, images, starts, sizes]) = c.length_from_data(&most, parts)?;
+    let shape = [regions.clone(), channels.clone(), bins[0].into(), bins[1].into(), reach.clone(), reach];
+
+    let (mut coordinates, mut is_empty) = (planes(c, &images)?, e(0.0));
+    for (n, pixels) in [height, width].into_iter().enumerate() {
+        let (start, size) = (along_axis(c, &starts, n)?, along_axis(c, &sizes, n)?);
+        let bin = e(c.positions(&shape[2 + n], 2 + n, 6)?).cast(dtype);
+        let [first, end] = [(&bin * &size).floor(), ((bin + 1.0) * size).ceil()]
+            .map(|edge| (edge + &start).clamp(0.0, pixels).cast(DType::I64));
+        is_empty = is_empty | end.le(&first);
+        // A small bin reads its last pixel again, which changes no maximum.
+        let pixel = (first + c.positions(&shape[4 + n], 4 + n, 6)?).min(end - 1.0).clamp(0.0, pixels - 1);
+        coordinates.push(Coordinate::Lookup(c.eval(pixel)?));
+    }
+    let pixels = c.gather(&x, &shape, &coordinates)?;
+    let greatest = c.reduce(Reduction::Max, &pixels, &[4, 5])?;
+    let pooled = c.eval(is_empty.select(0.0, greatest))?;
+    c.squeeze(&pooled, &[4, 5])
 }
 
 /// Samples the image for each tap of the filter, and multiplies the samples by it.

@@ -21,7 +21,9 @@ pub(super) const OPERATORS: &[Operator] = &[
         "coordinate_transformation_mode mode output_height output_width sampling_ratio spatial_scale",
         regions::roi_align,
     )
-    .note("`sampling_ratio` must be positive."),
+    .note("With a `sampling_ratio` of 0, every region costs as much as the largest."),
+    one("MaxRoiPool", 2..=2, "pooled_shape spatial_scale", regions::max_roi_pool)
+        .note("Every region costs as much as the largest."),
 ];
 
 #[derive(Clone, Copy, PartialEq)]

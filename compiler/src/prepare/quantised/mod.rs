@@ -106,17 +106,17 @@ fn is_byte(dtype: DType) -> bool {
     matches!(dtype, DType::U8 | DType::I8)
 }
 
-/// Whether a node is a constant that is made from stored bytes, one for every few of its elements.
+/// Whether a node is a constant that is made from stored bytes or words, with a bit or more for each of its elements.
 fn holds_codes(graph: &Graph, uses: &Uses, id: NodeId) -> bool {
-    /// A byte holds at most this many codes.
-    const DENSEST: i64 = 4;
     let mut source = id;
     while let Op::View(_) = graph[source].op {
         source = graph[source].args[0];
     }
     let is_codes = |&part: &NodeId| match graph[part].op {
         Op::Const(_) => {
-            is_byte(graph[part].dtype) && DENSEST * graph[part].len.generous() >= graph[source].len.generous()
+            let (dtype, len) = (graph[part].dtype, graph[part].len.generous());
+            (is_byte(dtype) || dtype == DType::U32)
+                && 8 * dtype.size() as i64 * len >= graph[source].len.generous()
         }
         ref op => matches!(op, Op::Decode(_)),
     };
