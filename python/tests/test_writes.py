@@ -87,6 +87,31 @@ def test_gradients_read_the_buffer_as_it_was_and_as_it_became():
     check(step, torch.randn(ROWS, 8, dtype=torch.float64), torch.tensor([2]), variable(8))
 
 
+def under_a_mask(x, mask):
+    x[mask] = 3
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        under_a_mask,
+        lambda x, mask: x[1].masked_fill_(mask[1], 3),
+        lambda x, mask: x.index_put_([mask], torch.ones(()), accumulate=True),
+        lambda x, mask: x.scatter_(1, mask[:, :1].long(), 3),
+        lambda x, mask: x.triu_(),
+        lambda x, mask: x.fill_diagonal_(3),
+    ],
+)
+def test_a_masked_write_stores_nothing_else(write):
+    def then_read(x, mask):
+        write(x, ~mask)
+        return x.sum(1) * 2
+
+    x, mask = torch.randn(8, ROWS), torch.rand(8, ROWS) < 0.5
+    plans = check(then_read, x, mask)
+    assert all(port["dtype"] != "f32" or len(port["shape"]) < 2 for plan in plans for port in plan["outputs"])
+
+
 def test_a_bad_index_writes_nothing():
     x = torch.zeros(2, ROWS, 8)
     with pytest.raises(IndexError):

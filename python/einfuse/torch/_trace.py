@@ -32,6 +32,8 @@ aten = torch.ops.aten
 
 # Unlike `detach`, it gives a tensor whose writes autograd's version counter does not see.
 DATA = torch._C._autograd._get_data_attr
+# They write only some of their target's elements, so other threads may be writing the rest.
+_PARTIAL_WRITES = {aten.index_fill_, aten.index_put_, aten.masked_fill_, aten.scatter_, aten.tril_, aten.triu_}
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,12 +192,16 @@ class Trace(TorchDispatchMode):
             self._compute(operator, args, kwargs, results, written)
 
     def _compute(self, operator: Any, args: Any, kwargs: Any, results: list[Any], written: list[FakeTensor]) -> None:
-        if operator.is_view or changes_view(operator) or operator.namespace != "aten":
+        if operator.is_view or changes_view(operator) or operator.namespace not in _operators.NAMESPACES:
             raise Unsupported("einfuse lacks it")
         targets = [self._writable(tensor) for tensor in written]
         twins = map_aggregate((args, kwargs), self._twin)
+        earlier = len(self.graph.nodes)
         with self.speller.functionalising():
             made = listed(operator(*twins[0], **twins[1]))
+        is_choice = any(node.operator in ("Where", "Trilu") for node in self.graph.nodes[earlier:])
+        if operator.overloadpacket in _PARTIAL_WRITES and is_choice and targets[0].base.is_input:
+            raise LeftToPyTorch("it writes to a part of an input, and a segment would store the rest again")
         for target in targets:
             # A batch norm's running statistics are written with no change of version.
             self._note_write(target, is_main=any(target.tensor is result for result in results))
