@@ -47,7 +47,7 @@ class Session:
         cudnn: The steps that are offered to cuDNN on a GPU. The default is `conv`.
         tune: Whether `prepare` tunes first.
         deterministic: Whether every run on a GPU gives the same bits, as every run on the CPU does.
-        seed: Where dropout's masks start.
+        seed: Where the random numbers of dropout and the generators start.
     """
 
     def __init__(

@@ -1,5 +1,6 @@
 """Passes tensors between the native module and NumPy or DLPack, without copies."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -82,7 +83,7 @@ def borrow(session: _native.Session, value: Any) -> Borrowed:
     if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
         array = np.asarray(value)
         array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
-        tensor = session.borrow((array.dtype.name, array.shape), "cpu", array.ctypes.data, 0, array)
+        tensor = session.borrow((_name_of(array.dtype), array.shape), "cpu", array.ctypes.data, 0, array)
         return Borrowed(tensor, array, False)
 
     capsule, stream = _capsule(session, value)
@@ -133,6 +134,12 @@ def is_row_major(shape: Sequence[int], strides: Sequence[int]) -> bool:
             return 0 in shape
         expected *= length
     return True
+
+
+@functools.cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    """NumPy works a name out afresh each time, which takes as long as a small model's run."""
+    return dtype.name
 
 
 def named_dtype(name: str) -> np.dtype[Any]:

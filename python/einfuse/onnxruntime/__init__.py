@@ -20,6 +20,7 @@ __all__ = [
     "NodeArg",
     "OrtValue",
     "RunOptions",
+    "SessionIOBinding",
     "SessionOptions",
     "disable_telemetry_events",
     "enable_telemetry_events",
@@ -32,6 +33,8 @@ __all__ = [
     "set_default_logger_verbosity",
     "set_seed",
 ]
+
+SessionIOBinding = IOBinding
 
 # The release whose interface this follows. Programs compare it with the oldest that they can use.
 __version__ = "1.32.0"
