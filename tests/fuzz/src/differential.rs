@@ -1,13 +1,15 @@
 //! Holds a session to the reference, on a generated model.
 //!
 //! The session runs at two sizes, and so may reuse a plan. The reference is built afresh for each with every
-//! length a constant, so it relies on none of that plan's proofs or guards.
+//! length a constant, so it relies on none of that plan's proofs or guards. It is one straight graph, specialised on its
+//! inputs, so it relies on none of a program's stages or instructions either.
 
-use einfuse::{Device, Error, Model, Session, SessionOptions, Tensor};
+use einfuse::{Error, Session};
 use einfuse_ir::{Op, Request, reference};
+use einfuse_onnx::proto::{AttributeProto, GraphProto};
 use einfuse_plan::{Scalar, Sizes, Symbol};
 
-use super::generator::{Generator, Numbers, data};
+use super::generator::{Generator, Numbers, inputs, request};
 
 /// Every float type that is generated holds the whole numbers up to here.
 const LARGEST_EXACT: f64 = 2048.0;
@@ -15,21 +17,30 @@ const LARGEST_EXACT: f64 = 2048.0;
 pub fn differential(bytes: &[u8]) -> bool {
     let mut generator = Generator::new(bytes, Numbers::Sensible);
     let mut draft = generator.draft();
-    let model = Model::from_onnx(draft.bytes()).unwrap();
-    let session =
-        Session::with_options(&model, &SessionOptions::new().device(Device::Cpu).threads(1)).unwrap();
+    let session = super::session(draft.bytes());
     let is_exact = |name: Symbol| generator.values.iter().any(|y| y.is_exact && y.name == name.to_string());
     let outcomes = generator.sizes.each_ref().map(|sizes| {
         compare(&draft.open().unwrap(), &session, sizes, is_exact).unwrap_or_else(|fault| {
-            let nodes = draft
-                .graph()
-                .node
-                .iter()
-                .map(|node| format!("\n{:?} = {}{:?}", node.output, node.op_type, node.input));
-            panic!("at {sizes:?}: {fault}\n{model:?}{}", nodes.collect::<String>())
+            let nodes = listing(draft.graph(), 0);
+            panic!("at {sizes:?}: {fault}\n{:?}{nodes}", draft.open().unwrap())
         })
     });
     outcomes.contains(&true)
+}
+
+fn listing(graph: &GraphProto, indent: usize) -> String {
+    let lines = graph.node.iter().map(|node| {
+        let attributes = node.attribute.iter().map(|attribute| match &attribute.g {
+            Some(inner) => format!(" {}:{}", attribute.name, listing(inner, indent + 4)),
+            None => {
+                let AttributeProto { name, i, f, s, ints, .. } = attribute;
+                format!(" {name}={:?}", (i, f, s, ints)).replace("None, ", "")
+            }
+        });
+        let attributes: String = attributes.collect();
+        format!("\n{:indent$}{:?} = {}{:?}{attributes}", "", node.output, node.op_type, node.input)
+    });
+    lines.collect()
 }
 
 fn compare(
@@ -38,20 +49,19 @@ fn compare(
     sizes: &Sizes,
     is_exact: impl Fn(Symbol) -> bool,
 ) -> Result<bool, String> {
-    let request =
-        Request { sizes: sizes.clone(), pinned: vec!["n".into(), "m".into()], ..Request::default() };
+    let request = Request { pinned: vec!["n".into(), "m".into()], ..request(source, sizes) };
     let graph = einfuse_ir::build(source, &request);
-    if graph.as_ref().is_ok_and(|graph| reference::peak_bytes(graph, sizes) > super::SMALL) {
+    let is_too_much = match &graph {
+        Ok(graph) => !super::is_small(graph, sizes),
+        Err(error) => {
+            matches!(error.root(), einfuse_ir::Error::Unsupported(_) | einfuse_ir::Error::NeedsValue(_))
+        }
+    };
+    if is_too_much {
         return Ok(false);
     }
-    let inputs = einfuse_ir::Source::signature(source).inputs.iter().map(|input| {
-        let shape: Vec<usize> = input.shape.iter().map(|extent| extent.eval(sizes) as usize).collect();
-        (input.name, data(&input.name.to_string(), input.dtype, &shape))
-    });
-    let inputs: Vec<_> = inputs.collect();
-    let public =
-        |x: &einfuse_plan::Tensor| Tensor::from_bytes(x.dtype(), x.shape(), x.bytes().clone()).unwrap();
-    let outputs = session.run(inputs.iter().map(|(name, x)| (name.to_string(), public(x))));
+    let inputs = inputs(source, sizes, usize::MAX);
+    let outputs = super::run_for_a_while(session, &inputs);
     let graph = match graph {
         Ok(graph) => graph,
         Err(error) if outputs.is_ok() => return Err(format!("it ran, though {error}")),
@@ -67,6 +77,9 @@ fn compare(
         if reference::evaluate(&graph, &lookups, sizes, &inputs).is_err() {
             return Ok(false);
         }
+    }
+    if let Err(Error::Interrupted) = outputs {
+        return Ok(false);
     }
     let outputs = outputs.map_err(|error| error.to_string())?;
     let floats =

@@ -10,10 +10,10 @@ mod templates;
 
 use std::fs;
 
-use einfuse::{Tensor, Tensors};
+use einfuse::{Device, Model, Session, SessionOptions, Tensor, Tensors};
 use einfuse_compiler::{Compiled, Options, compile_gradients};
 use einfuse_cpu::Engine;
-use einfuse_ir::{Request, Source, reference};
+use einfuse_ir::{Graph, Request, Source, reference};
 use einfuse_plan::{Math, Sizes, Symbol, Target};
 
 pub use self::differential::differential;
@@ -21,6 +21,8 @@ use self::generator::{Generator, Numbers};
 
 /// A model is run only if the reference could hold it in this many bytes.
 const SMALL: usize = 1 << 20;
+/// A loop may never end, so a run is stopped once it has asked this often whether to go on.
+const MOST_POLLS: usize = 2000;
 
 /// Any bytes as a program.
 pub fn ein(data: &[u8]) -> bool {
@@ -29,11 +31,42 @@ pub fn ein(data: &[u8]) -> bool {
 
 /// Bytes that start as exporters' files do are a file. Others write a model with absurd numbers in it.
 pub fn onnx(data: &[u8]) -> bool {
-    let bytes = match data {
-        [8, ..] => data.to_vec(),
-        _ => Generator::new(data, Numbers::Absurd).draft().bytes(),
+    let mut generator = Generator::new(data, Numbers::Absurd);
+    let is_file = matches!(data, [8, ..]);
+    let bytes = if is_file { data.to_vec() } else { generator.draft().bytes() };
+    let Ok(model) = einfuse_onnx::Model::from_bytes(bytes.clone(), None) else { return false };
+    let is_checked = exercise(&model, data.len());
+
+    // Only a session runs a program. What memory that takes is known from the same model as one straight graph.
+    let sizes = if is_file { sizes_for(&model, data.len()) } else { generator.sizes[0].clone() };
+    let fits = match is_file {
+        true => einfuse_ir::build(&model, &generator::request(&model, &sizes))
+            .is_ok_and(|all| is_small(&all, &sizes)),
+        false => generator.is_small,
     };
-    einfuse_onnx::Model::from_bytes(bytes, None).is_ok_and(|model| exercise(&model, data.len()))
+    let has_run = model.program().is_ok()
+        && fits
+        && run_for_a_while(&session(bytes), &generator::inputs(&model, &sizes, SMALL)).is_ok();
+    is_checked || has_run
+}
+
+fn session(onnx: Vec<u8>) -> Session {
+    let options = SessionOptions::new().device(Device::Cpu).threads(1);
+    Session::with_options(&Model::from_onnx(onnx).unwrap(), &options).unwrap()
+}
+
+fn run_for_a_while(session: &Session, inputs: &[(Symbol, einfuse_plan::Tensor)]) -> einfuse::Result<Tensors> {
+    let public =
+        |x: &einfuse_plan::Tensor| Tensor::from_bytes(x.dtype(), x.shape(), x.bytes().clone()).unwrap();
+    let mut polls = 0..MOST_POLLS;
+    let run = || session.run(inputs.iter().map(|(name, x)| (name.to_string(), public(x))));
+    einfuse::interruptible(move || polls.next().is_none(), run)
+}
+
+fn is_small(graph: &Graph, sizes: &Sizes) -> bool {
+    let inputs =
+        graph.inputs.iter().map(|input| graph[input.node].len.eval(sizes)).fold(0, i64::saturating_add);
+    inputs <= SMALL as i64 && reference::peak_bytes(graph, sizes) <= SMALL
 }
 
 /// Any bytes as a file of tensors. What is read must be written and read back unchanged.
@@ -53,14 +86,17 @@ pub fn tensors(data: &[u8]) -> bool {
     true
 }
 
-/// Compiles a model in a way that `variety` chooses, prints the plan, and runs it if it is small.
-fn exercise(source: &dyn Source, variety: usize) -> bool {
-    let signature = source.signature();
+fn sizes_for(source: &dyn Source, variety: usize) -> Sizes {
     let size = |(position, &(name, own)): (usize, &(Symbol, Option<i64>))| {
         (name, own.filter(|&own| own <= 8).unwrap_or([3, 4, 1, 6, 2, 8, 0][(variety + position) % 7]))
     };
-    let request =
-        Request { sizes: signature.dims.iter().enumerate().map(size).collect(), ..Request::default() };
+    source.signature().dims.iter().enumerate().map(size).collect()
+}
+
+/// Compiles a model in a way that `variety` chooses, prints the plan, and runs it if it is small.
+fn exercise(source: &dyn Source, variety: usize) -> bool {
+    let (signature, request) =
+        (source.signature(), Request { sizes: sizes_for(source, variety), ..Request::default() });
     let options = match variety % 4 {
         0 => Options { precision: Some(Math::F16), ..Options::new(Target::Cuda(90)) },
         _ => Options::new(Target::Cpu),
@@ -77,10 +113,7 @@ fn exercise(source: &dyn Source, variety: usize) -> bool {
         report.to_text(sizes),
         report.to_json(sizes),
     ));
-    let inputs =
-        graph.inputs.iter().map(|input| graph[input.node].len.eval(sizes)).fold(0, i64::saturating_add);
-    let is_small = inputs <= SMALL as i64 && reference::peak_bytes(graph, sizes) <= SMALL;
-    options.target == Target::Cpu && is_small && run(&compiled, sizes)
+    options.target == Target::Cpu && is_small(graph, sizes) && run(&compiled, sizes)
 }
 
 /// An arbitrary model may be ill conditioned, so the values are not compared.
