@@ -3,27 +3,38 @@
 use einfuse_plan::{DType, Func, Stage, Term};
 
 use super::BLOCK;
-use crate::program::kernel::{Call, Kernel};
+use crate::program::kernel::{Call, Kernel, vectors};
 use crate::program::pointwise;
 use crate::scratch::{Layout, Scratch};
 use crate::simd::portable::Ring;
-use crate::simd::{Isa, dispatch};
-use crate::view::View;
+use crate::simd::{Isa, Vector, dispatch, inlined, math};
+use crate::view::{Copier, View, copier};
 
-/// The most rows in a tile, so that all its terms stay in the first-level cache.
-pub(super) const TILE_ROWS: usize = 4;
+/// The most elements in a tile, so that all its terms stay in the first-level cache.
+pub(super) const TILE: usize = 4 * BLOCK;
 
 pub(super) struct Code<T> {
     pub stage: Stage,
-    /// For each term.
-    actions: Vec<Action<T>>,
+    /// Where each term is.
+    places: Vec<Place<T>>,
+    calls: Vec<Instruction>,
+    copy: Copier,
 }
 
-enum Action<T> {
-    Read,
+enum Place<T> {
+    Operand,
     /// One row of a constant.
-    Repeat(Vec<T>),
-    Call(Kernel, (Func, DType), [usize; 3]),
+    Repeated(Vec<T>),
+    Scratch,
+    /// It is computed straight into this new state.
+    State(usize),
+}
+
+struct Instruction {
+    kernel: Kernel,
+    meaning: (Func, DType),
+    term: usize,
+    args: [usize; 3],
 }
 
 /// Where the terms' views and elements are in scratch memory.
@@ -35,55 +46,80 @@ pub(super) struct Room {
 
 impl Room {
     pub fn reserve<T>(terms: usize, layout: &mut Layout) -> Self {
-        Self { views: layout.reserve::<View>(terms), tiles: layout.reserve::<T>(terms * TILE_ROWS * BLOCK) }
-    }
-
-    /// A term of the tile that was last run.
-    pub unsafe fn term(self, scratch: Scratch, term: usize) -> View {
-        // SAFETY: the caller vouches that the term has been run.
-        unsafe { scratch.at::<View>(self.views).add(term).read() }
+        Self { views: layout.reserve::<View>(terms), tiles: layout.reserve::<T>(terms * TILE) }
     }
 }
 
 impl<T: Ring> Code<T> {
     pub fn new(stage: &Stage, dtype: DType, isa: Isa) -> Self {
-        let action = |term: &Term| match term {
-            Term::Const(value) => Action::Repeat(vec![T::number(*value).expect("no constant is NaN"); BLOCK]),
-            Term::Apply(func, args) => {
-                let (kernel, _) = dispatch!(isa, V => pointwise::kernel::<V>(*func, dtype));
-                Action::Call(kernel, (*func, dtype), [0, 1, 2].map(|n| *args.get(n).unwrap_or(&args[0])))
+        let place = |(position, term): (usize, &Term)| match term {
+            Term::Const(value) => {
+                Place::Repeated(vec![T::number(*value).expect("no constant is NaN"); BLOCK])
             }
-            _ => Action::Read,
+            Term::Apply(..) => {
+                stage.states.iter().position(|&state| state == position).map_or(Place::Scratch, Place::State)
+            }
+            _ => Place::Operand,
         };
-        Self { stage: stage.clone(), actions: stage.terms.iter().map(action).collect() }
+        // From the last term back, so that a sum which an activation takes over is not computed again.
+        let (mut needed, mut calls) = (stage.states.clone(), Vec::new());
+        for (term, applied) in stage.terms.iter().enumerate().rev() {
+            let (Term::Apply(func, args), true) = (applied, needed.contains(&term)) else { continue };
+            let (kernel, args) = match (dispatch!(isa, V => of_sum::<V>(*func)), &stage.terms[args[0]]) {
+                (Some(kernel), Term::Apply(Func::Add, addends)) if dtype == DType::F32 => (kernel, addends),
+                _ => (dispatch!(isa, V => pointwise::kernel::<V>(*func, dtype).0), args),
+            };
+            needed.extend(args);
+            let args = [0, 1, 2].map(|n| *args.get(n).unwrap_or(&args[0]));
+            calls.insert(0, Instruction { kernel, meaning: (*func, dtype), term, args });
+        }
+        let places = stage.terms.iter().enumerate().map(place).collect();
+        Self { stage: stage.clone(), places, calls, copy: copier(isa, dtype.size()) }
     }
 
-    /// `read` finds the tile of each term that is not computed.
+    /// `operand` finds the tile of each term that is not computed, and `state` that of each new state.
     pub unsafe fn run(
         &self,
-        scratch: Scratch,
-        room: Room,
+        (scratch, room): (Scratch, Room),
         [rows, columns]: [usize; 2],
-        read: impl Fn(&Term) -> View,
+        operand: impl Fn(&Term) -> View,
+        state: impl Fn(usize) -> View,
     ) {
-        // SAFETY: the caller vouches for the room and for what is read, and each term reads only earlier ones.
+        let views = scratch.at::<View>(room.views);
+        // SAFETY: the caller vouches for the room and for the tiles, and each term reads only earlier ones.
         unsafe {
-            // The views come first, because a call that read one just after its stores would stall on them.
-            for (position, (term, action)) in self.stage.terms.iter().zip(&self.actions).enumerate() {
-                scratch.at::<View>(room.views).add(position).write(match action {
-                    Action::Read => read(term),
-                    Action::Repeat(row) => View::rows(row.as_ptr(), 0),
-                    Action::Call(..) => {
+            for (position, (term, place)) in self.stage.terms.iter().zip(&self.places).enumerate() {
+                views.add(position).write(match place {
+                    Place::Operand => operand(term),
+                    Place::Repeated(row) => View::rows(row.as_ptr(), 0),
+                    Place::Scratch => {
                         View::rows(scratch.at::<T>(room.tiles).add(position * rows * columns), columns)
                     }
+                    Place::State(number) => state(*number),
                 });
             }
-            for (position, action) in self.actions.iter().enumerate() {
-                if let &Action::Call(kernel, meaning, [a, b, c]) = action {
-                    let args = [room.term(scratch, a), room.term(scratch, b), room.term(scratch, c)];
-                    kernel(&Call { rows, columns, out: room.term(scratch, position), args, meaning });
+            let view = |term: usize| views.add(term).read();
+            for &Instruction { kernel, meaning, term, args: [a, b, c] } in &self.calls {
+                kernel(&Call { rows, columns, out: view(term), args: [view(a), view(b), view(c)], meaning });
+            }
+            for (number, &term) in self.stage.states.iter().enumerate() {
+                if !matches!(self.places[term], Place::State(own) if own == number) {
+                    (self.copy)(state(number), view(term), rows, columns);
                 }
             }
         }
+    }
+}
+
+/// The kernel for a function of a sum, where that is common.
+fn of_sum<V: Vector>(func: Func) -> Option<Kernel> {
+    match func {
+        // SAFETY: the kernel's caller vouches for the call.
+        Func::Sigmoid => {
+            Some(|call| unsafe { vectors(call, inlined!(|a: V, b: V| math::sigmoid(a.add(b)))) })
+        }
+        // SAFETY: as above.
+        Func::Tanh => Some(|call| unsafe { vectors(call, inlined!(|a: V, b: V| math::tanh(a.add(b)))) }),
+        _ => None,
     }
 }

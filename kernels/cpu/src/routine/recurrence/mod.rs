@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use einfuse_plan::{BufferId, DType, Recurrence, RecurrenceOperands, Term};
 
-use self::cell::{Code, Room, TILE_ROWS};
+use self::cell::{Code, Room, TILE};
 use self::lockstep::{Counter, in_lockstep};
 use self::weights::Weights;
 use crate::Error;
@@ -29,6 +29,8 @@ use crate::view::{Copier, View, copier};
 
 /// The units whose products are found before their cells are run. It is a multiple of every panel.
 const BLOCK: usize = 2 * MAX_PANEL;
+/// The rows whose inputs are fetched during their products. With more, the processor sees the pattern itself.
+const FETCHED_ROWS: usize = 4;
 /// The most rows in a chain, so that their states stay in the second-level cache.
 const MOST_ROWS: usize = 72;
 /// Weights up to this size are at home in any core's own cache.
@@ -217,6 +219,7 @@ impl<T: Ring> Bound for BoundLayer<T> {
 
 impl<T: Ring> BoundLayer<T> {
     /// One of a chain's states, after so many ticks. It starts in an operand, and ends in the result.
+    #[inline(always)]
     fn state(&self, run: &Run, tick: &Tick, ticks: usize, state: usize) -> View {
         let Layer { recurrence, operands, output, .. } = &*self.layer;
         let own = |all: *mut u8, earlier_rows: usize| {
@@ -240,8 +243,8 @@ impl<T: Ring> BoundLayer<T> {
             (&*self.layer, self.hidden);
         let (gates, directions, size) = (recurrence.gates(), code.len(), size_of::<T>());
         let stages = &code[tick.direction];
-        let (count, code) = (tick.number / stages.len(), &stages[tick.number % stages.len()]);
-        let (stage, ends_frame) = (&code.stage, (tick.number + 1).is_multiple_of(stages.len()));
+        let (count, number) = (tick.number / stages.len(), tick.number % stages.len());
+        let (code, stage, ends_frame) = (&stages[number], &stages[number].stage, number + 1 == stages.len());
         let frame =
             if recurrence.directions[tick.direction].is_reversed { self.frames - 1 - count } else { count };
         // Weights that overflow a cache would all miss if they were always read in one order.
@@ -279,7 +282,7 @@ impl<T: Ring> BoundLayer<T> {
                 let first = units.start + block * BLOCK;
                 let block = first..units.end.min(first + BLOCK);
                 for gate in in_turn(0..stage.gates.len(), is_backwards) {
-                    for row in live.clone().take(TILE_ROWS) {
+                    for row in live.clone().take(FETCHED_ROWS) {
                         let lines = block.clone().step_by(CACHE_LINE / size);
                         lines.for_each(|unit| prefetch(inputs.at::<T>(row, gate * hidden + unit).cast()));
                     }
@@ -288,18 +291,20 @@ impl<T: Ring> BoundLayer<T> {
                     let sums = products.from(live.start, gate * BLOCK, size);
                     weights.multiply(packed, (matrix, block.clone()), states, sums, is_backwards);
                 }
-                for rows in chunks(live.clone(), TILE_ROWS) {
+                for rows in chunks(live.clone(), TILE >> block.len().next_power_of_two().ilog2()) {
                     let tile = |view: View, offset: usize| view.from(rows.start, offset + first, size);
-                    code.run(scratch, self.room, [rows.len(), block.len()], |term| match *term {
+                    let operand = |term: &Term| match *term {
                         Term::Input(gate) => tile(inputs, gate * hidden),
                         Term::Product(gate) => products.from(rows.start, gate * BLOCK, size),
                         Term::State(state) => tile(before(state), 0),
                         Term::Parameter(number) => tile(parameters, number * hidden),
                         Term::Const(_) | Term::Apply(..) => unreachable!("these are computed"),
+                    };
+                    code.run((scratch, self.room), [rows.len(), block.len()], operand, |state| {
+                        tile(after(state), 0)
                     });
-                    let results = stage.states.iter().enumerate().map(|(state, &term)| (after(state), term));
-                    for (to, term) in results.chain(ends_frame.then_some((outputs, stage.states[0]))) {
-                        copy(tile(to, 0), self.room.term(scratch, term), rows.len(), block.len());
+                    if ends_frame {
+                        copy(tile(outputs, 0), tile(after(0), 0), rows.len(), block.len());
                     }
                 }
             }
