@@ -64,6 +64,35 @@ def test_a_selection_has_one_plan_for_all_its_lengths():
     assert session.explain(dims={"n": 20}).startswith("stage 0, up to node `at` (NonZero)")
 
 
+DETECTOR = """g (float[anchors, 7] x) => (float[m, 4] found, int64[k] labels, int64[k] counts)
+    <int64[2] widths = {4, 3}, int64[1] flat = {-1}, int64[1] most = {60}, int64 three = {3}, int64 two = {2},
+    int64[1] front = {0}, int64[2] fronts = {0, 1}, int64[1] all = {9223372036854775807}, float least = {0.93},
+    float[1] overlap = {0.2}> {
+    places, logits = Split<axis = 1>(x, widths)
+    chances = Sigmoid(logits)
+    row = Reshape(chances, flat)
+    best, at = TopK(row, most)
+    likely = Greater(best, least)
+    pairs = Compress(at, likely)
+    scores = Compress(best, likely)
+    anchor = Div(pairs, three)
+    label = Mod(pairs, three)
+    boxes = Gather(places, anchor)
+    image = Unsqueeze(boxes, front)
+    classes = Unsqueeze(scores, fronts)
+    triples = NonMaxSuppression(image, classes, all, overlap)
+    kept = Gather<axis = 1>(triples, two)
+    found = Gather(boxes, kept)
+    named = Gather(label, kept)
+    labels, first, inverse, counts = Unique<sorted = 0>(named)
+}"""
+
+
+def test_a_detector_makes_no_plans_for_new_numbers_of_boxes():
+    _, made = agrees(DETECTOR, [{"x": x} for x in [floats(1500, 7), floats(1700, 7), floats(1900, 7)]])
+    assert made[0] == made[2]
+
+
 def test_a_shape_that_is_computed_from_data_is_a_dimension():
     text = """g (float[n] x) => (float[m, n] y) {
         zero = Constant<value_int = 0>()
@@ -98,7 +127,8 @@ def test_a_branch_follows_its_data():
 LOOP = """g (float[b, 4] x, int64 rounds) => (float[b, 4] y, float[r, b] sums)
     <float[4, 4] w = {0, 1, 0, 0, 0, 0, 1, 0, 0, 0, 0, 1, 1, 0, 0, 0}> {
     yes = Constant<value = bool {1}>()
-    y, sums = Loop(rounds, yes, x) <body = body (int64 i, bool go, float[b, 4] h) => (bool on, float[b, 4] next, float[b] sum) {
+    y, sums = Loop(rounds, yes, x) <body = body (int64 i, bool go, float[b, 4] h)
+        => (bool on, float[b, 4] next, float[b] sum) {
         on = Identity(go)
         turned = MatMul(h, w)
         two = Constant<value_int = 2>()
@@ -157,7 +187,8 @@ def test_a_loop_fills_a_sequence():
         none = SequenceEmpty()
         shape = Shape<end = 1>(x)
         rounds = Squeeze(shape)
-        all = Loop(rounds, "", none) <body = body (int64 i, bool go, seq(float[k, 2]) some) => (bool on, seq(float[k, 2]) more) {
+        all = Loop(rounds, "", none) <body = body (int64 i, bool go, seq(float[k, 2]) some)
+            => (bool on, seq(float[k, 2]) more) {
             on = Identity(go)
             zero = Constant<value_ints = [0]>()
             end = Unsqueeze(i, zero)
@@ -196,7 +227,11 @@ def test_each_round_draws_its_own_numbers_and_a_seed_repeats_them():
 
 
 def test_outputs_share_no_memory_with_inputs_or_each_other():
-    text = """g (float[n] x) => (float[n] a, int64[1, m] b, int64[1, m] c) { b = NonZero(x) c = Identity(b) a = Identity(x) }"""
+    text = """g (float[n] x) => (float[n] a, int64[1, m] b, int64[1, m] c) {
+        b = NonZero(x)
+        c = Identity(b)
+        a = Identity(x)
+    }"""
     x = floats(5000)
     a, b, c = einfuse.Session(encoded(text), DEVICE).run({"x": x}).values()
     assert np.array_equal(a, x) and not np.shares_memory(a, x) and not np.shares_memory(b, c)
@@ -218,7 +253,10 @@ def test_a_state_carries_a_programs_outputs():
 
 def test_a_bad_index_in_a_round_is_that_runs_error():
     text = """g (float[n] x, int64 rounds) => (float[r] y) {
-        y = Loop(rounds, "") <body = body (int64 i, bool go) => (bool on, float at) { on = Identity(go) at = Gather(x, i) }>
+        y = Loop(rounds, "") <body = body (int64 i, bool go) => (bool on, float at) {
+            on = Identity(go)
+            at = Gather(x, i)
+        }>
     }"""
     session, x = einfuse.Session(encoded(text), DEVICE), floats(3)
     with pytest.raises(IndexError):
@@ -230,7 +268,7 @@ def test_a_dimensions_name_is_a_hint():
     joined = "g (float[n] a, float[n] b) => (float[m] y) { y = Concat<axis = 0>(a, b) }"
     agrees(joined, [{"a": floats(a), "b": floats(b)} for a, b in [(3, 1), (2, 2), (0, 4)]])
     added = einfuse.Session(encoded("g (float[n] a, float[n] b) => (float[n] y) { y = Add(a, b) }"), DEVICE)
-    with pytest.raises(ValueError, match="dimension `n` is 3 .* but 2"):
+    with pytest.raises(ValueError, match=r"dimension `n` is 3 .* but 2"):
         added.run({"a": floats(3), "b": floats(2)})
     with pytest.raises(ValueError, match="dimension `n` is 3 as given"):
         einfuse.Session(encoded(joined), DEVICE, dims={"n": 3}).run({"a": floats(3), "b": floats(2)})

@@ -126,7 +126,7 @@ impl Graph {
 
     /// Adds an operation, which `emit` lowers whenever a plan is made.
     #[track_caller]
-    fn record(
+    pub(crate) fn record(
         &self,
         operator: &'static str,
         operands: &[&Value],

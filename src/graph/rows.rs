@@ -68,6 +68,15 @@ impl Value {
         })
     }
 
+    /// The `i64` positions that sort an axis in rising order. Equal elements keep their order, and NaN comes last.
+    #[track_caller]
+    pub fn argsort(&self, axis: isize) -> Self {
+        self.unary("argsort", move |builder, x| {
+            let axis = resolve(axis, x.rank())?;
+            builder.sort(x, axis, &x.shape[axis], false)
+        })
+    }
+
     /// (x − mean) / √(variance + `epsilon`) along the last axis. Multiply and add for a weight and a bias.
     #[track_caller]
     pub fn layer_norm(&self, epsilon: f64) -> Self {

@@ -37,8 +37,11 @@ pub enum Residence {
     Device,
     /// On the device, and the run does not wait for them.
     Queued,
-    /// As `Queued`, for one of the many stages of a run.
-    NextStage,
+    /// On the device, for one of the many stages of a run.
+    NextStage {
+        /// Whether the run waits for them.
+        waits: bool,
+    },
 }
 
 /// Where a run leaves one output.
@@ -143,7 +146,9 @@ impl LoadedPlan {
 
     pub fn run_unnamed(&self, sizes: &Sizes, inputs: &[Tensor], residence: Residence) -> Result<Vec<Tensor>> {
         let run = |from: &[Input], to: &mut [Output]| match residence {
-            Residence::Queued | Residence::NextStage => self.executable.start(sizes, from, to),
+            Residence::Queued | Residence::NextStage { waits: false } => {
+                self.executable.start(sizes, from, to)
+            }
             _ => self.executable.run(sizes, from, to),
         };
         Ok(self.with_ports(sizes, (inputs, self.engine.device()), residence, run)?.1)
@@ -190,7 +195,7 @@ impl LoadedPlan {
         }
         let lengths =
             |is_on_device| wanted.iter().filter(move |x| x.1.is_some() == is_on_device).map(|x| x.0);
-        if matches!(destinations.first(), Some(Destination::New(Residence::NextStage))) {
+        if matches!(destinations.first(), Some(Destination::New(Residence::NextStage { .. }))) {
             engine.host_pool.expect_more(lengths(false).sum());
             engine.device_pool.expect_more(lengths(true).sum());
         } else {

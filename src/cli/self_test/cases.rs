@@ -1,5 +1,7 @@
 //! What the self-test runs. Sizes are ragged on purpose, and chosen to reach each variant of a kernel.
 
+use einfuse_plan::{Dim, Func, Routine, Suppression};
+
 use crate::{ConvOptions, DType, Graph, Precision, Result, Tensor, Value, shape};
 
 pub struct Case {
@@ -63,6 +65,9 @@ pub const CASES: &[Case] = &[
     case("log-softmax", "row", log_softmax, &[&[5, 37], &[2, 4099]], STORED),
     case("pointwise", "pointwise", pointwise, &[&[7, 33], &[3, 64]], STORED),
     case("running sum", "scan", scan, &[&[3, 301]], STORED),
+    case("running sum, long", "scan", scan, &[&[1, 8203]], &[(DType::F64, None)]),
+    case("sort", "sort", sort, &[&[5, 37], &[1, 1201]], STORED),
+    case("suppression and compaction", "suppression", suppression, &[&[301]], &[(DType::F32, None)]),
     case("scatter", "scatter", scatter, &[&[11]], STORED),
     case("gradient of attention", "attention_backward", causal, &[&[83]], PRODUCTS).of(QKV),
     case("gradient of attention's bias", "attention_backward", grouped, &[&[19, 67]], MIXED)
@@ -190,6 +195,29 @@ fn pointwise(graph: &Graph, dtype: DType) -> Result<Value> {
 
 fn scan(graph: &Graph, dtype: DType) -> Result<Value> {
     Ok(graph.input("x", dtype, ["rows", "columns"]).cumulative_sum(-1))
+}
+
+fn sort(graph: &Graph, dtype: DType) -> Result<Value> {
+    Ok(graph.input("x", dtype, ["rows", "columns"]).argsort(-1))
+}
+
+/// For each of two classes, which of some unit squares are kept, and then the slots that those fill.
+fn suppression(graph: &Graph, dtype: DType) -> Result<Value> {
+    let (scores, least) =
+        (graph.input("s", dtype, shape![2, "boxes"]), graph.input("c", dtype, shape!["boxes", 2]));
+    let thresholds = graph.constant(&Tensor::new([2], vec![0.3_f32, -1.5])?);
+    Ok(graph.record("suppress", &[&scores, &least, &(&least + 1), &thresholds], |builder, operands| {
+        let boxes = operands[0].shape[1].clone();
+        let corners = builder.concat(&[operands[1].clone(), operands[2].clone()], 1)?;
+        let most = builder.length(&boxes);
+        let suppression =
+            Suppression { images: Dim::ONE, classes: Dim::new(2), capacity: boxes.clone(), boxes };
+        let given = [operands[0], &corners, operands[3], &most];
+        let kept = builder.routine(Routine::Suppression(suppression), &given, vec![operands[0].size()]);
+        let numbers = builder.with_scalar(Func::Add, &kept, 1.0)?;
+        let (places, _) = builder.compact(&numbers)?;
+        builder.concat(&[kept, places], 0)
+    }))
 }
 
 fn scatter(graph: &Graph, dtype: DType) -> Result<Value> {

@@ -1,7 +1,7 @@
 //! Runs a model whose lengths or control flow depend on data, as a program of plans.
 //!
 //! A stage is planned when a run first reaches it, so it is made for the sizes that really come. Tensors stay on the
-//! device from one stage to the next, and the host waits only to read a length or a condition.
+//! device from one stage to the next, and the host waits only for a length, a condition or a check of indices.
 
 mod instructions;
 mod signature;
@@ -167,8 +167,7 @@ impl Session {
         let mut interpreter = Interpreter { session: self, program, mode, seeds, visits: IndexMap::new() };
         self.engine.expect_stages();
         let outputs = interpreter.main(given.own);
-        // A stage that was only queued may be the first to have failed.
-        if outputs.is_err() || residence != Residence::Queued {
+        if outputs.is_ok() && residence != Residence::Queued {
             self.wait()?;
         }
         let outputs = outputs.map_err(|error| match (error, conflict) {
@@ -177,7 +176,7 @@ impl Session {
             (error, _) => error,
         })?;
         let outputs = self.model.outputs().iter().zip(outputs).map(|(name, tensor)| {
-            Ok((name, if residence == Residence::Host { tensor.to_host()? } else { tensor }))
+            Ok((name, if residence == Residence::Host { tensor.to_host()? } else { self.upload(&tensor)? }))
         });
         let (outputs, visits): (Tensors, _) = (outputs.collect::<Result<_>>()?, interpreter.visits);
 

@@ -35,7 +35,7 @@ impl Signature {
                 _ => None,
             });
             let import = match item {
-                Item::Tensor(held) => Import::Tensor(signature.tensor(name, held, earlier.collect())?),
+                Item::Tensor(held) => Import::Tensor(signature.tensor(held, earlier.collect())?),
                 Item::Sequence(_) => Import::Sequence,
             };
             signature.imports.insert(name, import);
@@ -43,19 +43,14 @@ impl Signature {
         Ok(signature)
     }
 
-    fn tensor(
-        &mut self,
-        name: Symbol,
-        held: &Held,
-        mut earlier: Vec<&SymbolicTensor>,
-    ) -> Result<SymbolicTensor> {
+    fn tensor(&mut self, held: &Held, mut earlier: Vec<&SymbolicTensor>) -> Result<SymbolicTensor> {
         let Held { tensor, known, .. } = held;
         let fixed = fixed_shape(tensor);
         earlier.retain(|earlier| earlier.shape.len() == fixed.len());
         let spelled = known.as_ref().map_or(&fixed, |known| &known.shape);
         let axes = tensor.shape().iter().enumerate().map(|(axis, &size)| {
             let earlier = earlier.iter().map(|earlier| &earlier.shape[axis]);
-            self.length(&spelled[axis], size as i64, earlier, || format!("{name}_dim{axis}"))
+            self.length(&spelled[axis], size as i64, earlier)
         });
         let shape: Vec<Dim> = axes.collect();
 
@@ -67,7 +62,7 @@ impl Signature {
                         Elements::Lengths(lengths) => lengths.get(n),
                         _ => None,
                     });
-                    self.length(spelled, value.to_i64(), earlier, || format!("{name}[{n}]"))
+                    self.length(spelled, value.to_i64(), earlier)
                 });
                 Elements::Lengths(lengths.collect())
             }
@@ -83,20 +78,15 @@ impl Signature {
         Ok(SymbolicTensor { dtype: tensor.dtype(), shape, elements })
     }
 
-    fn length<'a>(
-        &mut self,
-        spelled: &'a Dim,
-        size: i64,
-        earlier: impl Iterator<Item = &'a Dim>,
-        own_name: impl FnOnce() -> String,
-    ) -> Dim {
+    fn length<'a>(&mut self, spelled: &'a Dim, size: i64, earlier: impl Iterator<Item = &'a Dim>) -> Dim {
         if earlier.chain([spelled]).all(|dim| dim.as_const() == Some(size))
             || size.unsigned_abs() >= LARGEST_LENGTH
         {
             return Dim::new(size);
         }
+        let number = self.dimensions.len();
         let name = self.dimensions.entry((spelled.clone(), size)).or_insert_with(|| {
-            let name = plain_name(spelled).map_or_else(own_name, |name| name.to_string());
+            let name = plain_name(spelled).map_or_else(|| format!("n{number}"), |name| name.to_string());
             add_dimension(&mut self.sizes, &name, size)
         });
         Dim::named(*name)

@@ -6,7 +6,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use einfuse_ir::Request;
-use einfuse_onnx::program::{Elements, Export, ExportedTensor, Import, Position, Provider, Stage, Stop};
+use einfuse_onnx::program::{
+    Elements, Export, ExportedTensor, Import, Position, Provider, Stage, Stop, may_fail,
+};
 use einfuse_plan::{Scalar, Sizes, Symbol};
 use rustc_hash::FxHashMap;
 
@@ -32,6 +34,8 @@ pub(super) struct LoadedStage {
     pub compiled: Arc<Compiled>,
     /// For each of the plan's inputs, its name; `None` for the seed.
     inputs: Vec<Option<Symbol>>,
+    /// A stage that can fail is waited for, or another thread's run might be given its error.
+    waits: bool,
     /// `None` if there is nothing to run, or only the reference runs it.
     loaded: Mutex<Option<Arc<LoadedPlan>>>,
 }
@@ -184,13 +188,14 @@ impl Interpreter<'_> {
         (recipe.request.values, recipe.request.arguments) = (graph.fixed_inputs.clone(), arguments.clone());
         recipe.request.sizes = sizes.clone();
 
+        let waits = may_fail(graph);
         let loads = !plan.outputs.is_empty() && self.mode != Mode::Reference;
         let loaded = loads.then(|| session.engine.load(plan.clone()).map(Arc::new)).transpose()?.into();
         let inputs =
             plan.inputs.iter().map(|port| Some(port.name).filter(|name| stage.imports.contains_key(name)));
         let (serial, inputs) = (session.stages.serials.fetch_add(1, Ordering::Relaxed), inputs.collect());
         let stage =
-            Arc::new(LoadedStage { serial, recipe, stage, compiled: compiled.into(), inputs, loaded });
+            Arc::new(LoadedStage { serial, recipe, stage, compiled: compiled.into(), inputs, waits, loaded });
         session.plans_made.fetch_add(loads.into(), Ordering::Relaxed);
         session.stages.put_first(&stage, most);
         let sizes = stage.fit(frame)?.unwrap_or_else(|| stage.compiled.inner.sizes.clone());
@@ -218,7 +223,10 @@ impl Interpreter<'_> {
             return Ok((outputs.collect::<Result<_>>()?, None));
         };
         if self.mode != Mode::Profile {
-            return Ok((plan.run_unnamed(sizes, &inputs, Residence::NextStage)?, None));
+            return Ok((
+                plan.run_unnamed(sizes, &inputs, Residence::NextStage { waits: stage.waits })?,
+                None,
+            ));
         }
         let (profile, outputs) = plan.with_host_outputs(sizes, &inputs, Device::Cpu, |from, to| {
             plan.executable.profile(sizes, from, to)

@@ -18,7 +18,7 @@ use rustc_hash::FxHashMap;
 use self::constants::{Constant, Constants};
 pub use self::instruction::{Action, Instruction, ScanAxis};
 pub use self::stage::{
-    Elements, Export, ExportedTensor, Import, Position, Provider, Stage, Stop, SymbolicTensor,
+    Elements, Export, ExportedTensor, Import, Position, Provider, Stage, Stop, SymbolicTensor, may_fail,
 };
 use crate::attribute::Attributes;
 use crate::graph::{Function, Node, OnnxGraph, place};

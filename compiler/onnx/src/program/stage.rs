@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use einfuse_core::{DType, Dim, Guard, Symbol, Tensor};
-use einfuse_ir::{Builder, Cuts, Error, Graph, NodeId, Request, Result, Value, build_with};
+use einfuse_ir::{Builder, Cuts, Error, Graph, NodeId, Op, Request, Result, Value, build_with};
 use indexmap::IndexMap;
 use rustc_hash::FxHashMap;
 
@@ -119,6 +119,15 @@ impl Program {
     }
 }
 
+/// Whether a stage can meet a bad index. A scan's lookups of its own slices cannot.
+pub fn may_fail(graph: &Graph) -> bool {
+    let scan = Symbol::new("Scan");
+    graph.live().into_iter().any(|id| {
+        matches!(&graph[id].op, Op::Gather(at) | Op::Scatter(at, _) if !at.axes.is_empty())
+            && graph.origin_of(id).is_none_or(|origin| origin.operator != scan)
+    })
+}
+
 /// A plan must not depend on the sizes of tensors that it does not read.
 fn keep_own_dimensions(graph: &mut Graph, stage: &Stage, request: &Request) {
     let mut own: Vec<Symbol> = request.arguments.iter().flat_map(|argument| argument.dims.clone()).collect();
@@ -152,7 +161,7 @@ impl Lowering<'_> {
     fn run(mut self, builder: &mut Builder, start: Position) -> Result<Stage> {
         let (block, mut end) = (self.block, start.node);
         if start.is_counted {
-            self.resume(builder)?;
+            self.resume(builder, &block.nodes[end])?;
         }
         let mut reason = None;
         while let Some(node) = block.nodes.get(end).filter(|_| reason.is_none()) {
@@ -243,33 +252,32 @@ impl Lowering<'_> {
         end: usize,
         reason: Option<String>,
     ) -> Result<Stage> {
-        let mut exports = self.exports(builder, names)?;
-        for (position, value) in kept.iter().enumerate() {
-            exports.push((
-                kept_name(position),
-                Export::Tensor(self.export(builder, kept_name(position), value)),
-            ));
+        let (node, mut exports) = (&self.block.nodes[end], self.exports(builder, names)?);
+        for (value, name) in kept.iter().zip((1..).map(|position| counted_name(node, position))) {
+            exports.push((name, Export::Tensor(self.export(builder, name, value))));
         }
-        let length = Dim::named(Symbol::new(&format!("{}.length", self.block.nodes[end].origin.name)));
+        let length = Dim::named(Symbol::new(&format!("{}.length", node.origin.name)));
         let tensor = SymbolicTensor {
             dtype: DType::I64,
             shape: Vec::new(),
             elements: Elements::Lengths(vec![length]),
         };
-        let provider = self.provider(builder, count_name(), &count);
-        exports.push((count_name(), Export::Tensor(ExportedTensor { known: tensor.into(), provider })));
+        let provider = self.provider(builder, counted_name(node, 0), &count);
+        exports
+            .push((counted_name(node, 0), Export::Tensor(ExportedTensor { known: tensor.into(), provider })));
         Ok(Stage { imports: self.imports, exports, end, stop: Stop::Count, reason })
     }
 
     /// Gives the first node what [`stop_to_count`](Self::stop_to_count) left for it.
-    fn resume(&mut self, builder: &mut Builder) -> Result<()> {
+    fn resume(&mut self, builder: &mut Builder, node: &Node) -> Result<()> {
         let at_hand = self.at_hand;
         let mut fetched = |name| {
             self.fetch(builder, name)?;
             self.scope.get(name).tensor().cloned()
         };
-        let count = fetched(count_name())?;
-        let kept = (0..).map(kept_name).take_while(|name| at_hand.contains_key(name));
+        let count = fetched(counted_name(node, 0))?;
+        let kept =
+            (1..).map(|position| counted_name(node, position)).take_while(|name| at_hand.contains_key(name));
         let kept = kept.map(fetched).collect::<Result<_>>()?;
         self.scope.give_count(Some(Counted { count, kept }));
         Ok(())
@@ -317,10 +325,7 @@ impl Lowering<'_> {
     }
 }
 
-fn count_name() -> Symbol {
-    Symbol::new("#count")
-}
-
-fn kept_name(position: usize) -> Symbol {
-    Symbol::new(&format!("#kept{position}"))
+/// The names of a node's count, at 0, and then of the tensors that it keeps.
+fn counted_name(node: &Node, position: usize) -> Symbol {
+    Symbol::new(&format!("{}#{position}", node.origin.name))
 }
