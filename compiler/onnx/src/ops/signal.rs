@@ -52,12 +52,24 @@ impl Transform {
 
     /// Transforms `x[row, part, sample]` into `[row, part, bin]`. Samples that it lacks are zeros.
     fn apply(self, c: &mut Call, x: &Value) -> Result<Value> {
+        self.apply_windowed(c, x, None)
+    }
+
+    /// The same, with a factor for each sample.
+    fn apply_windowed(self, c: &mut Call, x: &Value, window: Option<&Value>) -> Result<Value> {
         let radix = (2..=LARGEST_RADIX).rev().find(|radix| self.length % radix == 0);
         let is_real = x.shape[1].is_one() || self.parts == 1;
         if self.length <= if is_real || radix.is_none() { LONGEST_DIRECT } else { 2 * LARGEST_RADIX } {
-            let matrix = self.matrix(c, x)?;
+            let mut matrix = self.matrix(c, x)?;
+            // In the matrix, a window costs no pass, and its products are not rounded. Rounded ones often cancel
+            // exactly in a faint bin, whose phase, written as atan(0 / 0), is then NaN.
+            if let Some(window) = window {
+                let window = c.spread(window, 1, &matrix)?;
+                matrix = c.eval(e(matrix) * e(window).cast(x.dtype))?;
+            }
             return c.contract([(x, &[0, 1, 2]), (&matrix, &[1, 2, 3, 4])], &[0, 3, 4]);
         }
+        let x = &c.eval(window.map_or(e(x), |window| e(x) * e(window).cast(x.dtype)))?;
         let y = match radix {
             Some(radix) => self.split(c, x, radix)?,
             None => self.by_convolution(c, x)?,
@@ -205,13 +217,13 @@ fn stft(c: &mut Call) -> Result<Value> {
     );
     let count = c.div_floor(&(samples - length), &step.into())? + 1;
     let coordinates = [Affine::axis(0), Affine::new(0, [(1, step.into()), (3, Dim::ONE)]), Affine::axis(2)];
-    let mut frames = c.reindex(&x, &[batch, count, parts, length.into()], &coordinates, None)?;
-    if let Some(window) = c.optional(2)? {
+    let frames = c.reindex(&x, &[batch, count, parts, length.into()], &coordinates, None)?;
+    let window = c.optional(2)?;
+    if let Some(window) = window {
         c.expect_shape("the window", window, &[length.into()])?;
-        frames = c.eval(e(frames) * e(window).cast(x.dtype))?;
     }
     let rows = c.merge(&frames, 0)?;
-    let y = transform.apply(c, &rows)?;
+    let y = transform.apply_windowed(c, &rows, window)?;
     let y = c.reshape(&y, &[&frames.shape[..2], &y.shape[1..]].concat())?;
     let y = c.transpose(&y, &[0, 1, 3, 2])?;
     c.cast(&y, given.dtype)
