@@ -49,7 +49,8 @@ def test_quantised_models_on_the_simulator():
 
 def test_programs_of_plans_on_the_simulator():
     # Without conftest.py, which would import PyTorch.
-    command = [sys.executable, "-m", "pytest", "--noconftest", "-q", Path(__file__).with_name("test_programs.py")]
+    tests = ["test_programs.py", "test_speech.py::test_a_voice_says_any_sentence_with_the_plans_of_its_first"]
+    command = [sys.executable, "-m", "pytest", "--noconftest", "-q", *(Path(__file__).with_name(t) for t in tests)]
     settings = {"EINFUSE_LIBCUDA": SIMULATOR, "DEVICE_UNDER_TEST": "cuda"}
     subprocess.run(command, env=os.environ | settings, check=True, timeout=600)
 

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use einfuse_plan::{Affine, Axis, Buffer, Dim, Loop};
+use einfuse_plan::{Affine, Axis, Buffer, Dim, Loop, Op};
 use smallvec::SmallVec;
 
 use crate::Error;
@@ -22,6 +22,8 @@ type Axes = SmallVec<[Axis; 6]>;
 const SHORT: usize = 8;
 /// The width of a tile that is transposed on its way in or out.
 const TRANSPOSED_WIDTH: usize = 32;
+/// The width of a tile whose rows look up the same positions.
+const GATHERED_WIDTH: usize = 128;
 /// The most terms that are added one after another in `f32`.
 const LONGEST_CHAIN: usize = 128;
 /// With fewer units of work than this for each thread, an uneven share shows.
@@ -33,6 +35,8 @@ struct Nest {
     reduced: Vec<Axis>,
     /// The index of each store, and then of each load.
     indices: Vec<Affine>,
+    /// The kept axes along which the position of some lookup changes.
+    looked_up: Axes,
     scatters: bool,
     has_totals: bool,
 }
@@ -103,7 +107,14 @@ pub(crate) fn tasks(kernel: &Loop, extents: &[Dim], space: Space, threads: usize
 impl Nest {
     fn new(Loop { rows, columns, program }: &Loop) -> Self {
         let stores = program.stores.iter().map(|store| &store.index);
+        let loads = program.insts.iter().filter(|inst| matches!(inst.op, Op::Load { .. }));
+        let positions: Vec<_> = loads.flat_map(|inst| inst.op.args()).collect();
+        let moves = |axis: Axis| {
+            let varies = program.varies_along(&[axis]);
+            positions.iter().any(|&position| varies[position])
+        };
         Self {
+            looked_up: rows.iter().copied().filter(|&axis| !positions.is_empty() && moves(axis)).collect(),
             kept: rows.clone(),
             reduced: columns.clone(),
             indices: stores.chain(program.loads().map(|load| &load.index)).cloned().collect(),
@@ -152,6 +163,14 @@ impl Nest {
         })
     }
 
+    /// The longest axis along which lookups stay the same, if they change along `lanes`. Their positions cost more than
+    /// the loads, and are worked out once for a tile's rows.
+    fn sharing_axis(&self, space: Space, lanes: Axis, among: &[Axis]) -> Option<Axis> {
+        let sharing =
+            among.iter().copied().filter(|axis| !self.looked_up.contains(axis) && space.extents[*axis] > 1);
+        sharing.max_by_key(|&axis| space.extents[axis]).filter(|_| self.looked_up.contains(&lanes))
+    }
+
     fn pointwise_tiling(&self, space: Space) -> Tiling {
         let lanes = self.best_lanes(space, &self.kept).map(|best| best.1);
         let mut outer: Axes = self.kept.iter().copied().filter(|&axis| Some(axis) != lanes).collect();
@@ -160,13 +179,16 @@ impl Nest {
         }
         let columns: Axes = lanes.into_iter().collect();
         let mut width = space.count(&columns).min(TILE);
-        let transposed = lanes.and_then(|lanes| self.transposed_axis(space, lanes, &outer));
-        if let Some(axis) = transposed {
-            width = width.min((TILE / space.extents[axis]).max(TRANSPOSED_WIDTH) / SHORT * SHORT);
+        let tall = lanes.and_then(|lanes| {
+            let transposed = self.transposed_axis(space, lanes, &outer).map(|axis| (axis, TRANSPOSED_WIDTH));
+            transposed.or_else(|| Some((self.sharing_axis(space, lanes, &outer)?, GATHERED_WIDTH)))
+        });
+        if let Some((axis, narrowest)) = tall {
+            width = width.min((TILE / space.extents[axis]).max(narrowest) / SHORT * SHORT);
         }
         // One axis keeps every access a strided rectangle. It is the innermost of those that nearly fill a tile.
         let filling = outer.iter().copied().max_by_key(|&axis| space.extents[axis].min(TILE / 2 / width));
-        let rows: Axes = transposed.or(filling).into_iter().collect();
+        let rows: Axes = tall.map(|tall| tall.0).or(filling).into_iter().collect();
         outer.retain(|axis| !rows.contains(axis));
         Tiling { outer, rows, columns, height: TILE / width, width, folds: None }
     }
@@ -189,7 +211,11 @@ impl Nest {
         let length = space.count(&self.reduced);
         let along = self.best_lanes(space, &self.reduced);
         let across = self.best_lanes(space, &self.kept).filter(|_| !self.has_totals);
-        let across = across.filter(|across| along.is_none_or(|along| across.0 < along.0));
+        // Where either way transposes as much, too few long rows fit in a tile to do that with vectors.
+        let wins = |cost: usize, rival: usize| {
+            cost < rival || (cost == rival && cost > 0 && length > MAX_TILE / SHORT)
+        };
+        let across = across.filter(|across| along.is_none_or(|along| wins(across.0, along.0)));
         let innermost = across.or(along).map(|best| best.1);
         let mut reduced = Axes::from(&self.reduced[..]);
         reduced.sort_by_key(|&axis| Some(axis) == innermost);

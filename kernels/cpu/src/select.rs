@@ -155,15 +155,13 @@ fn product(plan: &Plan, step: &Step, kernel: &Matmul) -> (Method, &'static str) 
             "register tiles, in tasks that are cut at each run to fit the groups",
         );
     }
-    // With no columns there is nothing to reuse, and a register tile would fill one lane.
-    if kernel.columns.is_empty() {
-        if let Some(channel) = depthwise::channel(step, kernel, &plan.buffers) {
-            return (Method::Depthwise(channel), "each of the contiguous channels has its own filter");
-        }
-        // One lane of a tile of bytes still takes several terms at a time, and a loop would copy out every window.
-        if !(packs && (kernel.math == Math::I8 || has_deep_windows(kernel))) {
-            return (Method::DotProducts, "it has no columns to fill a register tile, so it runs as a loop");
-        }
+    if let Some(channel) = depthwise::channel(step, kernel, &plan.buffers) {
+        return (Method::Depthwise(channel), "each of the contiguous channels has its own filter");
+    }
+    // With no columns there is nothing to reuse, and a register tile would fill one lane. That still pays for bytes, of
+    // which a lane takes several at a time, and for windows, which a loop would copy out.
+    if kernel.columns.is_empty() && !(packs && (kernel.math == Math::I8 || has_deep_windows(kernel))) {
+        return (Method::DotProducts, "it has no columns to fill a register tile, so it runs as a loop");
     }
     if kernel.math == Math::I8 {
         return (Method::IntegerGemm { packs }, "register tiles of dot products of bytes, with exact sums");

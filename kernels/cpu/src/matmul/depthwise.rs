@@ -1,4 +1,6 @@
 //! Depthwise convolution of an image whose channels are contiguous: each lane has a filter of its own.
+//!
+//! A channel may have a few filters, such as the phases of a transposed convolution, and they are taken in turn.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -21,13 +23,15 @@ use crate::step::{Binder, Bound, Loaded, Run, task_count};
 use crate::view::View;
 
 const MAX_TAPS: usize = 256;
+/// More filters than this for each channel fill enough of a register tile.
+const MOST_FILTERS: i64 = 4;
 /// The pixels and channels that are done at a time.
 const PIXELS: usize = 96;
 const CHANNELS: usize = 256;
 
 pub(crate) struct Depthwise {
     kernel: Matmul,
-    /// The batch axis that the lanes lie along, and the others.
+    /// The batch axis that the lanes lie along, and the others with the columns.
     channel: [Axis; 1],
     outer: Vec<Axis>,
     epilogue: Arc<Code>,
@@ -36,11 +40,15 @@ pub(crate) struct Depthwise {
     isa: Isa,
 }
 
-/// The axis of the channels, if the product, which has no columns, is of this form.
+/// The axis of the channels, if the product is of this form.
 pub(crate) fn channel(step: &Step, kernel: &Matmul, buffers: &[Buffer]) -> Option<Axis> {
     let a = &kernel.a;
     let is_channel = |&axis: &Axis| {
         a.index.stride(axis).is_one() && !a.bounds.iter().any(|bound| bound.coordinate.varies_along(axis))
+    };
+    let is_narrow = |axis: Axis| {
+        let filters = step.extent(&kernel.columns).as_const().filter(|&filters| filters <= MOST_FILTERS);
+        kernel.math != Math::I8 && filters.is_some_and(|filters| step.extents[axis].generous() > filters)
     };
     let few_taps = step.extent(&kernel.depth).as_const().is_some_and(|taps| taps <= MAX_TAPS as i64);
     kernel
@@ -48,15 +56,17 @@ pub(crate) fn channel(step: &Step, kernel: &Matmul, buffers: &[Buffer]) -> Optio
         .iter()
         .copied()
         .find(is_channel)
+        .filter(|&axis| kernel.columns.is_empty() || is_narrow(axis))
         .filter(|_| few_taps && (buffers[a.buffer].dtype == DType::F32 || kernel.math == Math::I8))
 }
 
 /// The blocks of pixels and channels, and the tasks that they are shared among.
 pub(crate) fn split(kernel: &Matmul, channel: Axis, space: Space, threads: usize) -> (usize, usize) {
-    let [batches, pixels, taps] = [&kernel.batch, &kernel.rows, &kernel.depth].map(|role| space.count(role));
-    let channels = space.extents[channel];
-    let units = batches / channels * channels.div_ceil(CHANNELS) * pixels.div_ceil(PIXELS);
-    (units, task_count(units, batches * pixels * taps.div_ceil(4), threads))
+    let [pixels, taps] = [&kernel.rows, &kernel.depth].map(|role| space.count(role));
+    let (filters, channels) =
+        (space.count(&kernel.batch) * space.count(&kernel.columns), space.extents[channel]);
+    let units = filters / channels * channels.div_ceil(CHANNELS) * pixels.div_ceil(PIXELS);
+    (units, task_count(units, filters * pixels * taps.div_ceil(4), threads))
 }
 
 impl Depthwise {
@@ -64,7 +74,13 @@ impl Depthwise {
         Self {
             kernel: kernel.clone(),
             channel: [channel],
-            outer: kernel.batch.iter().copied().filter(|&axis| axis != channel).collect(),
+            outer: kernel
+                .batch
+                .iter()
+                .chain(&kernel.columns)
+                .copied()
+                .filter(|&axis| axis != channel)
+                .collect(),
             epilogue: lower(&kernel.epilogue, buffers, isa, Ending::Stores),
             fused: Fused::new(&kernel.epilogue, buffers, DType::F32),
             requantise: Requantise::new(&kernel.epilogue, &kernel.rows, buffers, isa),

@@ -53,17 +53,17 @@ impl Frame<'_> {
             let looked_up = self.positions_vary(&node.args);
             let varies = (access.varies.0 | looked_up.0, access.varies.1 | looked_up.1);
             let (out, part) = self.room(slot, varies);
-            let (offsets, listed) = self.room(0, (varies.0, looked_up.1));
+            // Rows that share their positions, as the channels of a resized image do, share one list of offsets.
+            let (offsets, listed) = self.room(0, if looked_up.1 { looked_up } else { (varies.0, false) });
             if looked_up.1 {
                 access.index.tabulate(listed, offsets);
                 self.add_lookups(site, &node.args, listed, offsets)?;
-                move_elements::<false>(
-                    access.size,
-                    base,
-                    offsets.start.cast(),
-                    out.start,
-                    part.rows * part.columns,
-                );
+                let start = |row| access.index.patch(part.outer, part.row + row, part.column).value;
+                for row in (0..part.rows).step_by(listed.rows) {
+                    let base = base.wrapping_offset((start(row) - start(0)) * access.size as isize);
+                    let (to, count) = (out.from(row, 0, access.size), listed.rows * listed.columns);
+                    move_elements::<false>(access.size, base, offsets.start.cast(), to.start, count);
+                }
             } else {
                 // Whole rows are looked up, as in an embedding.
                 offsets.start.cast::<i64>().write_bytes(0, listed.rows);
@@ -142,7 +142,7 @@ unsafe fn move_elements<const TO_BUFFER: bool>(
     macro_rules! each {
         ($element:ty) => {
             for i in 0..count {
-                let far = base.cast::<$element>().offset(offsets.add(i).read() as isize);
+                let far = base.cast::<$element>().wrapping_offset(offsets.add(i).read() as isize);
                 let near = run.cast::<$element>().add(i);
                 if TO_BUFFER { far.write_unaligned(near.read()) } else { near.write(far.read_unaligned()) }
             }

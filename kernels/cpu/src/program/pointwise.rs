@@ -17,6 +17,8 @@ pub(crate) fn kernel<V: Vector>(func: Func, dtype: DType) -> (Kernel, bool) {
         (Func::Select, _) => Some(select::<V, u64>()),
         (_, DType::Bool) => on_booleans::<V>(func),
         (Func::Round, DType::F32) => Some(elementwise!(V, |a: f32| a.round_ties_even())),
+        (Func::Pow, DType::F32) => Some(elementwise!(V, |a: f32, b: f32| a.powf(b))),
+        (Func::Rem, DType::F32) => Some(elementwise!(V, |a: f32, b: f32| a % b)),
         (_, DType::F32) => comparison::<V, f32>(func),
         (_, DType::F64) => on_doubles::<V>(func),
         // Dropout's generator is made of these.
@@ -24,7 +26,7 @@ pub(crate) fn kernel<V: Vector>(func: Func, dtype: DType) -> (Kernel, bool) {
             Some(elementwise!(V, |a: u64, b: u64| if b < 64 { a >> b } else { 0 }))
         }
         (Func::Lt | Func::Le, _) if dtype == DType::U64 => comparison::<V, u64>(func),
-        (Func::Max | Func::Min | Func::Abs, _) if dtype == DType::U64 => None,
+        (Func::Max | Func::Min | Func::Abs | Func::Div | Func::Rem, _) if dtype == DType::U64 => None,
         _ => on_integers::<V>(func),
     };
     (kernel.unwrap_or(by_definition), false)
@@ -154,6 +156,8 @@ fn on_integers<V: Vector>(func: Func) -> Option<Kernel> {
         Func::Add => elementwise!(V, |a: i64, b: i64| a.wrapping_add(b)),
         Func::Sub => elementwise!(V, |a: i64, b: i64| a.wrapping_sub(b)),
         Func::Mul => elementwise!(V, |a: i64, b: i64| a.wrapping_mul(b)),
+        Func::Div => elementwise!(V, |a: i64, b: i64| if b == 0 { 0 } else { a.wrapping_div(b) }),
+        Func::Rem => elementwise!(V, |a: i64, b: i64| a.checked_rem(b).unwrap_or(0)),
         Func::Max => elementwise!(V, |a: i64, b: i64| a.max(b)),
         Func::Min => elementwise!(V, |a: i64, b: i64| a.min(b)),
         Func::And => elementwise!(V, |a: i64, b: i64| a & b),

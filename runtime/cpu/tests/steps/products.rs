@@ -111,6 +111,7 @@ fn convolutions_of_any_layout() {
             (&[], &[140], &[2]),
             (&[2], &[8], &[3]),
             (&[21], &[], &[]),
+            (&[21], &[], &[2]),
             (&[270], &[], &[]),
         ]);
         let (stride, dilation, padding, taps) =
