@@ -8,11 +8,13 @@ use einfuse_plan::DType;
 const LEAST_FOR_RADIX: usize = 384;
 
 pub(super) trait Item: Copy + Ord + Send + Sync + 'static {
-    const KEY_BYTES: usize;
+    type Key: Copy + Ord;
     /// It comes after every element's item.
     const LAST: Self;
 
-    fn new(key: u64, position: usize) -> Self;
+    fn key_of<const SIZE: usize>(element: [u8; SIZE], keys: Keys) -> Self::Key;
+    fn new(key: Self::Key, position: usize) -> Self;
+    fn key(self) -> Self::Key;
     fn position(self) -> u32;
     fn key_byte(self, byte: usize) -> usize;
     /// The least item after `self`, of some that have one. What comes after `LAST` is the least of all.
@@ -20,14 +22,31 @@ pub(super) trait Item: Copy + Ord + Send + Sync + 'static {
 }
 
 macro_rules! item {
-    ($type:ty, $key_bytes:literal) => {
+    ($type:ty, $key:ty) => {
         impl Item for $type {
-            const KEY_BYTES: usize = $key_bytes;
+            type Key = $key;
             const LAST: Self = Self::MAX;
 
             #[inline(always)]
-            fn new(key: u64, position: usize) -> Self {
+            fn key_of<const SIZE: usize>(element: [u8; SIZE], keys: Keys) -> $key {
+                let mut bytes = [0; 8];
+                bytes[..SIZE].copy_from_slice(&element);
+                let (bits, sign) = (u64::from_le_bytes(bytes) as $key, 1 << (8 * SIZE - 1));
+                let all = sign | (sign - 1);
+                // A negative float's key is the top bit less its magnitude, so the two zeros meet.
+                let key =
+                    if bits & keys.float_sign as $key == 0 { bits ^ sign } else { bits.wrapping_neg() & all };
+                (if bits & !sign > keys.greatest as $key { all } else { key }) ^ keys.inverted as $key
+            }
+
+            #[inline(always)]
+            fn new(key: $key, position: usize) -> Self {
                 Self::from(key) << 32 | position as Self
+            }
+
+            #[inline(always)]
+            fn key(self) -> $key {
+                (self >> 32) as $key
             }
 
             #[inline(always)]
@@ -52,44 +71,37 @@ macro_rules! item {
         }
     };
 }
-item!(u64, 4);
-item!(u128, 8);
+item!(u64, u32);
+item!(u128, u64);
 
 /// Turns elements' bits into unsigned keys that rise in the wanted order.
 #[derive(Clone, Copy)]
 pub(super) struct Keys {
-    /// The bits of infinity, if the elements are floats.
-    infinity: Option<u64>,
+    /// The sign bit of a float, and 0 for an integer.
+    float_sign: u64,
+    /// A greater magnitude than this is NaN.
+    greatest: u64,
     inverted: u64,
 }
 
 impl Keys {
     pub fn new(dtype: DType, is_descending: bool) -> Self {
         let all = u64::MAX >> (64 - 8 * dtype.size());
-        let infinity = match dtype {
-            DType::F16 => Some(0x7c00),
-            DType::Bf16 => Some(0x7f80),
-            DType::F32 => Some(f32::INFINITY.to_bits().into()),
-            DType::F64 => Some(f64::INFINITY.to_bits()),
-            _ => None,
+        let sign_if = |condition| if condition { all / 2 + 1 } else { 0 };
+        let greatest = match dtype {
+            DType::F16 => 0x7c00,
+            DType::Bf16 => 0x7f80,
+            DType::F32 => f32::INFINITY.to_bits().into(),
+            DType::F64 => f64::INFINITY.to_bits(),
+            _ => all,
         };
-        let sign = if dtype.is_float() || dtype.is_unsigned() { 0 } else { all / 2 + 1 };
-        Self { infinity, inverted: if is_descending { sign ^ all } else { sign } }
+        let inverted = sign_if(dtype.is_unsigned()) ^ if is_descending { all } else { 0 };
+        Self { float_sign: sign_if(dtype.is_float()), greatest, inverted }
     }
 
     #[inline(always)]
     pub fn item<const SIZE: usize, I: Item>(self, element: [u8; SIZE], position: usize) -> I {
-        let mut bytes = [0; 8];
-        bytes[..SIZE].copy_from_slice(&element);
-        let (bits, sign) = (u64::from_le_bytes(bytes), 1 << (8 * SIZE - 1));
-        let magnitude = bits & (sign - 1);
-        let key = match self.infinity {
-            Some(infinity) if magnitude > infinity => sign | (sign - 1),
-            Some(_) if bits == magnitude => sign | magnitude,
-            Some(_) => sign.wrapping_sub(magnitude),
-            None => bits,
-        };
-        I::new(key ^ self.inverted, position)
+        I::new(I::key_of(element, self), position)
     }
 
     /// Fills `items` from as many elements, of which the first is at the position `first`.
@@ -109,19 +121,24 @@ pub(super) fn sort<I: Item>(room: &mut [I], len: usize) -> &[I] {
         return from;
     }
     let mut counts = [[0_u32; 256]; 8];
-    for item in &*from {
-        (0..I::KEY_BYTES).for_each(|byte| counts[byte][item.key_byte(byte)] += 1);
+    for &item in &*from {
+        (0..size_of::<I::Key>()).for_each(|byte| counts[byte][item.key_byte(byte)] += 1);
     }
-    for (byte, next) in counts[..I::KEY_BYTES].iter_mut().enumerate() {
+    for (byte, next) in counts[..size_of::<I::Key>()].iter_mut().enumerate() {
         if next[from[0].key_byte(byte)] as usize == len {
             continue;
         }
         next.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
-        for &item in &*from {
-            let place = &mut next[item.key_byte(byte)];
-            to[*place as usize] = item;
-            *place += 1;
+        let mut place = |item: I| {
+            let next = &mut next[item.key_byte(byte)];
+            std::mem::replace(next, *next + 1) as usize
+        };
+        // A processor may hold a load back until it knows the address of every earlier store, so the stores come in fours.
+        let (fours, rest) = from.as_chunks::<4>();
+        for &four in fours {
+            four.map(&mut place).into_iter().zip(four).for_each(|(place, item)| to[place] = item);
         }
+        rest.iter().for_each(|&item| to[place(item)] = item);
         std::mem::swap(&mut from, &mut to);
     }
     from

@@ -9,15 +9,14 @@ use einfuse_plan::{BufferId, DType, Sort};
 use super::items::{self, Item, Keys};
 use super::{check_positions, elements};
 use crate::Error;
-use crate::access::{Space, chunks, share};
+use crate::access::{Space, share};
 use crate::scratch::Scratch;
 use crate::simd::{Isa, Lanes, dispatch, inlined};
 use crate::step::{Binder, Bound, Loaded, Run, task_count};
 
 const LEAST_SPAN: usize = 1 << 15;
-/// How many elements become items at once, and how many of those are compared with the threshold at once.
-const TILE: usize = 256;
-const GROUP: usize = 16;
+/// How many keys are compared with the threshold at once.
+const GROUP: usize = 32;
 
 pub(super) fn load(
     sort: &Sort,
@@ -79,7 +78,7 @@ impl Layout {
 
     /// The items that a thread needs room for.
     fn room(&self) -> usize {
-        if let Selection::Threshold = self.selection { 2 * self.count + TILE } else { 2 * self.span }
+        if let Selection::Threshold = self.selection { 2 * self.count + GROUP } else { 2 * self.span }
     }
 
     /// The items that a row's runs need room for. Merging never makes them more.
@@ -139,20 +138,25 @@ fn gather_candidates<const SIZE: usize, I: Item>(
     count: usize,
     room: &mut [I],
 ) -> usize {
-    let (mut items, mut threshold, mut held) = ([I::LAST; TILE], I::LAST, 0);
-    for tile in chunks(0..span.len(), TILE) {
-        items[tile.len()..].fill(I::LAST);
-        keys.encode(&span[tile.clone()], start + tile.start, &mut items);
-        for group in items.as_chunks::<GROUP>().0 {
-            if group.iter().fold(false, |any, &item| any | (item < threshold)) {
-                for &item in group {
-                    room[held] = item;
-                    held += usize::from(item < threshold);
-                }
-            }
+    let groups = span[count..].as_rchunks::<GROUP>().1;
+    let mut held = span.len() - groups.len() * GROUP;
+    keys.encode(&span[..held], start, room);
+    let mut threshold = room[..held].select_nth_unstable(count - 1).1.key();
+    for (group, first) in groups.iter().zip((start + held..).step_by(GROUP)) {
+        // Every candidate so far has an earlier position, so an equal key comes too late.
+        let mut of_group = [threshold; GROUP];
+        for (key, &element) in of_group.iter_mut().zip(group) {
+            *key = I::key_of(element, keys);
+        }
+        if !of_group.iter().fold(false, |any, &key| any | (key < threshold)) {
+            continue;
         }
         if held >= 2 * count {
-            (threshold, held) = (*room[..held].select_nth_unstable(count - 1).1, count);
+            (threshold, held) = (room[..held].select_nth_unstable(count - 1).1.key(), count);
+        }
+        for (&key, position) in of_group.iter().zip(first..) {
+            room[held] = I::new(key, position);
+            held += usize::from(key < threshold);
         }
     }
     held
