@@ -37,6 +37,7 @@ fn pointwise() {
 fn reductions() {
     assert_gives(|_, x| x.sum(0), &[3], &[3.0, 5.0, 7.0]);
     assert_gives(|_, x| x.mean(-1) + x.max(1) * x.min(1), &[2], &[1.0, 19.0]);
+    assert_gives(|_, x| (-x).argsort(1).cast(DType::F32), &[2, 3], &[2.0, 1.0, 0.0, 2.0, 1.0, 0.0]);
     assert_gives(|_, x| x.cumulative_sum(0), &[2, 3], &[0.0, 1.0, 2.0, 3.0, 5.0, 7.0]);
     assert_gives(|_, x| x.layer_norm(1.0 / 3.0), &[2, 3], &[-1.0, 0.0, 1.0, -1.0, 0.0, 1.0]);
     assert_gives(|_, x| x.slice(0, ..1).rms_norm(7.0 / 3.0), &[1, 3], &[0.0, 0.5, 1.0]);
