@@ -70,26 +70,59 @@ impl Builder<'_> {
         self.gather(table, &shape, &coordinates.collect::<Vec<_>>())
     }
 
-    /// As [`take`](Self::take) with a vector of positions, for resampling: the result keeps the order that `x`
-    /// has in memory.
-    pub fn resample(&mut self, x: &Value, axis: usize, positions: &Value) -> Result<Value> {
-        x.check_axis(axis)?;
-        ensure!(positions.rank() == 1, "positions must be a vector, not of rank {}", positions.rank());
+    /// As [`take`](Self::take) with a vector of positions for each of some axes, for resampling: the result keeps the
+    /// order that `x` has in memory.
+    pub fn resample(&mut self, x: &Value, positions: &[(usize, Value)]) -> Result<Value> {
+        positions.iter().try_for_each(|(axis, _)| x.check_axis(*axis))?;
         let order = self.memory_order(x);
         let stored = self.transpose(x, &order)?;
-        let taken =
-            self.take(&stored, order.iter().take_while(|&&other| other != axis).count(), positions)?;
+        let (mut shape, mut coordinates) = (stored.shape.clone(), Vec::new());
+        for (place, axis) in order.iter().enumerate() {
+            let Some((_, vector)) = positions.iter().find(|entry| entry.0 == *axis) else {
+                coordinates.push(Coordinate::Affine(Affine::axis(place)));
+                continue;
+            };
+            ensure!(vector.rank() == 1, "positions must be a vector, not of rank {}", vector.rank());
+            shape[place] = vector.size();
+            let aligned = [vector.shape.clone(), vec![Dim::ONE; x.rank() - place - 1]].concat();
+            coordinates.push(Coordinate::Lookup(self.reshape(vector, &aligned)?));
+        }
+        let taken = self.gather(&stored, &shape, &coordinates)?;
         self.untranspose(&taken, &order)
     }
 
     /// `result[i] = table[coordinates(i)]`. Positions that form a range are a view, not a lookup.
     pub fn gather(&mut self, table: &Value, shape: &[Dim], coordinates: &[Coordinate]) -> Result<Value> {
+        let (base, strided) = self.strided(table, None);
+        self.gather_from((base, &strided.index), table, shape, coordinates)
+    }
+
+    /// As [`gather`](Self::gather), from a copy of the table with its axes in this order, unless it lies so already.
+    /// One lookup then serves a whole run of the last.
+    pub fn gather_in_order(
+        &mut self,
+        table: &Value,
+        order: &[usize],
+        shape: &[Dim],
+        coordinates: &[Coordinate],
+    ) -> Result<Value> {
+        let copy = self.transpose(table, order)?;
+        let strides = Affine::row_major(order.iter().map(|&axis| (axis, &table.shape[axis])));
+        self.gather_from((copy.id, &strides), table, shape, coordinates)
+    }
+
+    fn gather_from(
+        &mut self,
+        (base, strides): (NodeId, &Affine),
+        table: &Value,
+        shape: &[Dim],
+        coordinates: &[Coordinate],
+    ) -> Result<Value> {
         self.check_shape(shape)?;
         if shape.iter().any(Dim::is_zero) {
             return Ok(self.empty(table.dtype, shape.to_vec()));
         }
-        let (base, strided) = self.strided(table, None);
-        let (addressing, positions) = self.addressing(table, &strided.index, shape, coordinates, true)?;
+        let (addressing, positions) = self.addressing(table, strides, shape, coordinates, true)?;
         if positions.is_empty() {
             return Ok(self.view(base, addressing.base, shape.to_vec()));
         }

@@ -11,6 +11,9 @@ use crate::attribute::Attributes;
 use crate::call::{Call, extents};
 use crate::expr::{Expr, e};
 
+/// Regions are read with their channels innermost, so that one position serves them all.
+const CHANNELS_LAST: &[usize] = &[0, 2, 3, 1];
+
 /// The two pixels around a position on one axis. One that is outside counts as 0.
 fn neighbours(c: &mut Call, at: Expr, pixels: &Dim, is_wanted: &Expr) -> Result<Vec<Tap>> {
     // Beyond this both are outside, and a position may not fit an integer.
@@ -45,7 +48,7 @@ fn largest(c: &mut Call, sizes: &Value) -> Result<Value> {
     c.eval(e(most).max(1.0))
 }
 
-/// A number for each region, shaped for `[region, channel, bin, bin, sample, sample]`.
+/// A number for each region, shaped for `[region, bin, bin, sample, sample, channel]`.
 fn by_region(c: &mut Call, numbers: &Value) -> Result<Value> {
     c.reshape(numbers, &[&numbers.shape[..1], &vec![Dim::ONE; 5]].concat())
 }
@@ -59,7 +62,13 @@ fn along_axis(c: &mut Call, pairs: &Value, axis: usize) -> Result<Expr> {
 /// The coordinates of each region's image, and of its channels.
 fn planes(c: &mut Call, images: &Value) -> Result<Vec<Coordinate>> {
     let images = by_region(c, images)?;
-    Ok(vec![Coordinate::Lookup(c.unwrapped(&images)?), Coordinate::Affine(Affine::axis(1))])
+    Ok(vec![Coordinate::Lookup(c.unwrapped(&images)?), Coordinate::Affine(Affine::axis(5))])
+}
+
+/// Pooled bins as `[region, channel, bin, bin]`.
+fn by_channel(c: &mut Call, pooled: &Value) -> Result<Value> {
+    let pooled = c.squeeze(pooled, &[3, 4])?;
+    c.transpose(&pooled, &[0, 3, 1, 2])
 }
 
 pub(super) fn roi_align(c: &mut Call) -> Result<Value> {
@@ -77,11 +86,16 @@ pub(super) fn roi_align(c: &mut Call) -> Result<Value> {
     let spans = if is_centred { ends - &starts } else { (ends - &starts).max(1.0) };
     let parts = [x.clone(), images.clone(), c.eval(starts)?, bin_sizes(c, spans, bins, dtype)?];
     // Without a ratio, a bin has a sample for each pixel across it. The bins that need fewer mask the rest.
-    let (samples, [x, images, starts, sizes]) = match ratio {
-        0 => largest(c, &parts[3]).and_then(|most| c.length_from_data(&most, parts))?,
-        _ => (ratio.into(), parts),
+    // A few samples are unrolled, since a sum along so short an axis would not fill a vector.
+    let (samples, unrolled, [x, images, starts, sizes]) = match ratio {
+        0 => {
+            let (most, parts) = largest(c, &parts[3]).and_then(|most| c.length_from_data(&most, parts))?;
+            (most, 1, parts)
+        }
+        1..=3 => (Dim::ONE, ratio, parts),
+        _ => (ratio.into(), 1, parts),
     };
-    let shape = [regions.clone(), channels.clone(), bins[0].into(), bins[1].into(), samples.clone(), samples];
+    let shape = [regions.clone(), bins[0].into(), bins[1].into(), samples.clone(), samples, channels.clone()];
 
     let (mut taps, mut count, mut is_sample) = (Tap::at(planes(c, &images)?), e(1.0), e(1.0));
     for (n, pixels) in [height, width].into_iter().enumerate() {
@@ -89,27 +103,31 @@ pub(super) fn roi_align(c: &mut Call) -> Result<Value> {
         let across = if ratio == 0 { size.ceil().max(0.0) } else { e(c.scalar(dtype, ratio as f64)) };
         let mut counter =
             |axis: usize| c.positions(&shape[axis], axis, 6).map(|counter| e(counter).cast(dtype));
-        let (bin, sample) = (counter(2 + n)?, counter(4 + n)?);
-        let at = start + bin * &size + (&sample + 0.5) * size / across.max(1.0);
+        let (bin, sample) = (counter(1 + n)?, counter(3 + n)?);
         if ratio == 0 {
             is_sample = is_sample & sample.lt(&across);
         }
+        let mut along = Vec::new();
+        for first in 0..unrolled {
+            let at = &start + &bin * &size + (&sample + (first as f64 + 0.5)) * &size / across.max(1.0);
+            // Up to a pixel outside the image, a sample is that of the border.
+            along.extend(neighbours(c, at.clamp(0.0, pixels - 1), pixels, &(at.ge(-1.0) & at.le(pixels)))?);
+        }
         count = count * across;
-        // Up to a pixel outside the image, a sample is that of the border.
-        let along = neighbours(c, at.clamp(0.0, pixels - 1), pixels, &(at.ge(-1.0) & at.le(pixels)))?;
         taps = Tap::crossed(&taps, &along);
     }
-    let (terms, is_sample) = (Tap::terms(c, taps, &x, &shape, dtype)?, is_sample.cast(DType::Bool));
+    let terms = Tap::terms(taps, dtype, |at| c.gather_in_order(&x, CHANNELS_LAST, &shape, at))?;
+    let is_sample = is_sample.cast(DType::Bool);
     let pooled = if c.attrs.choice("mode", &[("avg", false), ("max", true)])? {
         // As ONNX defines it, the maximum is over weighted pixels, and not over interpolated ones.
         let greatest = terms[1..].iter().fold(terms[0].clone(), |greatest, term| greatest.max(term));
         let greatest = c.eval(is_sample.select(greatest, f64::NEG_INFINITY))?;
-        count.eq(0.0).select(0.0, c.reduce(Reduction::Max, &greatest, &[4, 5])?)
+        count.eq(0.0).select(0.0, c.reduce(Reduction::Max, &greatest, &[3, 4])?)
     } else {
-        e(sum(c, is_sample.select(Expr::sum(terms), 0.0), &[4, 5])?) / count.max(1.0)
+        e(sum(c, is_sample.select(Expr::sum(terms), 0.0), &[3, 4])?) / count.max(1.0)
     };
     let pooled = c.eval_as(x.dtype, pooled)?;
-    c.squeeze(&pooled, &[4, 5])
+    by_channel(c, &pooled)
 }
 
 /// A region's corners are rounded to pixels, and both belong to it. A bin has every pixel that it touches.
@@ -130,23 +148,23 @@ pub(super) fn max_roi_pool(c: &mut Call) -> Result<Value> {
     let most = c.eval((e(most) + 1.0).min(e(height).max(width)))?;
     let parts = [x.clone(), c.cast(&images, DType::I64)?, c.eval(starts)?, sizes];
     let (reach, [x, images, starts, sizes]) = c.length_from_data(&most, parts)?;
-    let shape = [regions.clone(), channels.clone(), bins[0].into(), bins[1].into(), reach.clone(), reach];
+    let shape = [regions.clone(), bins[0].into(), bins[1].into(), reach.clone(), reach, channels.clone()];
 
     let (mut coordinates, mut is_empty) = (planes(c, &images)?, e(0.0));
     for (n, pixels) in [height, width].into_iter().enumerate() {
         let (start, size) = (along_axis(c, &starts, n)?, along_axis(c, &sizes, n)?);
-        let bin = e(c.positions(&shape[2 + n], 2 + n, 6)?).cast(dtype);
+        let bin = e(c.positions(&shape[1 + n], 1 + n, 6)?).cast(dtype);
         let [first, end] = [(&bin * &size).floor(), ((bin + 1.0) * size).ceil()]
             .map(|edge| (edge + &start).clamp(0.0, pixels).cast(DType::I64));
         is_empty = is_empty | end.le(&first);
         // A small bin reads its last pixel again, which changes no maximum.
-        let pixel = (first + c.positions(&shape[4 + n], 4 + n, 6)?).min(end - 1.0).clamp(0.0, pixels - 1);
+        let pixel = (first + c.positions(&shape[3 + n], 3 + n, 6)?).min(end - 1.0).clamp(0.0, pixels - 1);
         coordinates.push(Coordinate::Lookup(c.eval(pixel)?));
     }
-    let pixels = c.gather(&x, &shape, &coordinates)?;
-    let greatest = c.reduce(Reduction::Max, &pixels, &[4, 5])?;
+    let pixels = c.gather_in_order(&x, CHANNELS_LAST, &shape, &coordinates)?;
+    let greatest = c.reduce(Reduction::Max, &pixels, &[3, 4])?;
     let pooled = c.eval(is_empty.select(0.0, greatest))?;
-    c.squeeze(&pooled, &[4, 5])
+    by_channel(c, &pooled)
 }
 
 /// Samples the image for each tap of the filter, and multiplies the samples by it.
@@ -185,7 +203,7 @@ pub(super) fn deform_conv(c: &mut Call) -> Result<Value> {
         let at = (undeformed - axis.padding.0 as f64).cast(dtype) + offset;
         taps = Tap::crossed(&taps, &neighbours(c, at, &x.shape[2 + n], &e(1.0))?);
     }
-    let mut samples = Expr::sum(Tap::terms(c, taps, &image, &shape, dtype)?);
+    let mut samples = Expr::sum(Tap::terms(taps, dtype, |at| c.gather(&image, &shape, at))?);
     if let Some(mask) = c.optional(4)? {
         let mask = by_tap(c, "the mask", mask, Dim::ONE)?;
         samples = samples * e(c.squeeze(&mask, &[3 + spatial])?).cast(dtype);

@@ -57,10 +57,14 @@ impl Tap {
         outer.iter().flat_map(|a| inner.iter().map(move |b| both(a, b))).collect()
     }
 
-    /// Each tap's weighted pixel of `x`, for samples of this shape and type.
-    pub fn terms(c: &mut Call, taps: Vec<Self>, x: &Value, shape: &[Dim], dtype: DType) -> Result<Vec<Expr>> {
+    /// Each tap's weighted pixel, in this type.
+    pub fn terms(
+        taps: Vec<Self>,
+        dtype: DType,
+        mut gather: impl FnMut(&[Coordinate]) -> Result<Value>,
+    ) -> Result<Vec<Expr>> {
         let term = |tap: Self| {
-            let pixel = e(c.gather(x, shape, &tap.coordinates)?).cast(dtype);
+            let pixel = e(gather(&tap.coordinates)?).cast(dtype);
             Ok(tap.is_inside.select(pixel, 0.0) * tap.weight)
         };
         taps.into_iter().map(term).collect()
@@ -87,7 +91,7 @@ fn grid_sample(c: &mut Call, rounds_first: bool) -> Result<Value> {
         let along = taps_along(c, e(position).cast(grid.dtype.computed()), pixels, dtype, rounds_first)?;
         taps = Tap::crossed(&taps, &along);
     }
-    let terms = Tap::terms(c, taps, x, &[&x.shape[..2], points].concat(), dtype)?;
+    let terms = Tap::terms(taps, dtype, |at| c.gather(x, &[&x.shape[..2], points].concat(), at))?;
     c.eval_as(x.dtype, Expr::sum(terms))
 }
 
