@@ -35,7 +35,7 @@ def test_elements_at_given_ranks():
 
 def test_medians_of_ties_and_nans():
     def medians(x):
-        return [x.median(1), x.nanmedian(1), x[1].median(), x.nanmedian(), x.detach().median(), x[:, 1:2].nanmedian(1)]
+        return [x.median(1), x.nanmedian(1), x[1].median(), x.nanmedian(), x.median(), x[:, 1:2].nanmedian(1)]
 
     check(medians, EDGES.clone().requires_grad_())
 

@@ -45,12 +45,13 @@ def _middle(x: Value, dim: int, skips_nan: bool) -> list[Value]:
 
 
 def _shared(x: Value, chosen: Value) -> Value:
-    """An element of a vector, whose gradient goes in equal parts to all that equal it, as an extreme's does."""
+    """An element of a vector, whose gradient goes in equal parts to all that equal it."""
     chosen = chosen.detach()
     is_tied = x.equals(chosen) | (x.is_nan() & chosen.is_nan())
-    # The others are moved to an infinity that the element cannot be.
-    least, greatest = x.where(is_tied, math.inf), x.where(is_tied, -math.inf)
-    return fold(least, "ReduceMin", [0]).where(chosen < 0, fold(greatest, "ReduceMax", [0]))
+    # The greatest of finite ties is exact, and so is the mean of any others.
+    is_finite, ties = chosen.op("Abs") < math.inf, x.widen().where(is_tied, 0)
+    greatest = fold(x.where(is_tied & is_finite, -math.inf), "ReduceMax", [0])
+    return greatest.where(is_finite, fold(ties, "ReduceSum", [0]) / fold(is_tied.to(ties.dtype), "ReduceSum", [0]))
 
 
 def _median(name: str, skips_nan: bool) -> None:
