@@ -1,10 +1,11 @@
-"""Recurrent layers against onnxruntime."""
+"""Recurrent layers against onnxruntime, and linear attention against its definition."""
 
 import einfuse
 import numpy as np
 import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 F32, I32 = np.float32, np.int32
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
@@ -196,3 +197,21 @@ def test_one_plan_takes_a_tagger_through_any_frames():
     kinds = [step["kind"] for step in plan["steps"]]
     assert (kinds.count("matmul"), kinds.count("recurrence"), plan["guards"]) == (3, 3, [])
     assert len(kinds) <= 9
+
+
+@pytest.mark.parametrize("rule", ["linear", "gated_delta"])
+def test_linear_attention_needs_no_plan_for_each_length(rule):
+    random, widths = np.random.default_rng(0), {"q": 24, "k": 12, "v": 140}
+    widths |= {"decay": 12, "beta": 2} if rule == "gated_delta" else {}
+    names = [*"qkv", "past", *list(widths)[3:]]
+    node = helper.make_node("LinearAttention", names, ["y", "present"], update_rule=rule, q_num_heads=4, kv_num_heads=2)
+    shapes = {name: [1, "tokens", width] for name, width in widths.items()} | {"past": [1, 2, 6, 70]}
+    file = serialised([node], dict.fromkeys(shapes, np.empty(0, F32)), shapes, node.output, opset=29)
+    session, guards = einfuse.Session(file, "cpu"), set()
+    for tokens in [1, 2, 8, 9, 64, 65, 200]:
+        sized = {name: [tokens if length == "tokens" else length for length in shape] for name, shape in shapes.items()}
+        feed = {name: random.uniform(-0.5, 0.5, shape).astype(F32) for name, shape in sized.items()}
+        feed |= {name: sign * np.abs(feed[name]) for name, sign in [("decay", -1), ("beta", 1)] if name in feed}
+        assert_close(list(session.run(feed).values()), ReferenceEvaluator(file).run(None, feed))
+        guards.add(str(session.plan()["guards"]))
+    assert len(guards) == 3, guards

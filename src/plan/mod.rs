@@ -82,6 +82,7 @@ impl Step {
         "compaction",
         "suppression",
         "recurrence",
+        "delta_rule",
         "grouped_matmul",
     ];
 }

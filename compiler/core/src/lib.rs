@@ -25,7 +25,7 @@ pub use form::{ClearedRows, Conv, ConvPass, FoldKind, Form, Grouped, Window};
 pub use func::{Func, Reduction};
 pub use in_place::InPlace;
 pub use recurrence::{Direction, Recurrence, RecurrenceOperands, Stage, Term};
-pub use routine::{Routine, Scan, Sort, Suppression};
+pub use routine::{DeltaRule, Routine, Scan, Sort, Suppression};
 pub use stored::Stored;
 pub use symbol::Symbol;
 pub use tensor::{Element, Tensor};

@@ -11,6 +11,7 @@ use crate::{DType, Dim, Recurrence, Reduction};
 pub enum Routine {
     Scan(Scan),
     Recurrence(Recurrence),
+    DeltaRule(DeltaRule),
     Sort(Sort),
     /// Of this many flags: the positions of those that are set, then zeros up to that length, and then their count.
     Compaction(Dim),
@@ -23,6 +24,25 @@ pub struct Scan {
     pub reduction: Reduction,
     pub rows: Dim,
     pub columns: Dim,
+}
+
+/// The state `S` of each head of linear attention, before each chunk of tokens and after the last. A chunk makes it
+/// `decays ⊙ S + keysᵀ · (values + recall · S)`. The operands are in `f32`:
+///
+/// 1. the first state, by head, depth and width;
+/// 2. the decays, by head, chunk and depth;
+/// 3. the keys, by head, chunk, token and depth;
+/// 4. the values, by head, chunk, token and width;
+/// 5. if it `recalls`, that matrix, like the keys.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct DeltaRule {
+    pub heads: Dim,
+    pub chunks: Dim,
+    /// In a chunk, and at most 256. This and the next two are constants.
+    pub tokens: Dim,
+    pub depth: Dim,
+    pub width: Dim,
+    pub recalls: bool,
 }
 
 /// The positions of the first `count` elements of each row, in sorted order. Equal elements keep their order in either
@@ -57,6 +77,7 @@ impl Routine {
         match self {
             Self::Scan(_) => "scan",
             Self::Recurrence(_) => "recurrence",
+            Self::DeltaRule(_) => "delta_rule",
             Self::Sort(_) => "sort",
             Self::Compaction(_) => "compaction",
             Self::Suppression(_) => "suppression",
@@ -69,6 +90,15 @@ impl Routine {
             Self::Scan(Scan { rows, columns, .. }) => vec![("rows", rows), ("columns", columns)],
             Self::Recurrence(Recurrence { frames, batch, hidden, .. }) => {
                 vec![("frames", frames), ("batch", batch), ("hidden", hidden)]
+            }
+            Self::DeltaRule(DeltaRule { heads, chunks, tokens, depth, width, .. }) => {
+                vec![
+                    ("heads", heads),
+                    ("chunks", chunks),
+                    ("tokens", tokens),
+                    ("depth", depth),
+                    ("width", width),
+                ]
             }
             Self::Sort(Sort { rows, columns, count, .. }) => {
                 vec![("rows", rows), ("columns", columns), ("count", count)]
@@ -85,6 +115,11 @@ impl Routine {
         match self {
             Self::Scan(Scan { rows, columns, .. }) => vec![(element.computed(), rows * columns)],
             Self::Recurrence(recurrence) => recurrence.operands(element),
+            Self::DeltaRule(DeltaRule { heads, chunks, tokens, depth, width, recalls }) => {
+                let (decays, keys) = (heads * chunks * depth, heads * chunks * tokens * depth);
+                let lengths = [heads * depth * width, decays, keys.clone(), heads * chunks * tokens * width];
+                lengths.into_iter().chain(recalls.then_some(keys)).map(|len| (DType::F32, len)).collect()
+            }
             Self::Sort(Sort { rows, columns, .. }) => {
                 vec![(if element == DType::Bool { DType::U8 } else { element }, rows * columns)]
             }
@@ -103,6 +138,9 @@ impl Routine {
         match self {
             Self::Scan(Scan { rows, columns, .. }) => (element, rows * columns),
             Self::Recurrence(recurrence) => (element, recurrence.result_len()),
+            Self::DeltaRule(DeltaRule { heads, chunks, depth, width, .. }) => {
+                (DType::F32, heads * (chunks + 1) * depth * width)
+            }
             Self::Sort(Sort { rows, count, .. }) => (DType::I64, rows * count),
             Self::Compaction(flags) => (DType::I32, flags + 1),
             Self::Suppression(Suppression { images, classes, capacity, .. }) => {
@@ -116,6 +154,9 @@ impl Routine {
         match self {
             Self::Scan(Scan { rows, columns, .. }) | Self::Sort(Sort { rows, columns, .. }) => rows * columns,
             Self::Recurrence(recurrence) => recurrence.operations(),
+            Self::DeltaRule(rule) => {
+                self.extents().iter().product::<Dim>() * if rule.recalls { 4 } else { 2 }
+            }
             Self::Compaction(flags) => flags.clone(),
             Self::Suppression(Suppression { images, classes, boxes, .. }) => images * classes * boxes,
         }
@@ -138,6 +179,7 @@ impl fmt::Display for Routine {
                     .map(|way| if way.is_reversed { "backward" } else { "forward" });
                 write!(f, "{}-gate {} recurrence", recurrence.gates(), Vec::from_iter(ways).join(" and "))
             }
+            Self::DeltaRule(_) => f.write_str("delta rule"),
             Self::Sort(sort) => {
                 write!(f, "{} order", if sort.is_descending { "descending" } else { "ascending" })
             }

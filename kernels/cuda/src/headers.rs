@@ -9,6 +9,7 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "approximate.cuh",
     "arrival.cuh",
     "attention.cuh",
+    "delta_rule.cuh",
     "dependent_launch.cuh",
     "encoded.cuh",
     "epilogue.cuh",

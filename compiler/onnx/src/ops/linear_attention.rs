@@ -1,36 +1,33 @@
 //! `LinearAttention`, a chunk of tokens at a time.
 //!
 //! Each token decays a state `S`, adds `k ⊗ u` to it, and reads `qᵀS`. Within a chunk all that is matrix products,
-//! which are done for every chunk at once. Only the state passes from chunk to chunk.
+//! which are done for every chunk at once. Only the state passes from chunk to chunk, in a [`DeltaRule`].
 //!
 //! Tensors are `[batch, head, group, chunk, token, width]`. Only queries have more than one head in a group.
 
-use einfuse_core::{DType, Dim, Reduction, Scalar};
+use einfuse_core::{DType, DeltaRule, Dim, Reduction, Routine, Scalar};
 use einfuse_ir::{Result, Value, ensure};
 
 use super::reduce::sum;
 use crate::attribute::Attributes;
 use crate::call::{Call, extents};
 use crate::expr::{Expr, e};
-use crate::limits::ROUNDS;
 
 const CHUNK: usize = 3;
 const TOKEN: usize = 4;
 const WIDTH: usize = 5;
 
 const LONGEST_CHUNK: i64 = 64;
+/// Where the number of tokens is open, these few get a chunk that wastes less, and so a plan of their own.
+const SHORT_CHUNKS: [i64; 2] = [1, 8];
 /// A log-decay that leaves nothing of a state. Unlike −∞, sums of it can be subtracted.
 const TOTAL_DECAY: f64 = -1e3;
 
 pub(super) fn lower(c: &mut Call) -> Result<Vec<Value>> {
     let [query, _, value] = c.inputs()?;
     let [batch, tokens, _] = extents("the query", query)?;
-    let length = c.pin(tokens)?;
-    // To give the state after each token, each is a chunk.
-    let chunk = if c.wants(2) { 1 } else { length.clamp(1, LONGEST_CHUNK) };
-    let chunks = ((length + chunk - 1) / chunk).max(1);
-    ROUNDS.check(chunks)?;
-    let Operands { q, k, v, decay, beta } = Operands::read(c, chunks, chunk)?;
+    let (chunks, chunk) = chunking(c, tokens)?;
+    let Operands { q, k, v, decay, beta } = Operands::read(c, &chunks, chunk)?;
     let (heads, depth, width) = (&v.shape[1], &k.shape[WIDTH], &v.shape[WIDTH]);
 
     let decay = Decay::new(c, decay)?;
@@ -40,7 +37,7 @@ pub(super) fn lower(c: &mut Call) -> Result<Vec<Value>> {
         None => (c.full(DType::F32, Scalar::Float(0.0), &state_shape)?, query.dtype),
     };
     c.expect_shape("the past state", &state, &state_shape)?;
-    state = c.unsqueeze(&state, 2)?;
+    state = c.reshape(&state, &[batch, heads, &Dim::ONE, &Dim::ONE, depth, width].map(Dim::clone))?;
 
     // What a chunk writes is `fresh − recall·S`, for the state at its start.
     let (fresh, recall) = match beta {
@@ -54,45 +51,78 @@ pub(super) fn lower(c: &mut Call) -> Result<Vec<Value>> {
         }
     };
     let lasting = c.eval(e(&k) * &decay.to_end)?;
-    let lasting = transposed(c, &lasting)?;
-    let (mut states, mut written) = (vec![state.clone()], Vec::new());
-    for n in 0..chunks {
-        c.check_room()?;
-        let mut update = c.pick(&fresh, CHUNK, n)?;
-        if let Some(recall) = &recall {
-            let recall = c.pick(recall, CHUNK, n)?;
-            let recalled = c.matmul(&recall, &state)?;
-            update = c.eval(e(update) - recalled)?;
-        }
-        let keys = c.pick(&lasting, CHUNK, n)?;
-        let added = c.matmul(&keys, &update)?;
-        let left = match &decay.whole {
-            Some(whole) => e(state) * c.pick(whole, CHUNK, n)?,
-            None => e(state),
-        };
-        state = c.eval(left + added)?;
-        states.push(state.clone());
-        written.push(update);
-    }
+    let written_over = |c: &mut Call, starts: &Value| match &recall {
+        Some(recall) => c.matmul(recall, starts).and_then(|recalled| c.eval(e(&fresh) - recalled)),
+        None => Ok(fresh.clone()),
+    };
+    let whole = decay.whole.clone().map_or(e(1.0).cast(DType::F32), e);
+    // One chunk, as in decoding, is ordinary work, which fuses and stores no second state.
+    let (starts, written, ends) = if chunks.is_one() {
+        let (written, keys) = (written_over(c, &state)?, transposed(c, &lasting)?);
+        let end = e(&state) * whole + c.matmul(&keys, &written)?;
+        (state, written, c.eval(end)?)
+    } else {
+        let states = carry(c, &state, whole, &lasting, &fresh, recall.as_ref())?;
+        let starts = c.slice(&states, CHUNK, &Dim::ZERO, &chunks, 1)?;
+        let written = written_over(c, &starts)?;
+        (starts, written, c.slice(&states, CHUNK, &Dim::ONE, &chunks, 1)?)
+    };
 
-    let (starts, written) = (c.stack(&states[..states.len() - 1], CHUNK)?, c.stack(&written, CHUNK)?);
     let (decayed, scores) = (c.eval(e(&q) * &decay.from_start)?, decay.products(c, &q, &k)?);
     let scores = c.eval(scores)?;
     let output = e(c.matmul(&decayed, &starts)?) + c.matmul(&scores, &written)?;
     let scale = c.attrs.float("scale")?.filter(|&scale| scale != 0.0);
     let output = c.eval_as(query.dtype, output * scale.map_or_else(|| e(1.0) / e(depth).sqrt(), e))?;
     let output = c.transpose(&output, &[0, CHUNK, TOKEN, 1, 2, WIDTH])?;
-    let output =
-        c.reshape(&output, &[batch.clone(), (chunks * chunk).into(), &value.shape[2] * &q.shape[2]])?;
-    let present = c.reshape(&state, &state_shape)?;
+    let output = c.reshape(&output, &[batch.clone(), &chunks * chunk, &value.shape[2] * &q.shape[2]])?;
+    let present = c.pick(&ends, CHUNK, &chunks - 1)?;
+    let present = c.reshape(&present, &state_shape)?;
     let mut results = vec![c.slice(&output, 1, &Dim::ZERO, tokens, 1)?, c.cast(&present, kept)?];
     if c.wants(2) {
-        let all = c.stack(&states[1..], 1)?;
+        let all = c.squeeze(&ends, &[2])?;
+        let all = c.transpose(&all, &[0, 2, 1, 3, 4])?;
         let all = c.slice(&all, 1, &Dim::ZERO, tokens, 1)?;
-        let all = c.squeeze(&all, &[3])?;
         results.push(c.cast(&all, kept)?);
     }
     Ok(results)
+}
+
+/// The number of chunks, and the tokens in each.
+fn chunking(c: &mut Call, tokens: &Dim) -> Result<(Dim, i64)> {
+    // To give the state after each token, each is a chunk.
+    let longest = if c.wants(2) { 1 } else { LONGEST_CHUNK };
+    let only = match tokens.as_const() {
+        Some(length) => (length <= longest).then_some(length.max(1)),
+        None => {
+            SHORT_CHUNKS.into_iter().find(|&short| short <= longest && c.is_at_most(tokens, &short.into()))
+        }
+    };
+    match only {
+        Some(chunk) => Ok((Dim::ONE, chunk)),
+        None => Ok((c.div_ceil(tokens, longest)?, longest)),
+    }
+}
+
+/// The state before each chunk, and after the last.
+fn carry(
+    c: &mut Call,
+    first: &Value,
+    decays: Expr,
+    keys: &Value,
+    fresh: &Value,
+    recall: Option<&Value>,
+) -> Result<Value> {
+    let (chunks, tokens, recalls) = (keys.shape[CHUNK].clone(), keys.shape[TOKEN].clone(), recall.is_some());
+    let (depth, width) = (c.pin(&keys.shape[WIDTH])?.into(), c.pin(&fresh.shape[WIDTH])?.into());
+    let mut shape = first.shape.clone();
+    shape[CHUNK] = chunks.clone();
+    let decays = c.eval(decays)?;
+    let decays = c.broadcast(&decays, &[&shape[..WIDTH], &[Dim::ONE]].concat())?;
+    let recall = recall.map(|recall| c.eval(-e(recall))).transpose()?;
+    let operands = Vec::from_iter([first, &decays, keys, fresh].into_iter().chain(&recall));
+    let rule = DeltaRule { heads: shape[..CHUNK].iter().product(), chunks, tokens, depth, width, recalls };
+    shape[CHUNK] = &rule.chunks + 1;
+    Ok(c.routine(Routine::DeltaRule(rule), &operands, shape))
 }
 
 /// The inputs in `f32`, by the heads of the state. The last chunk is filled with tokens that change nothing.
@@ -105,7 +135,7 @@ struct Operands {
 }
 
 impl Operands {
-    fn read(c: &mut Call, chunks: i64, chunk: i64) -> Result<Self> {
+    fn read(c: &mut Call, chunks: &Dim, chunk: i64) -> Result<Self> {
         let rules = [
             ("gated_delta", (true, true)),
             ("linear", (false, false)),
@@ -133,11 +163,11 @@ impl Operands {
             c.expect_shape("each input but the state", x, &[&query.shape[..2], &x.shape[2..]].concat())?;
             let width = c.divide(packed, &(heads * group))?;
             let mut amounts = vec![(Dim::ZERO, Dim::ZERO); 3];
-            amounts[1].1 = Dim::new(chunks * chunk) - tokens;
+            amounts[1].1 = chunks * chunk - tokens;
             let wide = c.cast(x, DType::F32)?;
             let whole = c.pad(&wide, &amounts, Scalar::Float(0.0))?;
             let shape =
-                [x.shape[0].clone(), chunks.into(), chunk.into(), heads.clone(), group.clone(), width];
+                [x.shape[0].clone(), chunks.clone(), chunk.into(), heads.clone(), group.clone(), width];
             let split = c.reshape(&whole, &shape)?;
             c.transpose(&split, &[0, 3, 4, 1, 2, WIDTH])
         };

@@ -1,6 +1,7 @@
 //! The kernels of routines. Each finds its routine's lengths as the extents of its space.
 
 mod compaction;
+mod delta_rule;
 mod items;
 mod recurrence;
 mod scan;
@@ -27,6 +28,7 @@ pub(crate) fn load(
     let kernel: Box<dyn Loaded> = match routine {
         Routine::Scan(scan) => Box::new(scan::LoadedScan::new(scan, inputs[0], output, element, isa)),
         Routine::Recurrence(recurrence) => recurrence::load(recurrence, inputs, output, loader)?,
+        Routine::DeltaRule(_) => Box::new(delta_rule::LoadedDeltaRule::new(inputs, output, isa)),
         Routine::Sort(sort) => sort::load(sort, inputs[0], output, element, isa),
         Routine::Compaction(_) => Box::new(compaction::LoadedCompaction { input: inputs[0], output }),
         Routine::Suppression(_) => Box::new(suppression::LoadedSuppression::new(inputs, output, isa)),
@@ -39,6 +41,7 @@ pub(crate) fn load(
 pub(crate) fn reason(routine: &Routine) -> &'static str {
     match routine {
         Routine::Scan(_) => "each row is folded from its start",
+        Routine::DeltaRule(_) => "each panel of a state's columns goes through all chunks",
         Routine::Sort(_) => "a few are selected from each row, or all of it is sorted",
         Routine::Compaction(_) => "one pass over the flags",
         Routine::Suppression(_) => "each class's boxes are taken best first",
@@ -51,6 +54,7 @@ pub(crate) fn reason(routine: &Routine) -> &'static str {
 pub(crate) fn tasks(routine: &Routine, space: Space, threads: usize) -> usize {
     match routine {
         Routine::Scan(_) => scan::tasks(space, threads),
+        Routine::DeltaRule(_) => delta_rule::tasks(space, threads),
         Routine::Sort(_) => sort::tasks(space, threads),
         Routine::Compaction(_) => 1,
         Routine::Suppression(_) => suppression::tasks(space, threads),

@@ -2,11 +2,12 @@
 
 use einfuse_compiler::{Options, compile_with};
 use einfuse_ir::Request;
-use einfuse_plan::{DType, Target};
+use einfuse_plan::{DType, DeltaRule, Place, Routine, Target};
 use einfuse_simulator::control;
 use einfuse_testkit::{Recurrent, check_run, random_inputs};
 
 use crate::harness::{Implementations, assemble_plan, engine_as};
+use crate::sketch::Sketch;
 
 fn request(sizes: [i64; 2]) -> Request {
     Request { sizes: Recurrent::sizes(sizes), ..Request::default() }
@@ -69,4 +70,21 @@ fn a_wide_layer_spills_no_registers() {
     let spills =
         Vec::from_iter(assemble_plan(&compiled.plan, 90).unwrap().iter().map(|kernel| kernel.spill_bytes));
     assert_eq!(spills, [0, 0]);
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn linear_attention_carries_its_state_through_chunks() {
+    for (axes, recalls) in [("h=2 n=?3 t=8 d=12 w=40", true), ("h=?3 n=?4 t=1 d=5 w=3", false)] {
+        let mut s = Sketch::new(axes);
+        let layouts = ["hdw", "hnd", "hntd", "hntw", "hntd"];
+        let inputs = Vec::from_iter(
+            layouts[..4 + usize::from(recalls)].iter().map(|of| s.input(DType::F32, of).buffer),
+        );
+        let [heads, chunks, tokens, depth, width] = ["h", "n", "t", "d", "w"].map(|axis| s.extent(axis));
+        let rule = Routine::DeltaRule(DeltaRule { heads, chunks, tokens, depth, width, recalls });
+        let output = s.buffer(DType::F32, rule.result(DType::F32).1, Place::Output(0));
+        s.routine(rule, &inputs, output);
+        crate::harness::check(&s, 4, 1e-4, axes);
+    }
 }

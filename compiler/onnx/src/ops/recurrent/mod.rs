@@ -27,7 +27,8 @@ pub(super) const OPERATORS: &[Operator] = &[
         layer(c, Cell::Gru { resets_product }, c.inputs()?)
     }),
     many("LSTM", 3..=8, attributes!(" input_forget"), |c| lstm(c, c.inputs()?)).note(
-        "As in onnxruntime, a row of length 0 ends with states of zero, and `clip` leaves the cell's state alone.",
+        "As in onnxruntime, a row with no frames ends with states of zero, here and in the others, and `clip` leaves the \
+         cell's state alone. No recurrent layer has gradients.",
     ),
     many("DynamicQuantizeLSTM", 12..=12, attributes!(" input_forget"), quantised_lstm)
         .domain("com.microsoft")

@@ -113,13 +113,15 @@ impl<T: Ring> Code<T> {
 
 /// The kernel for a function of a sum, where that is common.
 fn of_sum<V: Vector>(func: Func) -> Option<Kernel> {
+    macro_rules! kernel {
+        ($function:path) => {
+            // SAFETY: the kernel's caller vouches for the call.
+            Some(|call| unsafe { vectors(call, inlined!(|a: V, b: V| $function(a.add(b)))) })
+        };
+    }
     match func {
-        // SAFETY: the kernel's caller vouches for the call.
-        Func::Sigmoid => {
-            Some(|call| unsafe { vectors(call, inlined!(|a: V, b: V| math::sigmoid(a.add(b)))) })
-        }
-        // SAFETY: as above.
-        Func::Tanh => Some(|call| unsafe { vectors(call, inlined!(|a: V, b: V| math::tanh(a.add(b)))) }),
+        Func::Sigmoid => kernel!(math::sigmoid),
+        Func::Tanh => kernel!(math::tanh),
         _ => None,
     }
 }

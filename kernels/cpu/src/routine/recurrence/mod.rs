@@ -23,14 +23,12 @@ use crate::multiply::MAX_PANEL;
 use crate::reader::Reader;
 use crate::scratch::{CACHE_LINE, Scratch};
 use crate::simd::portable::{Portable, Ring};
-use crate::simd::{Lanes, dispatch, prefetch};
+use crate::simd::{Lanes, dispatch};
 use crate::step::{Binder, Bound, Loaded, Run};
 use crate::view::{Copier, View, copier};
 
 /// The units whose products are found before their cells are run. It is a multiple of every panel.
 const BLOCK: usize = 2 * MAX_PANEL;
-/// The rows whose inputs are fetched during their products. With more, the processor sees the pattern itself.
-const FETCHED_ROWS: usize = 4;
 /// The most rows in a chain, so that their states stay in the second-level cache.
 const MOST_ROWS: usize = 72;
 /// Weights up to this size are at home in any core's own cache.
@@ -282,14 +280,11 @@ impl<T: Ring> BoundLayer<T> {
                 let first = units.start + block * BLOCK;
                 let block = first..units.end.min(first + BLOCK);
                 for gate in in_turn(0..stage.gates.len(), is_backwards) {
-                    for row in live.clone().take(FETCHED_ROWS) {
-                        let lines = block.clone().step_by(CACHE_LINE / size);
-                        lines.for_each(|unit| prefetch(inputs.at::<T>(row, gate * hidden + unit).cast()));
-                    }
                     let matrix = tick.direction * gates + stage.gates.start + gate;
                     let states = (before(0).from(live.start, 0, size), live.len());
                     let sums = products.from(live.start, gate * BLOCK, size);
-                    weights.multiply(packed, (matrix, block.clone()), states, sums, is_backwards);
+                    let inputs = inputs.from(live.start, gate * hidden + first, size);
+                    weights.multiply(packed, (matrix, block.clone()), states, (sums, inputs), is_backwards);
                 }
                 for rows in chunks(live.clone(), TILE >> block.len().next_power_of_two().ilog2()) {
                     let tile = |view: View, offset: usize| view.from(rows.start, offset + first, size);

@@ -13,8 +13,8 @@ use crate::access::{Space, Tile, chunks};
 use crate::matmul::packed::{Loader, PackJob, Packing};
 use crate::multiply::{Ahead, Before, Finish, Left, Multiplier, Product, TILE_ROWS};
 use crate::reader::Reader;
-use crate::scratch::{Layout, Scratch};
-use crate::simd::{Isa, Lanes, inlined};
+use crate::scratch::{CACHE_LINE, Layout, Scratch};
+use crate::simd::{Isa, Lanes, inlined, prefetch};
 use crate::view::View;
 
 /// So many sums must be under way to hide the latency of a multiply-add.
@@ -105,13 +105,13 @@ impl<T: Copy> Weights<T> {
     }
 
     /// Multiplies some rows of states by one matrix's columns for some units, which start a panel. The sums need room
-    /// for whole panels.
+    /// for whole panels. The `inputs` that will be added to them are fetched meanwhile.
     pub unsafe fn multiply(
         &self,
         packed: *const T,
         (matrix, units): (usize, Range<usize>),
         (states, rows): (View, usize),
-        sums: View,
+        (sums, inputs): (View, View),
         is_backwards: bool,
     ) {
         let (panel, depth) = (self.panel(), self.hidden);
@@ -127,6 +127,10 @@ impl<T: Copy> Weights<T> {
             // SAFETY: the caller vouches for the operands and the sums.
             unsafe {
                 if let Some(strip) = strip.filter(|_| end < units.len() + panel) {
+                    for row in 0..rows {
+                        let lines = (first..end).step_by(CACHE_LINE / size_of::<T>());
+                        lines.for_each(|column| prefetch(inputs.at::<T>(row, column).cast()));
+                    }
                     strip(states, b(first), depth, to(first));
                     continue;
                 }
@@ -147,7 +151,7 @@ impl<T: Copy> Weights<T> {
                         before: Before::Nothing,
                         finish: Finish::to(to(columns.start)),
                         ahead: Ahead::Bytes(next.cast_mut().cast(), fetched * depth),
-                        soon: &[],
+                        soon: &[inputs.from(0, columns.start, size_of::<T>())],
                     });
                 }
             }

@@ -1,5 +1,6 @@
 //! The kernels of routines.
 
+mod delta_rule;
 mod recurrence;
 mod scan;
 mod sort;
@@ -7,12 +8,13 @@ mod suppression;
 
 use einfuse_plan::{BufferId, Hardware, Routine, Sizes};
 
-use super::launch::{Kernels, Launches};
+use super::launch::{BlockPerTile, Kernels, Launches};
 use super::writer::Scope;
 
 pub(super) enum Geometry {
     Scan(scan::Geometry),
     Recurrence(recurrence::Geometry),
+    DeltaRule(BlockPerTile),
     Sort(sort::Geometry),
     Suppression(Box<suppression::Geometry>),
 }
@@ -29,6 +31,7 @@ pub(super) fn kernels(
         Routine::Recurrence(recurrence) => {
             recurrence::kernels(scope, recurrence, inputs, output, hardware).map(Geometry::Recurrence)
         }
+        Routine::DeltaRule(rule) => delta_rule::kernels(scope, rule, inputs, output).map(Geometry::DeltaRule),
         Routine::Sort(sort) => sort::kernels(scope, sort, inputs[0], output).map(Geometry::Sort),
         Routine::Compaction(flags) => scan::compaction(scope, flags, inputs[0], output).map(Geometry::Scan),
         Routine::Suppression(suppression) => {
@@ -41,6 +44,7 @@ impl Geometry {
     pub fn launches(&self, sizes: &Sizes, hardware: &Hardware) -> Launches {
         match self {
             Self::Scan(geometry) => geometry.launches(sizes, hardware),
+            Self::DeltaRule(geometry) => Launches::of([geometry.grid(sizes)]),
             Self::Sort(geometry) => geometry.launches(sizes),
             Self::Suppression(geometry) => geometry.launches(sizes),
             Self::Recurrence(geometry) => geometry.launches(sizes),
