@@ -402,3 +402,35 @@ def test_batch_norm_of_each_feature(floats):
 def test_non_zero(x):
     Node("NonZero", x).gives(np.array(x.nonzero()))
     Node("NonZero", Fed(x)).gives(np.array(x.nonzero()))
+
+
+@pytest.mark.parametrize("normalises", [0, 1])
+@pytest.mark.parametrize("activation", ["relu", "gelu", "silu", "identity", "swiglu"])
+def test_a_mixture_of_experts(floats, activation, normalises):
+    attributes, first = {"k": 2, "activation_type": activation, "normalize_routing_weights": normalises}, 6
+    if activation == "swiglu":
+        attributes |= {"swiglu_fusion": 1, "swiglu_limit": 2.0, "activation_alpha": 1.7, "activation_beta": 1.0}
+        first = 12
+    weights = [floats(5, first, 8), floats(5, first), floats(5, 8, 6), floats(5, 8)]
+    Node("ms.MoE", Fed(floats(11, 8)), Fed(floats(11, 5)), *weights, **attributes).matches_onnxruntime()
+
+
+def test_an_experts_gate_and_value_may_lie_in_turn_in_halves_or_apart(floats):
+    tokens, (gate, value), down = [Fed(floats(7, 8)), Fed(floats(7, 3))], floats(2, 3, 6, 8), floats(3, 8, 6)
+
+    def mixture(fusion, first, *third):
+        return Node("ms.MoE", *tokens, first, None, down, *third, k=2, activation_type="swiglu", swiglu_fusion=fusion)
+
+    (expected,) = mixture(1, np.stack([gate, value], 2).reshape(3, 12, 8)).matches_onnxruntime().run()
+    mixture(2, np.concatenate([gate, value], 1)).gives(expected)
+    mixture(0, gate, None, value).gives(expected)
+
+
+def test_a_grouped_matmul_multiplies_each_token_by_its_own_groups(floats, random):
+    x, weights, bias, chosen = floats(9, 4), floats(6, 5, 4), floats(6, 5), random.integers(0, 5, (9, 3))
+    node = Node("GroupedMatMul", Fed(x), weights, Fed(chosen), bias, transB=1, opset=29)
+    node.gives(np.einsum("mk,msnk->msn", x, weights[chosen]) + bias[chosen])
+    assert sum(step["flops"] for step in node.session.plan()["steps"] if "matmul" in step["kind"]) == 2 * 27 * 5 * 4
+    for stray in [-1, 6]:
+        with pytest.raises(Exception, match="out of range|outside"):
+            node.run(x2=np.full_like(chosen, stray))

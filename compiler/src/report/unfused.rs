@@ -2,7 +2,7 @@
 
 use egg::Id;
 use einfuse_ir::{Graph, NodeId, Op, Origin, Part};
-use einfuse_plan::{Form, Func};
+use einfuse_plan::{Form, Func, Routine};
 use rustc_hash::FxHashMap;
 
 use super::fused::streams;
@@ -68,6 +68,7 @@ pub fn find(egraph: &mut EGraph, graph: &Graph, chosen: &[(Id, NodeId)]) -> (Vec
         let miss = misses.remove(&egraph.find(member)).map(|(reason, other)| (reason, Some(other)));
         let is_near_miss = miss.is_some();
         let (what, (reason, other)) = match &graph[id].op {
+            Op::Softmax(_) if miss.is_none() && is_ranked(graph, &uses, id) => return None,
             Op::Softmax(_) => ("softmax", miss.unwrap_or_else(|| why_stored(graph, &uses, id))),
             Op::Contract(product) if product.form == Form::Plain => ("product", miss?),
             // It is no softmax, but what it normalises has been streamed all the same.
@@ -121,6 +122,23 @@ fn is_streamed(graph: &Graph, id: NodeId) -> bool {
         Op::View(_) | Op::Map(Func::Cast(_)) => is_streamed(graph, graph[id].args[0]),
         ref op => *op == Op::Get(Part::Output),
     }
+}
+
+/// Whether a softmax is sorted, or is of elements that a sort has picked, as a router's is. It is then no attention.
+fn is_ranked(graph: &Graph, uses: &Uses, softmax: NodeId) -> bool {
+    let is_transparent =
+        |id: NodeId| matches!(graph[id].op, Op::View(_) | Op::Map(Func::Cast(_) | Func::Detach));
+    let is_sort = |id: NodeId| matches!(graph[id].op, Op::Routine(Routine::Sort(_)));
+    let source = |mut id: NodeId| {
+        while is_transparent(id) {
+            id = graph[id].args[0];
+        }
+        id
+    };
+    let scores = &graph[source(graph[softmax].args[0])];
+    let is_picked =
+        matches!(scores.op, Op::Gather(_)) && scores.args[1..].iter().any(|&at| is_sort(source(at)));
+    is_picked || uses.live.iter().any(|&id| is_sort(id) && source(graph[id].args[0]) == softmax)
 }
 
 /// Why a softmax that no rule objects to is still computed by itself.

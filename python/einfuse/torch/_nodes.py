@@ -65,7 +65,8 @@ def attribute(node: fx.Node) -> Any:
 def call(node: fx.Node, args: Any, kwargs: Any) -> Any:
     if node.op == "call_method" and node.target not in SUBSTITUTES:
         return getattr(args[0], node.target)(*args[1:], **kwargs)
-    return SUBSTITUTES.get(node.target, node.target)(*args, **kwargs)
+    substitute = SUBSTITUTES.get(node.target) or SUBSTITUTES.get(str(node.target))
+    return (substitute or node.target)(*args, **kwargs)
 
 
 def inline_regions(module: fx.GraphModule) -> None:

@@ -5,6 +5,7 @@
 //! through the epilogue.
 
 mod grouped;
+mod turned;
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -13,7 +14,7 @@ use std::sync::Arc;
 use einfuse_plan::{Axis, DType, Dim, Grouped, Matmul, Operand, Step};
 use smallvec::SmallVec;
 
-use self::grouped::BoundGroups;
+use self::grouped::{BoundGroups, shallow_slice};
 use super::encoded::strips::{OCTET, Strips};
 use super::fused::Fused;
 use super::grid::{Grid, TASK_COLUMNS, TASK_ROWS};
@@ -109,6 +110,7 @@ struct BoundGemm<T> {
     depth: usize,
     /// The most depth in a slice.
     slice: usize,
+    is_shallow: bool,
     grid: Grid,
     batches: usize,
     groups: Option<BoundGroups>,
@@ -195,9 +197,7 @@ pub(super) fn split(
     threads: usize,
     copies_a: bool,
 ) -> (Grid, usize) {
-    let sides = sides(kernel, space);
-    let evenly = |along: Grouped| along.evenly(sides.map(|side| side as i64)).map(|side| side as usize);
-    let [batches, rows, columns, depth] = kernel.grouped().map_or(sides, evenly);
+    let [batches, rows, columns, depth] = even_sides(kernel, space);
     // Reading `B` costs as much as a few rows of arithmetic.
     let work = [batches, rows.max(TILE_ROWS), columns, depth].into_iter().fold(1, usize::saturating_mul);
     let worthwhile = (work / TASK_GRAIN).max(1);
@@ -210,6 +210,14 @@ pub(super) fn sides(kernel: &Matmul, space: Space) -> [usize; 4] {
     [&kernel.batch, &kernel.rows, &kernel.columns, &kernel.depth].map(|role| space.count(role))
 }
 
+/// The same, with any groups taken to be equal.
+fn even_sides(kernel: &Matmul, space: Space) -> [usize; 4] {
+    let sides = sides(kernel, space);
+    kernel
+        .grouped()
+        .map_or(sides, |along| along.evenly(sides.map(|side| side as i64)).map(|side| side as usize))
+}
+
 impl<T: Ring> Loaded for Arc<Gemm<T>> {
     fn bind(&self, space: Space, binder: &mut Binder) -> Result<Box<dyn Bound>, Error> {
         if binder.method == Method::Streamed {
@@ -220,6 +228,8 @@ impl<T: Ring> Loaded for Arc<Gemm<T>> {
         let [batches, rows, columns, depth] = sides(kernel, space);
         let most_rows = rows.min(TASK_ROWS);
         let deepest = if depth <= MAX_RUN || rows <= TILE_ROWS { MAX_RUN } else { SLICE_DEPTH };
+        let shallow = shallow_slice(self, space);
+        let deepest = shallow.unwrap_or(deepest);
         let mut slice = depth.div_ceil(depth.div_ceil(deepest));
 
         let a_space = space.with(&kernel.batch, &kernel.rows, &kernel.depth);
@@ -257,7 +267,7 @@ impl<T: Ring> Loaded for Arc<Gemm<T>> {
         let space = space.with(&kernel.batch, &kernel.rows, &kernel.columns);
         let epilogue = self.epilogue.bind(space, Direction::Along, layout)?;
         let fused = self.fused.as_ref().map(|fused| fused.bind(space)).transpose()?;
-        let groups = kernel.groups.as_ref().map(|groups| BoundGroups::new(groups, space)).transpose()?;
+        let groups = BoundGroups::new(self, space, layout)?;
         let sums = layout.reserve::<T>(most_rows * if slice < depth { TASK_COLUMNS } else { panel });
         let (grid, bundles) =
             split(kernel, space, panel, binder.threads, matches!(left, LeftSource::Copied { .. }));
@@ -272,6 +282,7 @@ impl<T: Ring> Loaded for Arc<Gemm<T>> {
             columns,
             depth,
             slice,
+            is_shallow: shallow.is_some(),
             grid,
             batches,
             groups,
@@ -327,6 +338,9 @@ impl<T: Ring> BoundGemm<T> {
         columns: &Range<usize>,
         depths: &Range<usize>,
     ) -> Option<Ahead> {
+        if self.is_shallow {
+            return self.next_panel(run, tile, columns, depths);
+        }
         if tile.rows <= TILE_ROWS {
             return None;
         }

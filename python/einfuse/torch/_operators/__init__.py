@@ -9,10 +9,12 @@ from typing import Any
 
 from torch._decomp import decomposition_table
 
-from . import adaptive, elementwise, indexing, layers, reductions, tensors, transformer, views
+from . import adaptive, elementwise, grouped, indexing, layers, reductions, sorting, tensors, transformer, views
 from .table import SPELLERS, Speller
 
-__all__ = ["elementwise", "indexing", "layers", "reductions", "tensors", "transformer", "views"]
+__all__ = ["elementwise", "grouped", "indexing", "layers", "reductions", "sorting", "tensors", "transformer", "views"]
+
+NAMESPACES = ("aten", "einfuse")
 
 # PyTorch's decompositions are written for values, and the derivative of some is NaN where the operator's is not.
 # These are the ones that are safe to differentiate.
@@ -25,7 +27,7 @@ _DECOMPOSED = """
 
 
 def _name(operator: Any) -> str:
-    is_known = operator.namespace == "aten" and not any(argument.is_out for argument in operator._schema.arguments)
+    is_known = operator.namespace in NAMESPACES and not any(argument.is_out for argument in operator._schema.arguments)
     return operator.overloadpacket.__name__ if is_known else ""
 
 

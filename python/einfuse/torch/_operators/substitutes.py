@@ -13,6 +13,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import _reduction
 from torch.nn import functional as F
 
+from .grouped import grouped_rows
+
 
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """Each class is looked up, which refuses one out of range."""
@@ -160,7 +162,7 @@ def _multilabel_margin_loss(
     return _reduced(hinges.mean(2).sum(1).reshape(input.shape[:-1]), size_average, reduce, reduction)
 
 
-# By function, or by the name of a method.
+# By function, or by the name of a method or of a library's own operator.
 SUBSTITUTES: dict[Any, Callable[..., Tensor]] = {
     **dict.fromkeys([F.dropout, torch.dropout, torch.ops.aten.dropout, torch.ops.aten.dropout.default], _dropout),
     F.scaled_dot_product_attention: _attention,
@@ -168,6 +170,7 @@ SUBSTITUTES: dict[Any, Callable[..., Tensor]] = {
     F.cosine_similarity: _cosine_similarity,
     "fill_diagonal_": _fill_diagonal,
     F.one_hot: _one_hot,
+    **dict.fromkeys(["transformers.grouped_mm_fallback", "transformers.grouped_mm_fallback.default"], grouped_rows),
     F.interpolate: _interpolate,
     F.multi_margin_loss: _multi_margin_loss,
     F.multilabel_margin_loss: _multilabel_margin_loss,

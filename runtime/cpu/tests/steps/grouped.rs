@@ -11,7 +11,7 @@ fn experts_take_their_own_tokens_wherever_the_groups_end() {
         (Experts { dtype: DType::F32, count: 9, width: 70, hidden: 37 }, 1e-5, &[1, 5, 90]),
         // A group is then several tasks high, and its gradient several slices deep.
         (Experts { dtype: DType::F64, count: 3, width: 5, hidden: 3 }, 1e-12, &[2100]),
-        (Experts { dtype: DType::F32, count: 1, width: 1100, hidden: 1 }, 1e-4, &[2, 9]),
+        (Experts { dtype: DType::F32, count: 1, width: 2100, hidden: 1 }, 1e-4, &[2, 9]),
         (Experts { dtype: DType::Bf16, count: 4, width: 24, hidden: 16 }, 3e-2, &[3, 20]),
     ];
     for (layer, tolerance, lengths) in cases {

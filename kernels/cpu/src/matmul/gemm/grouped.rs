@@ -4,11 +4,14 @@ use std::ops::Range;
 
 use einfuse_plan::{Grouped, Groups};
 
-use super::{BoundGemm, LeftSource, Task};
+use super::turned::Turned;
+use super::{BoundGemm, Gemm, LeftSource, RightSource, Task, even_sides};
 use crate::Error;
 use crate::access::{Access, Space, Tile, chunks, share};
 use crate::matmul::grid::Grid;
-use crate::scratch::Scratch;
+use crate::multiply::Ahead;
+use crate::reader::Reader;
+use crate::scratch::{Layout, Scratch};
 use crate::simd::portable::Ring;
 use crate::step::Run;
 use crate::view::View;
@@ -16,12 +19,33 @@ use crate::view::View;
 pub(super) struct BoundGroups {
     along: Grouped,
     ends: Access,
+    /// For the groups that have few rows.
+    turned: Option<Turned>,
+}
+
+/// The most depth in a slice, if the time goes in reading a `B` whose rows are contiguous. A deep panel of that has one
+/// line in each of many pages, where a shallow slice is a few streams.
+pub(super) fn shallow_slice<T>(gemm: &Gemm<T>, space: Space) -> Option<usize> {
+    let kernel = &gemm.kernel;
+    let has_contiguous_rows = space.stride(&kernel.b.index, *kernel.columns.last()?) == 1;
+    (kernel.grouped() == Some(Grouped::Rows) && gemm.packed.is_none() && has_contiguous_rows).then_some(())?;
+    match even_sides(kernel, space)[1] {
+        ..=16 => Some(32),
+        17..=128 => Some(128),
+        _ => None,
+    }
 }
 
 impl BoundGroups {
-    /// The outer role of the space must be the product's batch.
-    pub fn new(groups: &Groups, space: Space) -> Result<Self, Error> {
-        Ok(Self { along: groups.along, ends: space.operand(&groups.ends)? })
+    /// `None` unless the product has groups.
+    pub fn new<T>(gemm: &Gemm<T>, space: Space, layout: &mut Layout) -> Result<Option<Self>, Error> {
+        let Some(Groups { along, ends }) = &gemm.kernel.groups else { return Ok(None) };
+        let turned = if *along == Grouped::Rows { Turned::new(gemm, space, layout)? } else { None };
+        Ok(Some(Self {
+            along: *along,
+            ends: space.with(&gemm.kernel.batch, &[], &[]).operand(ends)?,
+            turned,
+        }))
     }
 
     /// The run must have the buffer of ends, and the group must be one of the batch.
@@ -38,23 +62,51 @@ impl<T: Ring> BoundGemm<T> {
     pub(super) unsafe fn run_groups(&self, run: &Run, groups: &BoundGroups) -> Result<(), Error> {
         // SAFETY: the caller vouches for the run.
         let ends = (0..self.batches).map(|group| unsafe { groups.end(run, group) });
-        let tasks = self.tasks_of_groups(groups.along, ends, run.threads.count().min(self.bundles));
+        let tasks = self.tasks_of_groups(groups, ends, run.threads.count().min(self.bundles));
         let bundles = self.bundles.min(tasks.len());
         run.each(bundles, &|bundle, scratch| {
             // SAFETY: the caller vouches for the run, and whatever the ends are, the ranges lie within their role.
             tasks[share(tasks.len(), bundles, bundle)].iter().try_for_each(|task| unsafe {
-                match task.depths.is_empty() {
-                    true => self.finish_zeros(run, scratch, task.tile),
-                    false => self.task(run, scratch, task),
+                match self.turned(groups, task.tile.rows) {
+                    _ if task.depths.is_empty() => self.finish_zeros(run, scratch, task.tile),
+                    Some(turned) => self.turned_task(run, scratch, turned, task.tile),
+                    None => self.task(run, scratch, task),
                 }
             })
         })
     }
 
-    fn tasks_of_groups(&self, along: Grouped, ends: impl Iterator<Item = i64>, threads: usize) -> Vec<Task> {
+    fn turned<'g>(&self, groups: &'g BoundGroups, rows: usize) -> Option<&'g Turned> {
+        groups.turned.as_ref().filter(|_| rows <= self.gemm.multiplier.panel)
+    }
+
+    /// What to fetch during a panel of a [`shallow_slice`]: the next.
+    pub(super) fn next_panel(
+        &self,
+        run: &Run,
+        tile: Tile,
+        columns: &Range<usize>,
+        depths: &Range<usize>,
+    ) -> Option<Ahead> {
+        let RightSource::Read { reader: Reader { access, .. }, .. } = &self.right else { return None };
+        let is_last = columns.end == tile.column + tile.columns;
+        let (depth, column) = if is_last { (depths.end, tile.column) } else { (depths.start, columns.end) };
+        let start = access.address(run.base(access.buffer), tile.outer, depth, column);
+        // A fetch counts in the type of the sums.
+        let narrowing = size_of::<T>() / access.size;
+        let view = View { start, row: access.index.rows.step() / narrowing as isize, column: 1 };
+        (depth < self.depth).then_some(Ahead::Rows(view, columns.len() / narrowing))
+    }
+
+    fn tasks_of_groups(
+        &self,
+        groups: &BoundGroups,
+        ends: impl Iterator<Item = i64>,
+        threads: usize,
+    ) -> Vec<Task> {
         // Each is a batch, with its rows and its depth.
         let mut parts: Vec<(usize, Range<usize>, Range<usize>)> = Vec::new();
-        if along == Grouped::Rows {
+        if groups.along == Grouped::Rows {
             parts.extend(
                 Grouped::ranges(ends, self.rows).enumerate().map(|(n, rows)| (n, rows, 0..self.depth)),
             );
@@ -68,7 +120,9 @@ impl<T: Ring> BoundGemm<T> {
         let (panel, copies_a) = (self.gemm.multiplier.panel, matches!(self.left, LeftSource::Copied { .. }));
         let mut tasks: Vec<Task> = Vec::new();
         for (batch, rows, depths) in &parts {
-            let grid = Grid::new(parts.len(), rows.len(), self.columns, panel, threads, copies_a);
+            // A narrow task would transpose the same rows again, or cut the streams short.
+            let is_wide = copies_a || self.is_shallow || self.turned(groups, rows.len()).is_some();
+            let grid = Grid::new(parts.len(), rows.len(), self.columns, panel, threads, is_wide);
             for cell in 0..grid.down * grid.across {
                 let tile = grid.tile(cell, rows.len(), self.columns, panel);
                 let tile = Tile { outer: *batch, row: rows.start + tile.row, ..tile };
