@@ -105,6 +105,10 @@ fn models_that_unfold_past_a_limit_are_refused() {
     assert_model_past(onnx::OPERANDS, looping(2000, Draft::new(&[&wide, "b = Neg(a)"])));
     let parts = ["big = Expand(x, shape)", "parts = SplitToSequence(big)", "y = SequenceLength(parts)"];
     assert_model_past(onnx::SEQUENCE, with_x(&parts).weight("shape", ints(&[1 << 30, 2])));
+    assert_model_past(onnx::DETERMINANT, Draft::new(&["y = Det(x)"]).input("x", DType::F32, "257, 257"));
+    let spreading = Draft::new(&["y = ConvTranspose(x, w) strides=[100003] dilations=[2]"]);
+    let spreading = spreading.input("x", DType::F32, "1, 1, 2").input("w", DType::F32, "1, 1, 70000");
+    assert_model_past(onnx::DILATED_TAPS, spreading);
 
     // Each function calls the next twice.
     let mut doubling = with_x(&["y = local.F0(x)"]);

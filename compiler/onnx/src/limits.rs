@@ -10,7 +10,11 @@ pub const OPERANDS: Limit =
 /// A subgraph is three messages deep, and the decoder stops at 100.
 pub const NESTING: Limit =
     Limit::new(30, "nested functions and subgraphs", "inline some, and let no function call itself");
-pub const ROUNDS: Limit = Limit::new(1 << 16, "rounds in a loop that must be unrolled", "run the loop outside the model");
+pub const ROUNDS: Limit =
+    Limit::new(1 << 16, "rounds in a loop that must be unrolled", "run the loop outside the model");
 pub const SEQUENCE: Limit = Limit::new(1 << 16, "tensors in a sequence", "keep them as one tensor");
-pub const DETERMINANT: Limit = Limit::new(256, "rows in the matrix of a determinant", "take it outside the model");
+pub const DETERMINANT: Limit =
+    Limit::new(256, "rows in the matrix of a determinant", "take it outside the model");
+pub const DILATED_TAPS: Limit =
+    Limit::new(1 << 16, "taps along an axis of a dilated transposed convolution", "use a shorter filter");
 pub const SPARSE_BYTES: Limit = Limit::new(1 << 30, "bytes filled by sparse tensors", "store them dense");

@@ -26,6 +26,7 @@ impl Interpreter<'_> {
             Action::Call(body) => self.block(*body, frame, Vec::new()),
             Action::Loop { body, stacked } => self.repeat(*body, stacked, frame, operands),
             Action::Scan { body, scanned, stacked } => self.scan(*body, scanned, stacked, frame, operands),
+            Action::SequenceMap(body) => self.map(*body, frame, &operands),
             Action::Identity => Ok(operands),
             action => {
                 // A sequence that nothing else needs is changed where it lies.
@@ -119,6 +120,27 @@ impl Interpreter<'_> {
             .zip(stacked)
             .map(|(stack, (along, declared))| finished(stack, along.axis, declared));
         carried.into_iter().map(Ok).chain(stacked).collect()
+    }
+
+    fn map(&mut self, body: BlockId, frame: &Frame, operands: &Items) -> Result<Items> {
+        let length =
+            |item: &Option<Item>| if let Some(Item::Sequence(all)) = item { Some(all.len()) } else { None };
+        let rounds = operands.first().and_then(length);
+        let rounds = rounds.filter(|&rounds| operands.iter().filter_map(length).all(|other| other == rounds));
+        let rounds = rounds
+            .ok_or_else(|| Error::InvalidModel("input 0 must be a sequence, as long as any other".into()))?;
+        let mut sequences = vec![Vec::new(); self.program.blocks[body].outputs.len()];
+        for round in 0..rounds {
+            let elements = operands.iter().map(|item| match item {
+                Some(Item::Sequence(tensors)) => as_data(Some(Item::Tensor(tensors[round].clone()))),
+                other => other.clone(),
+            });
+            let results = self.round(body, frame, elements)?;
+            for (n, tensors) in sequences.iter_mut().enumerate() {
+                tensors.push(held(&results, n)?.clone());
+            }
+        }
+        Ok(sequences.into_iter().map(|tensors| Some(Item::Sequence(tensors.into()))).collect())
     }
 
     fn rounds(&self, wanted: usize) -> usize {

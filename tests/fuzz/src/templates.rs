@@ -142,7 +142,7 @@ pub const TEMPLATES: &[(Kind, &str)] = &[
     ),
     (
         Exact,
-        "$t = Unsqueeze($x, $[-1]); $u = Mul($t, {$ofN|$ofH}); graph $c, $e; $s = {Add|Max}($c, $e); $r = Any($s); \
+        "$t = Unsqueeze($x, $[-1]); $u = Mul($t, {$ofN|$of3|$of17}); graph $c, $e; $s = {Add|Max}($c, $e); $r = Any($s); \
          body: $s, $r; {$y, $v|$v, $y} = Scan($x, $u) num_scan_inputs=1 scan_input_axes=[-1] \
          scan_input_directions=[{0|1}] scan_output_axes=[{0|-1}] scan_output_directions=[{0|1}]",
     ),

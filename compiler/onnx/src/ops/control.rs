@@ -31,7 +31,7 @@ fn run_as_loop(c: &Call, why: &'static str) -> Result<()> {
     if c.cuts >= Cuts::ForData { Err(Error::NeedsRun(why)) } else { Ok(()) }
 }
 
-fn unroll_if_short(c: &Call, rounds: Option<i64>) -> Result<()> {
+pub(super) fn unroll_if_short(c: &Call, rounds: Option<i64>) -> Result<()> {
     match rounds {
         Some(rounds) if rounds >= 1 && rounds.saturating_mul(c.copies()) <= MOST_COPIES => Ok(()),
         _ => run_as_loop(c, "its rounds are not few and fixed"),

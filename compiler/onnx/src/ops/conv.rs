@@ -8,6 +8,7 @@ use super::window::{AutoPad, moving_axes, per_axis, reach, stated_axes};
 use super::{Operator, many, one, regions};
 use crate::call::{Call, expect_rank_from, extents};
 use crate::expr::e;
+use crate::limits::DILATED_TAPS;
 
 pub(super) const ATTRIBUTES: &str = "auto_pad dilations group kernel_shape pads strides";
 
@@ -73,7 +74,10 @@ fn conv_transpose(c: &mut Call) -> Result<Value> {
     let axes = stated_axes(c, x.rank() - 2)?;
     let mut runs = Vec::new();
     for (axis, taps) in axes.iter().zip(&w.shape[2..]) {
-        let mut along = Phases::split([[c.pin(taps)?, axis.stride, axis.dilation]]).concat();
+        let taps = c.pin(taps)?;
+        // Each tap of a dilated filter may be a convolution of its own.
+        DILATED_TAPS.check(if axis.dilation > 1 { taps } else { 0 })?;
+        let mut along = Phases::split([[taps, axis.stride, axis.dilation]]).concat();
         ensure!(!along.is_empty(), "the filter has no taps");
         along.sort_by_key(|phases| phases.range.start);
         runs.push(along);
@@ -103,6 +107,7 @@ fn interleave(
     chosen: &[Phases],
     convolve: &dyn Fn(&mut Call, &[Phases]) -> Result<Value>,
 ) -> Result<Value> {
+    c.check_room()?;
     let n = chosen.len();
     let Some(along) = runs.get(n) else { return convolve(c, chosen) };
     let ends = along[1..].iter().map(|next| next.range.start).chain([axes[n].stride]);

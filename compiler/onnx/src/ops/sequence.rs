@@ -5,6 +5,7 @@ use std::rc::Rc;
 use einfuse_core::{DType, Dim};
 use einfuse_ir::{Error, Result, Value, ensure};
 
+use super::control::unroll_if_short;
 use super::slice::cut;
 use super::{ANY, Operator, items, one};
 use crate::attribute::Attributes;
@@ -24,8 +25,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         Ok(c.length(&Dim::new(length as i64)))
     }),
     one("ConcatFromSequence", 1..=1, "axis new_axis", concat),
-    items("SequenceMap", 1..=ANY, "body", map)
-        .note("Unrolled, so each length of the sequence has its own plan."),
+    items("SequenceMap", 1..=ANY, "body", map),
     items("Optional", 0..=1, "type", |c| Ok(vec![c.items.first().cloned().unwrap_or_default()])),
     items("OptionalGetElement", 1..=1, "", |c| {
         ensure!(!matches!(c.items[0], Item::Absent), "the optional value is empty");
@@ -101,6 +101,7 @@ fn map(c: &mut Call) -> Result<Vec<Item>> {
     let (body, length) = (c.attrs.required("body", Attributes::graph)?, sequence(c)?.len());
     let differs = |item: &Item| matches!(item, Item::Sequence(tensors) if tensors.len() != length);
     ensure!(!c.items.iter().any(differs), "the sequences differ in length");
+    unroll_if_short(c, Some(length as i64))?;
     let mut sequences = vec![Vec::new(); body.outputs.len()];
     for position in 0..length {
         let element = |item: &Item| match item {

@@ -40,6 +40,7 @@ pub enum Action {
     SequenceErase,
     SequenceInsert,
     SequenceLength,
+    SequenceMap(BlockId),
     ConcatFromSequence {
         axis: i64,
         is_new_axis: bool,
@@ -75,6 +76,9 @@ impl Program {
             (_, "SequenceErase") => Action::SequenceErase,
             (_, "SequenceInsert") => Action::SequenceInsert,
             (_, "SequenceLength") => Action::SequenceLength,
+            (_, "SequenceMap") => {
+                Action::SequenceMap(self.add_subgraph(outer, graph("body")?, node.inputs.len())?)
+            }
             (_, "ConcatFromSequence") => Action::ConcatFromSequence {
                 axis: attributes.required("axis", Attributes::int)?,
                 is_new_axis: attributes.flag("new_axis", false)?,
