@@ -18,8 +18,8 @@ const TOKEN: usize = 4;
 const WIDTH: usize = 5;
 
 const LONGEST_CHUNK: i64 = 64;
-/// Where the number of tokens is open, these few get a chunk that wastes less, and so a plan of their own.
-const SHORT_CHUNKS: [i64; 2] = [1, 8];
+/// Where the number of tokens is open, so few get a chunk that wastes less, and a plan of their own.
+const SHORT_CHUNK: i64 = 8;
 /// A log-decay that leaves nothing of a state. Unlike −∞, sums of it can be subtracted.
 const TOTAL_DECAY: f64 = -1e3;
 
@@ -91,11 +91,11 @@ pub(super) fn lower(c: &mut Call) -> Result<Vec<Value>> {
 fn chunking(c: &mut Call, tokens: &Dim) -> Result<(Dim, i64)> {
     // To give the state after each token, each is a chunk.
     let longest = if c.wants(2) { 1 } else { LONGEST_CHUNK };
-    let only = match tokens.as_const() {
+    // Decoding gets a plan of its own, in which nothing is padded.
+    let fixed = if c.is_at_most(tokens, &Dim::ONE) { Some(c.pin(tokens)?) } else { tokens.as_const() };
+    let only = match fixed {
         Some(length) => (length <= longest).then_some(length.max(1)),
-        None => {
-            SHORT_CHUNKS.into_iter().find(|&short| short <= longest && c.is_at_most(tokens, &short.into()))
-        }
+        None => (SHORT_CHUNK <= longest && c.is_at_most(tokens, &SHORT_CHUNK.into())).then_some(SHORT_CHUNK),
     };
     match only {
         Some(chunk) => Ok((Dim::ONE, chunk)),
@@ -200,7 +200,7 @@ impl Decay {
             return Ok(Self { sums: None, from_start: e(1.0), to_end: e(1.0), whole: None });
         };
         let logs = c.eval_as(DType::F64, e(logs).max(TOTAL_DECAY))?;
-        let sums = c.scan(Reduction::Sum, &logs, TOKEN)?;
+        let sums = if logs.shape[TOKEN].is_one() { logs } else { c.scan(Reduction::Sum, &logs, TOKEN)? };
         let last = c.slice(&sums, TOKEN, &(&sums.shape[TOKEN] - 1), &Dim::ONE, 1)?;
         let column = transposed(c, &last)?;
         Ok(Self {
