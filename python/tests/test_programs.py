@@ -285,3 +285,18 @@ def test_the_command_line_shows_and_checks_a_program(tmp_path):
     assert "<svg" in command("plan", "--format", "svg", "--stage", "1")
     assert json.loads(command("check", "--device", DEVICE, "--format", "json"))["passed"]
     assert json.loads(command("bench", "--device", DEVICE, "--runs", "2", "--format", "json"))["steps"]
+
+
+PYRAMID = """g (float[1, 8, h, w] x, float[8, 8, 3, 3] f) => (float[1, 8, a, b] y) {
+    fine = Conv<strides = [2, 2], auto_pad = "SAME_UPPER">(x, f)
+    coarse = AveragePool<kernel_shape = [2, 2], strides = [2, 2], ceil_mode = 1>(fine)
+    sizes = Shape(fine)
+    up = Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(coarse, , , sizes)
+    y = Add(fine, up)
+}"""
+
+
+def test_one_plan_serves_every_image_size():
+    sizes = [(16, 16), (9, 14), (1, 1), (3, 22), (19, 5)]
+    _, made = agrees(PYRAMID, [{"x": floats(1, 8, *size), "f": floats(8, 8, 3, 3)} for size in sizes])
+    assert made[-1] == 1

@@ -264,6 +264,28 @@ fn a_convolutions_gradients_are_convolutions() {
 }
 
 #[test]
+fn a_strided_convolution_of_any_length_has_gradients_that_are_convolutions() {
+    for seed in 0..2 {
+        let compiled = check(seed, |b| {
+            let length = b.dim(&Dim::named(request(1).sizes.iter().next().unwrap().0)) + 3;
+            let x = b.input("x".into(), DType::F32, &[2.into(), 4.into(), length.clone()])?;
+            let w = input(b, "w", &[8, 4, 4])?;
+            // As for `SAME`, the padding depends on the length.
+            let odd = &length - b.div_floor(&length, &2.into())? * 2;
+            let none = (Dim::ZERO, Dim::ZERO);
+            let x = b.pad(&x, &[none.clone(), none, (odd, Dim::ONE)], Scalar::Float(0.0))?;
+            let y = b.conv(&x, &w, 1, &[ConvAxis { stride: 2, dilation: 1, padding: (0, 0) }])?;
+            b.output("y".into(), &y);
+            Ok(())
+        });
+        let plan = compiled.unwrap_or_else(|error| panic!("{error}")).plan;
+        let kinds = plan.steps.iter().map(|step| step.kind()).filter(|&kind| kind != "pointwise");
+        assert_eq!(kinds.collect::<Vec<_>>(), ["conv", "conv_backward", "conv_backward"]);
+        assert!(plan.guards.is_empty(), "{:?}", plan.guards);
+    }
+}
+
+#[test]
 fn dropout_is_recomputed_inside_the_attention_kernels() {
     let compiled = check_function(&[2, 70, 8], |b, q| {
         let (k, v) = (input(b, "k", &[2, 8, 70])?, input(b, "v", &[2, 70, 8])?);

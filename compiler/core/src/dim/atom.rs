@@ -71,6 +71,12 @@ impl Atom {
         }
     }
 
+    /// How many quotients lie within each other in it.
+    pub(super) fn depth(&self) -> usize {
+        self.quotient()
+            .map_or(0, |quotient| 1 + quotient.dividend.atoms().map(Self::depth).max().unwrap_or(0))
+    }
+
     /// The atom as `⌊(length + offset) / divisor⌋`.
     fn parts(&self) -> (Dim, i64, i64) {
         match self.quotient() {

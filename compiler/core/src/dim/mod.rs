@@ -455,6 +455,7 @@ mod tests {
         let spare = rows.div_ceil(7) * 7 - &rows;
         assert!((&spare * &width).is_non_negative() && (Dim::new(6) - &spare).is_non_negative());
         assert!(!(Dim::new(5) - &spare).is_non_negative() && !(width - 1).is_non_negative());
+        assert!((&rows * 2 - (&rows * 2).div_floor(3) * 3).is_non_negative());
     }
 
     #[test]

@@ -42,8 +42,9 @@ impl Dim {
             let at = |excess: i64| &slope * (Self::from(coarse) * ratio + excess) + &rest;
             return Some([at(*excess.start()), at(*excess.end())]);
         }
-        let (atom, Quotient { dividend, divisor }) =
-            self.atoms().find_map(|atom| Some((atom, atom.quotient()?)))?;
+        // The outermost quotient goes next, since the atoms of its dividend may then cancel.
+        let atom = self.atoms().max_by_key(|atom| atom.depth())?;
+        let Quotient { dividend, divisor } = atom.quotient()?;
         let (slope, rest) = self.linear_in(atom)?;
         // This is scaled by the divisor, and a whole number that is above −1 is not negative.
         let at = |remainder: i64| &slope * (dividend - remainder) + &rest * *divisor + (divisor - 1);

@@ -38,6 +38,10 @@ impl Builder<'_> {
         if let Some(tensor) = self.as_constant(value) {
             return self.spend(tensor.len() as i64).map(|()| tensor);
         }
+        if self.has_deferred && !self.depends_on_input(value) {
+            self.lessons.guards_remainders = true;
+            return Err(self.restart());
+        }
         let nodes = self.graph.reachable([value.id]);
         if self.cuts >= Cuts::ForData && self.is_too_varied(value, &nodes) {
             return Err(Error::NeedsRun("it needs values that are computed at run time"));

@@ -71,7 +71,7 @@ impl Builder<'_> {
         if a == b || self.size_of(a) != self.size_of(b) {
             return Ok(a == b);
         }
-        let difference = a - b;
+        let difference = self.without_common_factors(a - b);
         let solutions = difference.terms().filter_map(|(atoms, coefficient)| {
             let (&[Atom::Named(name)], 1) = (atoms, coefficient.unsigned_abs()) else { return None };
             let value = Dim::named(name) - &difference * coefficient;
@@ -84,9 +84,27 @@ impl Builder<'_> {
         } else if let Some((name, value)) = solution.or_else(|| self.twins(a, b)) {
             self.lessons.solve(name, value);
         } else {
-            return self.pin(&difference).map(|_| true);
+            let at_size = |atom: &Atom| {
+                difference.replace(|other| {
+                    if other == atom { atom.eval(&self.request.sizes).into() } else { other.into() }
+                })
+            };
+            let enough = difference.atoms().find(|&atom| at_size(atom).is_zero()).map(Dim::from);
+            return self.pin(enough.as_ref().unwrap_or(&difference)).map(|_| true);
         }
         Err(self.restart())
+    }
+
+    /// A length that is 0 where this one is, without the factors that all its terms have and that are not 0.
+    fn without_common_factors(&self, difference: Dim) -> Dim {
+        let factors = difference.terms().next().map_or(&[][..], |term| term.0).iter().map(Dim::from);
+        let number = difference.terms().map(|term| term.1.saturating_abs()).fold(0, greatest_common_divisor);
+        let factors = factors.filter(|factor| self.size_of(factor) != 0).chain([Dim::new(number)]);
+        // A product that has saturated may agree with another that it does not equal.
+        let divided = |rest: Dim, factor: Dim| {
+            rest.div_exact(&factor).filter(|part| part.as_const().is_none()).unwrap_or(rest)
+        };
+        factors.fold(difference.clone(), divided)
     }
 
     /// An atom that occurs both by itself and rounded further, as a multiple of its rounding plus its remainder at the

@@ -168,7 +168,24 @@ impl Builder<'_> {
         })
     }
 
+    /// A guard on a remainder would come and go as a dimension grows, and take several plans. So a result that needs
+    /// one is left to run time, unless a shape turns out to depend on it.
     fn apply(&mut self, func: Func, operand: DType, args: &[Known]) -> Option<Known> {
+        let is_rounded = |arg: &Known| matches!(arg, Known::Length(dim) if !dim.is_polynomial());
+        if self.lessons.guards_remainders || !args.iter().any(is_rounded) {
+            return self.apply_with_guards(func, operand, args);
+        }
+        let before = self.graph.facts.clone();
+        let result = self.apply_with_guards(func, operand, args);
+        let mut added = self.graph.facts.guards().iter().filter(|guard| !before.guards().contains(guard));
+        if added.all(|(Guard::Zero(dim) | Guard::NonNegative(dim))| dim.is_rising() || (-dim).is_rising()) {
+            return result;
+        }
+        (self.graph.facts, self.has_deferred) = (before, true);
+        None
+    }
+
+    fn apply_with_guards(&mut self, func: Func, operand: DType, args: &[Known]) -> Option<Known> {
         if let Some(mut numbers) = numbers(args) {
             if operand.is_half() && func.is_discontinuous() {
                 numbers.iter_mut().for_each(|number| *number = number.cast(operand, operand));

@@ -15,6 +15,8 @@ pub(crate) struct Lessons {
     /// quotients still mention them.
     respelled: Vec<(Atom, Dim)>,
     respellings: usize,
+    /// Whether a shape needs a choice that turns on a remainder, so that such choices must be guarded.
+    pub(super) guards_remainders: bool,
     pub(super) fixed_inputs: Vec<(Symbol, Tensor)>,
 }
 

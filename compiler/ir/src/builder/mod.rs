@@ -73,6 +73,8 @@ pub struct Builder<'r> {
     pub cuts: Cuts,
     lessons: Lessons,
     must_restart: bool,
+    /// Whether a choice that turns on a remainder has been left to run time.
+    has_deferred: bool,
     /// The elements of each small node that does not depend on an input.
     known: FxHashMap<NodeId, Rc<[Known]>>,
     /// How many elements have been evaluated on demand.
@@ -86,7 +88,17 @@ impl<'r> Builder<'r> {
         let mut graph = Graph::default();
         lessons.record_in(&mut graph, request);
         let (known, is_data) = Default::default();
-        Self { graph, request, cuts: request.cuts, lessons, must_restart: false, known, folded: 0, is_data }
+        Self {
+            graph,
+            request,
+            cuts: request.cuts,
+            lessons,
+            must_restart: false,
+            has_deferred: false,
+            known,
+            folded: 0,
+            is_data,
+        }
     }
 
     pub(crate) fn finish(self) -> Result<Graph, Lessons> {

@@ -53,7 +53,7 @@ fn after_joining_and_padding() {
 fn after_resampling() {
     let resampled = convolve_after(|b, image| {
         let positions = b.constant(&Tensor::vector(vec![7_i64, 0, 2]));
-        b.resample(&image, 2, &positions)
+        b.resample(&image, &[(2, positions)])
     });
     assert_eq!(resampled, (Dim::ONE, vec![30.0, 3.0, 12.0]));
 }

@@ -75,7 +75,7 @@ fn extend(c: &mut Call, x: &Value, axis: usize, amounts: &(Dim, Dim), mode: Mode
         _ => position.clamp(0.0, &n - 1),
     };
     let source = c.eval(source)?;
-    c.resample(&x, axis, &source)
+    c.resample(&x, &[(axis, source)])
 }
 
 fn center_crop_pad(c: &mut Call) -> Result<Value> {

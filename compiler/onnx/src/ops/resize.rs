@@ -139,7 +139,7 @@ pub(super) fn resize(c: &mut Call, early: bool) -> Result<Value> {
         return Ok(given.clone());
     }
     let mut x = given.clone();
-    let mut is_outside: Option<Expr> = None;
+    let (mut is_outside, mut nearest_pixels): (Option<Expr>, _) = (None, Vec::new());
     for change in changes {
         let Change { axis, from, to, .. } = &change;
         if from == to && change.scale.is_none() && change.region == (0.0, 1.0) {
@@ -151,15 +151,20 @@ pub(super) fn resize(c: &mut Call, early: bool) -> Result<Value> {
             continue;
         }
         let source = source_positions(c, &change, method)?;
-        x = match method.filter {
-            Filter::Nearest => nearest(c, &x, &change, &source, method.rounding)?,
-            filter => interpolate(c, &x, &change, &source, filter)?,
-        };
+        match method.filter {
+            Filter::Nearest => nearest_pixels.push((*axis, nearest(c, &change, &source, method.rounding)?)),
+            filter => x = interpolate(c, &x, &change, &source, filter)?,
+        }
         if method.mapping == Mapping::Crop {
-            let source = e(c.spread(&source, *axis, &x)?);
+            let shape = [vec![to.clone()], vec![Dim::ONE; x.rank() - axis - 1]].concat();
+            let source = e(c.reshape(&source, &shape)?);
             let here = source.lt(0.0) | source.gt(from - 1);
             is_outside = Some(is_outside.map_or(here.clone(), |elsewhere| elsewhere | here));
         }
+    }
+    // One lookup serves all the axes, so nothing is stored between them.
+    if !nearest_pixels.is_empty() {
+        x = c.resample(&x, &nearest_pixels)?;
     }
     let mut y = e(&x);
     if let Some(is_outside) = is_outside {
@@ -259,17 +264,22 @@ fn source_positions(c: &mut Call, change: &Change, method: Method) -> Result<Val
     })
 }
 
-/// The pixels at whole positions of an axis, with the edges repeated.
+/// Whole positions as indices of an axis, with the edges repeated.
+fn indices(c: &mut Call, change: &Change, positions: Expr) -> Result<Value> {
+    c.eval(positions.cast(DType::I64).clamp(0.0, &change.from - 1))
+}
+
 fn pixels(c: &mut Call, x: &Value, change: &Change, positions: Expr) -> Result<Value> {
-    let positions = c.eval(positions.cast(DType::I64).clamp(0.0, &change.from - 1))?;
+    let positions = indices(c, change, positions)?;
     if positions.rank() == 1 {
-        c.resample(x, change.axis, &positions)
+        c.resample(x, &[(change.axis, positions)])
     } else {
         c.take(x, change.axis, &positions)
     }
 }
 
-fn nearest(c: &mut Call, x: &Value, change: &Change, source: &Value, rounding: Rounding) -> Result<Value> {
+/// The index of the pixel that each position takes.
+fn nearest(c: &mut Call, change: &Change, source: &Value, rounding: Rounding) -> Result<Value> {
     // Under a rounded scale, onnxruntime takes what is this near to a half for one.
     let half = if change.scale.is_some() { 0.5 + 1e-6 } else { 0.5 };
     let positions = match rounding {
@@ -279,7 +289,7 @@ fn nearest(c: &mut Call, x: &Value, change: &Change, source: &Value, rounding: R
         Rounding::Down | Rounding::ByScale => e(source).floor(),
         Rounding::Up => e(source).ceil(),
     };
-    pixels(c, x, change, positions)
+    indices(c, change, positions)
 }
 
 fn interpolate(c: &mut Call, x: &Value, change: &Change, source: &Value, filter: Filter) -> Result<Value> {

@@ -9,3 +9,4 @@ mod lengths;
 mod manual;
 mod operators;
 mod robustness;
+mod rounded;

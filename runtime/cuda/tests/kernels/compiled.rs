@@ -93,7 +93,8 @@ fn decoder(b: &mut Builder) -> Result<()> {
 
 /// A channels-first image through a strided, a depthwise and a pointwise convolution, then pooled.
 fn convolutional(b: &mut Builder) -> Result<()> {
-    let mut x = b.input("image".into(), DType::F32, &[dim("batch"), 3.into(), 15.into(), 13.into()])?;
+    let mut x =
+        b.input("image".into(), DType::F32, &[dim("batch"), 3.into(), dim("height"), dim("width")])?;
     for (shape, groups, stride) in [([16, 3, 3, 3], 1, 2), ([16, 1, 3, 3], 16, 1), ([24, 16, 1, 1], 1, 1)] {
         let (filter, margin) = (weight(b, &shape, shape[1..].iter().product()), shape[2] as i64 / 2);
         x = b.conv(&x, &filter, groups, &[ConvAxis { stride, dilation: 1, padding: (margin, margin) }; 2])?;
@@ -150,8 +151,9 @@ fn a_decoder_layer_takes_a_prompt_and_then_tokens() {
 
 #[test]
 #[ignore = "needs NVRTC"]
-fn a_convolutional_network_takes_any_batch() {
-    let sizes = [1, 5].map(|batch| [("batch", batch)].into_iter().collect());
+fn a_convolutional_network_takes_any_batch_and_image() {
+    let sizes = [[1, 15, 13], [5, 6, 9], [2, 1, 2]]
+        .map(|sizes| ["batch", "height", "width"].into_iter().zip(sizes).collect());
     for math in [Math::Tf32, Math::F16] {
         let kernels = check(convolutional, math, &sizes);
         assert!(kernels.contains(&"implicit_gemm") && kernels.contains(&"depthwise_conv"), "{kernels:?}");
