@@ -4,6 +4,7 @@
 //! rows sweep over each panel of `B` while the next is being fetched. A panel that is complete goes straight
 //! through the epilogue.
 
+mod gemv;
 mod grouped;
 mod turned;
 
@@ -54,6 +55,7 @@ pub(super) struct Gemm<T> {
     pub kernel: Matmul,
     pub multiplier: Multiplier<T>,
     pub streams: Option<streamed::Kernels>,
+    pub gemv: gemv::Kernels<T>,
     pub packed: Option<Packed>,
     /// In place of that, for an encoded weight.
     pub strips: Option<Arc<Strips>>,
@@ -154,7 +156,8 @@ fn unpacked<V: Lanes<Element: Ring>>(kernel: Matmul, loader: &Loader) -> Gemm<V:
     let epilogue = lower(&kernel.epilogue, loader.buffers, loader.isa, Ending::Stores);
     let fused = Fused::new(&kernel.epilogue, loader.buffers, kernel.math.accumulator());
     let (multiplier, streams) = (Multiplier::new::<V>(), streamed::kernels::<V>());
-    Gemm { kernel, fused, multiplier, streams, packed: None, strips: None, epilogue, isa: loader.isa }
+    let gemv = gemv::Kernels::new::<V>();
+    Gemm { kernel, fused, multiplier, streams, gemv, packed: None, strips: None, epilogue, isa: loader.isa }
 }
 
 /// The sum may go in any order, so it goes in that of `a` in memory, which gives the longest runs.

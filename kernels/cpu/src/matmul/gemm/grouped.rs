@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use einfuse_plan::{Grouped, Groups};
 
+use super::gemv::{self, Gemv};
 use super::turned::Turned;
 use super::{BoundGemm, Gemm, LeftSource, RightSource, Task, even_sides};
 use crate::Error;
@@ -16,10 +17,15 @@ use crate::simd::portable::Ring;
 use crate::step::Run;
 use crate::view::View;
 
+/// Up to this many rows in a group, the time goes in reading its `B`, and a slice is then this deep.
+const FEW_ROWS: usize = 16;
+const SHALLOW: usize = 32;
+
 pub(super) struct BoundGroups {
     along: Grouped,
     ends: Access,
-    /// For the groups that have few rows.
+    /// For the groups that have one or two rows, and a few more.
+    gemv: Option<Gemv>,
     turned: Option<Turned>,
 }
 
@@ -28,22 +34,22 @@ pub(super) struct BoundGroups {
 pub(super) fn shallow_slice<T>(gemm: &Gemm<T>, space: Space) -> Option<usize> {
     let kernel = &gemm.kernel;
     let has_contiguous_rows = space.stride(&kernel.b.index, *kernel.columns.last()?) == 1;
-    (kernel.grouped() == Some(Grouped::Rows) && gemm.packed.is_none() && has_contiguous_rows).then_some(())?;
-    match even_sides(kernel, space)[1] {
-        ..=16 => Some(32),
-        17..=128 => Some(128),
-        _ => None,
-    }
+    let is_streamed = kernel.grouped() == Some(Grouped::Rows) && gemm.packed.is_none() && has_contiguous_rows;
+    (is_streamed && even_sides(kernel, space)[1] <= FEW_ROWS).then_some(SHALLOW)
 }
 
 impl BoundGroups {
     /// `None` unless the product has groups.
     pub fn new<T>(gemm: &Gemm<T>, space: Space, layout: &mut Layout) -> Result<Option<Self>, Error> {
         let Some(Groups { along, ends }) = &gemm.kernel.groups else { return Ok(None) };
-        let turned = if *along == Grouped::Rows { Turned::new(gemm, space, layout)? } else { None };
+        let (gemv, turned) = match along {
+            Grouped::Rows => (Gemv::new(gemm, space, layout)?, Turned::new(gemm, space, layout)?),
+            Grouped::Depth => (None, None),
+        };
         Ok(Some(Self {
             along: *along,
             ends: space.with(&gemm.kernel.batch, &[], &[]).operand(ends)?,
+            gemv,
             turned,
         }))
     }
@@ -69,6 +75,9 @@ impl<T: Ring> BoundGemm<T> {
             tasks[share(tasks.len(), bundles, bundle)].iter().try_for_each(|task| unsafe {
                 match self.turned(groups, task.tile.rows) {
                     _ if task.depths.is_empty() => self.finish_zeros(run, scratch, task.tile),
+                    _ if let (Some(gemv), ..=gemv::MOST_ROWS) = (&groups.gemv, task.tile.rows) => {
+                        self.gemv_task(run, scratch, gemv, task.tile)
+                    }
                     Some(turned) => self.turned_task(run, scratch, turned, task.tile),
                     None => self.task(run, scratch, task),
                 }
