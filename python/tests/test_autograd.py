@@ -155,11 +155,12 @@ def test_batches_of_gradients():
 
 
 def test_a_graph_that_is_planned_again_and_again_is_listed_only_so_often():
-    run = compiled(nn.Conv1d(1, 1, 3, stride=2).requires_grad_(False), dynamic=True)
+    # This scale rounds unlike seven tenths, so it fixes the length.
+    run = compiled(lambda x: F.interpolate(x, scale_factor=0.7), dynamic=True)
     with new_plans() as plans:
         for length in range(20, 60):
             run(torch.ones(2, 1, length))
-    assert 1 <= len(plans) <= 16
+    assert len(plans) == 16
 
 
 def test_a_reentrant_checkpoint_around_the_call_repeats_its_dropout():

@@ -136,6 +136,21 @@ def test_changing_lengths_integers_and_floats_compile_once():
     assert len(plans) == 1
 
 
+def test_rounded_lengths_compile_once():
+    conv = nn.Conv1d(2, 2, 3, stride=2, padding=1).requires_grad_(False)
+
+    def function(x):
+        y = nn.functional.interpolate(conv(x), scale_factor=1.5)
+        return nn.functional.pad(y, [0, -y.shape[2] % 7])[..., ::3]
+
+    run = compiled(function, dynamic=True)
+    with new_plans() as plans:
+        for length in [40, 45, 54, 65]:
+            x = torch.randn(3, 2, length)
+            torch.testing.assert_close(run(x), function(x))
+    assert len(plans) == 1
+
+
 def test_any_arithmetic_on_changing_lengths():
     def function(x):
         n, m = x.shape

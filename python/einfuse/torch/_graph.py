@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import sympy
 import torch
+from torch.utils._sympy import functions
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 
 from ._symbols import Symbols
@@ -41,6 +42,8 @@ ELEMENT_TYPES = {
 
 _REARRANGEMENTS = ("Identity", "Reshape", "Transpose")
 _SCATTERS = ("ScatterElements", "ScatterND")
+_REAL_OPERATORS = {sympy.Mul: "Mul", functions.IntTrueDiv: "Div", functions.FloatTrueDiv: "Div"}
+_ROUNDINGS = {functions.TruncToInt: "Identity", functions.FloorToInt: "Floor", functions.CeilToInt: "Ceil"}
 _LENGTH_OPERATORS = {sympy.Add: "Add", sympy.Mul: "Mul", Max: "Max", Min: "Min", sympy.Max: "Max", sympy.Min: "Min"}
 
 
@@ -262,7 +265,22 @@ class Graph:
             dividend, divisor = map(self._length, expression.args)
             rest = dividend.op("Mod", divisor)
             return (dividend - rest) / divisor if isinstance(expression, FloorDiv) else rest
+        if (operator := _ROUNDINGS.get(expression.func)) and (real := self._real(expression.args[0])):
+            return real.op(operator).to(torch.int64)
         return self.value(self.symbols.specialise(expression), torch.int64)
+
+    def _real(self, expression: sympy.Expr) -> Value | None:
+        """A length that is scaled or divided as a float, as for `interpolate` or `math.ceil`."""
+        if expression.is_number:
+            return self.value(float(expression), torch.float64)
+        if isinstance(expression, functions.ToFloat):
+            expression = expression.args[0]
+        if expression.is_integer:
+            return self._length(expression).to(torch.float64)
+        if not (operator := _REAL_OPERATORS.get(expression.func)) or len(expression.args) != 2:
+            return None
+        a, b = map(self._real, expression.args)
+        return a.op(operator, b) if a and b else None
 
     def _dimension(self, symbol: sympy.Symbol) -> Value:
         """A symbol as the length of an input's axis, so that one plan serves all its values."""

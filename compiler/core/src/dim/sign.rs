@@ -36,14 +36,15 @@ impl Dim {
     /// Two lengths without one of the atoms, such that this is not negative if neither is. They are its values at
     /// the ends of the atom's range, which bound it because it is linear in that atom.
     fn extremes(&self) -> Option<[Self; 2]> {
-        // A relation between two roundings is exact, so it goes first.
-        if let Some(Nesting { fine, coarse, ratio, excess }) = self.nesting() {
+        // A relation between two roundings is exact, so it goes first, unless one of them may be within a third.
+        let atom = self.atoms().max_by_key(|atom| atom.depth())?;
+        let may_hide = |pair: &Nesting| atom.depth() > pair.coarse.depth();
+        if let Some(Nesting { fine, coarse, ratio, excess }) = self.nesting().filter(|pair| !may_hide(pair)) {
             let (slope, rest) = self.linear_in(fine)?;
             let at = |excess: i64| &slope * (Self::from(coarse) * ratio + excess) + &rest;
             return Some([at(*excess.start()), at(*excess.end())]);
         }
-        // The outermost quotient goes next, since the atoms of its dividend may then cancel.
-        let atom = self.atoms().max_by_key(|atom| atom.depth())?;
+        // Otherwise the outermost quotient goes, since the atoms of its dividend may then cancel.
         let Quotient { dividend, divisor } = atom.quotient()?;
         let (slope, rest) = self.linear_in(atom)?;
         // This is scaled by the divisor, and a whole number that is above −1 is not negative.

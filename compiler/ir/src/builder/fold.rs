@@ -206,8 +206,22 @@ impl Builder<'_> {
             Func::Cast(DType::I32 | DType::I64) => a.into(),
             Func::Cast(to) if to.is_float() => Known::Ratio(Box::new(Ratio::of_length(a, to)?)),
             Func::Not if operand == DType::Bool => logical(Dim::ONE - a),
-            Func::And if operand == DType::Bool && arithmetic => logical(a * b),
-            Func::Or if operand == DType::Bool && arithmetic => logical(&a + &b - a * b),
+            Func::And | Func::Or | Func::Xor | Func::Eq if operand == DType::Bool && arithmetic => {
+                // A truth value is its own square.
+                let both = if a == b {
+                    a.clone()
+                } else if (&a + &b).is_one() {
+                    Dim::ZERO
+                } else {
+                    &a * &b
+                };
+                logical(match func {
+                    Func::And => both,
+                    Func::Or => a + b - both,
+                    Func::Xor => a + b - both * 2,
+                    _ => both * 2 + 1 - a - b,
+                })
+            }
             Func::Neg => (-a).into(),
             Func::Abs => if self.is_at_most(&Dim::ZERO, &a) { a } else { -a }.into(),
             Func::Add if arithmetic => (a + b).into(),
@@ -229,8 +243,10 @@ impl Builder<'_> {
             }
             Func::Lt if let Some(is_left) = self.is_left_over(&(&b - &a)) => logical(is_left),
             Func::Le if let Some(is_left) = self.is_left_over(&(&a - &b)) => logical(Dim::ONE - is_left),
-            Func::Eq if let Some(is_left) = self.is_left_over(&(&a - &b)) => logical(Dim::ONE - is_left),
-            Func::Cast(DType::Bool) if let Some(is_left) = self.is_left_over(&a) => logical(is_left),
+            Func::Eq if let Some(is_left) = self.differ_by_remainder(&a, &b) => logical(Dim::ONE - is_left),
+            Func::Cast(DType::Bool) if let Some(is_left) = self.differ_by_remainder(&a, &Dim::ZERO) => {
+                logical(is_left)
+            }
             Func::Lt => truth(self.is_less(&a, &b)),
             Func::Le => truth(self.is_at_most(&a, &b)),
             Func::Eq => truth(self.is_equal(&a, &b)),
@@ -268,6 +284,10 @@ impl Builder<'_> {
             self.proves_at_most(&Dim::ZERO, rest) && self.proves_at_most(rest, &Dim::new(divisor - 1));
         (is_remainder && !self.proves_at_most(&Dim::ONE, rest))
             .then(|| self.quotient(&(rest + divisor - 1), divisor))?
+    }
+
+    fn differ_by_remainder(&self, a: &Dim, b: &Dim) -> Option<Dim> {
+        self.is_left_over(&(a - b)).or_else(|| self.is_left_over(&(b - a)))
     }
 
     fn is_equal(&mut self, a: &Dim, b: &Dim) -> bool {

@@ -103,6 +103,19 @@ fn padding_to_whole_windows_needs_no_guard() {
 }
 
 #[test]
+fn the_remainder_of_a_negative_length_needs_no_guard() {
+    let draft = model(&[
+        "length = Shape(x) start=2",
+        "negative = Neg(length)",
+        "amount = Mod(negative, i7)",
+        "pads = Concat(i0, amount) axis=0",
+        "y = Pad(x, pads, , i2)",
+    ]);
+    assert_eq!([7, 10].map(|n| guards(&draft, n)), ["", ""]);
+    assert_eq!(draft.build(&[("n", 7)]).unwrap().outputs[0].shape[2].to_string(), "7*((n + 6)//7)");
+}
+
+#[test]
 fn a_length_comes_back_from_floats() {
     for (arithmetic, rounding) in [("Div", "Ceil"), ("Div", "Floor"), ("Mul", "Identity")] {
         let draft = model(&[

@@ -22,7 +22,8 @@ def _along(x: Tensor, axis: int, bins: int) -> Tensor:
 
 def _average(x: Tensor, output_size: Sequence[int]) -> Tensor:
     axes = list(enumerate(output_size, x.dim() - len(output_size)))
-    if all(bins and x.shape[axis] % bins == 0 for axis, bins in axes):
+    # A pool's window is a constant, which would fix a length that changes from call to call.
+    if all(bins and isinstance(x.shape[axis], int) and x.shape[axis] % bins == 0 for axis, bins in axes):
         pool = F.avg_pool2d if len(axes) == 2 else F.avg_pool3d
         return pool(x, [x.shape[axis] // bins for axis, bins in axes])
     y = x.to(torch.promote_types(x.dtype, torch.float32))
