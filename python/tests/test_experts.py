@@ -35,6 +35,16 @@ def test_the_fallback_of_transformers_gives_zeros_past_the_last_group(ends):
     check(lambda x, w, ends: multiply(x, w.mT, offs=ends), variable(7, 5), variable(3, 4, 5), torch.tensor(ends))
 
 
+def test_the_weights_are_saved_for_the_gradients_and_not_copied():
+    x, weights, saved = variable(7, 5), variable(3, 5, 4), []
+    run = compiled(lambda x, w, ends: torch.ops.transformers.grouped_mm_fallback(x, w, ends))
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.data_ptr()), lambda x: x):
+        run(x, weights, torch.tensor([2, 2, 7]))
+    assert weights.data_ptr() in saved
+    with torch.inference_mode():
+        torch.testing.assert_close(run(x, weights, torch.tensor([0, 7, 7])), x @ weights[1])
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_histograms_agree_on_every_edge(dtype):
     x = torch.cat([torch.arange(-3, 140) / 7, torch.arange(130), torch.tensor([torch.nan, torch.inf])]).to(dtype)

@@ -14,7 +14,7 @@ from .table import SPELLERS, Speller
 
 __all__ = ["elementwise", "grouped", "indexing", "layers", "reductions", "sorting", "tensors", "transformer", "views"]
 
-NAMESPACES = ("aten", "einfuse")
+NAMESPACES = ("aten", "transformers")
 
 # PyTorch's decompositions are written for values, and the derivative of some is NaN where the operator's is not.
 # These are the ones that are safe to differentiate.

@@ -5,28 +5,18 @@ from __future__ import annotations
 import math
 
 import torch
-from torch import Tensor
 
 from .._graph import Length, Number, Operand, Unsupported, Value
 from .._symbols import hint
 from .table import Call, spells
-
-# PyTorch lets only `bfloat16` fakes through its own operator, so libraries wrap a loop in one of theirs. This one is
-# traced in the place of those, and is never run.
-_LIBRARY = torch.library.Library("einfuse", "DEF")
-_LIBRARY.define("_grouped_mm(Tensor a, Tensor b, Tensor offs) -> Tensor")
-_LIBRARY.impl("_grouped_mm", lambda a, b, offs: a.new_empty(a.shape[0], b.shape[2]), "Meta")
-
-
-def grouped_rows(input: Tensor, weight: Tensor, offs: Tensor) -> Tensor:
-    return torch.ops.einfuse._grouped_mm(input, weight, offs)  # type: ignore[no-any-return]
 
 
 def _transposed(x: Value) -> Value:
     return x.permute([*range(x.rank - 2), x.rank - 1, x.rank - 2])
 
 
-@spells("_grouped_mm")
+# PyTorch lets only `bfloat16` fakes through its own operator, so transformers has another for the other types.
+@spells("_grouped_mm grouped_mm_fallback")
 def _grouped_product(
     c: Call, a: Value, b: Value, offs: Value | None = None, bias: Value | None = None, out_dtype: object = None
 ) -> Value:

@@ -13,8 +13,6 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import _reduction
 from torch.nn import functional as F
 
-from .grouped import grouped_rows
-
 
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """Each class is looked up, which refuses one out of range."""
@@ -162,6 +160,24 @@ def _multilabel_margin_loss(
     return _reduced(hinges.mean(2).sum(1).reshape(input.shape[:-1]), size_average, reduce, reduction)
 
 
+class _GroupedProduct(torch.autograd.Function):
+    """Saves what transformers' own `Function` does. That one hides from the trace which operands need gradients."""
+
+    @staticmethod
+    def forward(context: Any, input: Tensor, weight: Tensor, offs: Tensor, has_gradients: bool) -> Any:
+        context.save_for_backward(input, weight)
+        with (
+            torch.set_grad_enabled(has_gradients),
+            torch.autograd.forward_ad._set_fwd_grad_enabled(True),
+            torch._C._AutoDispatchBelowAutograd(),
+        ):
+            return torch.ops.transformers.grouped_mm_fallback(input, weight, offs)
+
+
+def _grouped_mm(input: Tensor, weight: Tensor, offs: Tensor) -> Any:
+    return _GroupedProduct.apply(input, weight, offs, torch.is_grad_enabled())
+
+
 # By function, or by the name of a method or of a library's own operator.
 SUBSTITUTES: dict[Any, Callable[..., Tensor]] = {
     **dict.fromkeys([F.dropout, torch.dropout, torch.ops.aten.dropout, torch.ops.aten.dropout.default], _dropout),
@@ -170,7 +186,7 @@ SUBSTITUTES: dict[Any, Callable[..., Tensor]] = {
     F.cosine_similarity: _cosine_similarity,
     "fill_diagonal_": _fill_diagonal,
     F.one_hot: _one_hot,
-    **dict.fromkeys(["transformers.grouped_mm_fallback", "transformers.grouped_mm_fallback.default"], grouped_rows),
+    **dict.fromkeys(["transformers.grouped_mm_fallback", "transformers.grouped_mm_fallback.default"], _grouped_mm),
     F.interpolate: _interpolate,
     F.multi_margin_loss: _multi_margin_loss,
     F.multilabel_margin_loss: _multilabel_margin_loss,
