@@ -37,8 +37,8 @@ fn averaging() -> Model {
     graph.build().unwrap()
 }
 
-/// `//` fixes the length, so each has a plan of its own, with a table that is worked out once.
-const HALVING: &str = "dim n\ninput X: f32[n]\nindex i < n // 2, j < 4096
+/// A divisor that leaves a remainder fixes the length, so each has a plan of its own, with a table that is worked out once.
+const HALVING: &str = "dim n\ninput X: f32[n]\nindex i < (n * n + 1) // (2 * n), j < 4096
 output Y[j] = sum(i) X[i] + sqrt((j + n) * (j + n))";
 
 fn serve(session: &Session, runs: usize) {

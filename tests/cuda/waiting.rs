@@ -83,7 +83,9 @@ fn queued_work_outlives_its_arena_its_inputs_and_its_session() {
 #[test]
 #[ignore = "needs NVRTC"]
 fn a_plan_that_is_evicted_finishes_its_queued_runs() {
-    let model = Model::from_ein("dim n\ninput X: f32[n]\nindex i < n // 2\noutput Y[i] = 2 * X[i]").unwrap();
+    // A divisor that leaves a remainder fixes the length.
+    let text = "dim n\ninput X: f32[n]\nindex i < (n * n + 1) // (2 * n)\noutput Y[i] = 2 * X[i]";
+    let model = Model::from_ein(text).unwrap();
     let session = Session::with_options(&model, &simulated("sm_90").max_plans(1)).unwrap();
     fall_behind();
     let queue = |n: usize| (n, session.enqueue([("X", filled(&[n], 3.0))]).unwrap()["Y"].clone());

@@ -277,10 +277,10 @@ class Graph:
             expression = expression.args[0]
         if expression.is_integer:
             return self._length(expression).to(torch.float64)
-        if not (operator := _REAL_OPERATORS.get(expression.func)) or len(expression.args) != 2:
+        if expression.func not in _REAL_OPERATORS or len(expression.args) != 2:
             return None
         a, b = map(self._real, expression.args)
-        return a.op(operator, b) if a and b else None
+        return a.op(_REAL_OPERATORS[expression.func], b) if a and b else None
 
     def _dimension(self, symbol: sympy.Symbol) -> Value:
         """A symbol as the length of an input's axis, so that one plan serves all its values."""

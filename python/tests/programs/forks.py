@@ -11,9 +11,9 @@ import einfuse
 import numpy as np
 from einfuse import _native
 
-# `//` fixes the length, so each new one takes the locks that planning does.
+# A divisor that leaves a remainder fixes the length, so each new one takes the locks that planning does.
 path = Path(sys.argv[1]) / "halves.ein"
-path.write_text("dim n\ninput X: f32[n]\nindex i < n // 2\noutput Y[i] = 2 * X[i]\n")
+path.write_text("dim n\ninput X: f32[n]\nindex i < (n * n + 1) // (2 * n)\noutput Y[i] = 2 * X[i]\n")
 onnx = _native.encode([("x", 1, ["n"])], [], [("negate", "Neg", ["x"], ["y"], [])], ["y"])
 
 
