@@ -206,6 +206,85 @@ def test_a_loop_fills_a_sequence():
         session.run({"x": floats(2, 2)})
 
 
+def test_a_body_may_break_a_loop_that_is_given_no_condition():
+    text = """g (float[n] x, int64 rounds) => (float[r, n] y) <int64 two = {2}> {
+        y = Loop(rounds, "") <body = body (int64 i, bool go) => (bool on, float[n] row) {
+            on = Less(i, two)
+            row = Neg(x)
+        }>
+    }"""
+    agrees(text, [{"x": floats(3), "rounds": rounds} for rounds in (9, 2)])
+    agrees(
+        text.replace(", int64 rounds", "").replace("<int64 two", "<int64 rounds = {9}, int64 two"), [{"x": floats(3)}]
+    )
+
+
+def test_a_loop_over_pieces_has_no_plan_for_their_number():
+    text = """g (float[2, n] x, int64[k] lengths) => (float[n, 2] columns, float[2, m] last, float[2, l] rest, bool is_there)
+        <int64 one = {1}, int64 three = {3}, int64 back = {-1}> {
+        pieces = SplitToSequence<axis = 1, keepdims = 0>(x, one)
+        rounds = SequenceLength(pieces)
+        columns = Loop(rounds, "") <body = body (int64 i, bool go) => (bool on, float[2] column) {
+            on = Identity(go)
+            piece = SequenceAt(pieces, i)
+            column = Neg(piece)
+        }>
+        listed = SplitToSequence<axis = -1>(x, lengths)
+        last = SequenceAt(listed, back)
+        threes = SplitToSequence<axis = 1>(x, three)
+        rest = SequenceAt(threes, back)
+        maybe = Optional(pieces)
+        is_there = OptionalHasElement(maybe)
+    }"""
+    runs = [{"x": floats(2, sum(lengths)), "lengths": lengths} for lengths in ([9, 11], [3, 0, 5], [30], [4, 0], [2])]
+    session, made = agrees(text, runs)
+    assert made[0] == made[-1]
+    with pytest.raises(ValueError, match=r"SplitToSequence.*axis of 5"):
+        session.run({"x": floats(2, 5), "lengths": np.array([6, -1])})
+    agrees(text.replace("[2, n] x", "[2, 4] x"), [{"x": floats(2, 4), "lengths": [1, 3]}])
+
+
+def test_a_range_of_floats_may_come_from_data():
+    text = """g (float[n] x, float step) => (float[m] y) {
+        low = ReduceMin<keepdims = 0>(x)
+        high = ReduceMax<keepdims = 0>(x)
+        y = Range(low, high, step)
+    }"""
+    session, made = agrees(text, [{"x": floats(9), "step": np.float32(step)} for step in (0.25, 0.1, 0.3, -1)])
+    assert made[0] == made[2] == 2
+    with pytest.raises(ValueError, match="no length"):
+        session.run({"x": floats(9), "step": np.zeros((), "f4")})
+
+
+def test_a_loop_keeps_the_plans_for_all_that_a_run_meets():
+    text = """g (float[8] x, int64[r, 2, 1] spans) => (float[r] y) <int64 zero = {0}, int64 one = {1}> {
+        y = Scan(spans) <num_scan_inputs = 1, body = body (int64[2, 1] span) => (float total) {
+            start = Gather(span, zero)
+            end = Gather(span, one)
+            part = Slice(x, start, end)
+            total = ReduceSum<keepdims = 0>(part)
+        }>
+    }"""
+    ends = (-20, -3, 0, 2, 20)
+    inputs = {"x": floats(8), "spans": [[[start], [end]] for start in ends for end in ends]}
+    _, made = agrees(text, [inputs] * 2)
+    assert made[0] == made[1] > 8
+
+
+def test_an_input_that_decides_a_branch_is_refused_a_gradient(tmp_path):
+    text = """g (float[1] x) => (float[1] y) {
+        some = Cast<to = 9>(x)
+        y = If(some) <
+            then_branch = yes () => (float[1] a) { a = Exp(x) },
+            else_branch = no () => (float[1] b) { b = Neg(x) }>
+    }"""
+    (tmp_path / "model.onnx").write_bytes(encoded(text))
+    np.savez(tmp_path / "inputs.npz", x=floats(1))
+    words = [sys.executable, "-m", "einfuse", "plan", "model.onnx", "--grad", "x", "--input", "inputs.npz"]
+    result = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert "a branch depends on its values" in result.stderr
+
+
 def test_a_function_may_select():
     text = """g (float[n] x) => (float[m] y) <float least = {0.25}> { z = own.Above(x, least) y = own.Above(z, least) }
         <domain: "own", opset_import: ["": 18]>

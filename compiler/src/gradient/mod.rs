@@ -78,6 +78,10 @@ pub fn differentiate(graph: &mut Graph, wrt: &[Symbol], options: &Options) -> Re
     let mut ports = tape.graph.inputs.iter().chain(&tape.graph.outputs);
     let has_empty_port = ports.any(|port| tape.graph[port.node].len.is_zero());
     for Binding { name, shape, node, .. } in variables {
+        ensure!(
+            tape.graph.fixed_inputs.iter().all(|fixed| fixed.0 != name),
+            "`{name}` has no gradient: a shape or a branch depends on its values, which the plan takes as fixed"
+        );
         let adjoint = tape.adjoints[node].filter(|_| !tape.graph[node].len.is_zero());
         let Some(node) = adjoint.or_else(|| has_empty_port.then(|| tape.number(node, 0.0))) else {
             ensure!(

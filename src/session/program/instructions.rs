@@ -7,7 +7,7 @@ use einfuse_onnx::program::{Action, Block, BlockId, Elements, ScanAxis, Symbolic
 use einfuse_onnx::{Declaration, Length};
 use einfuse_runtime::is_interrupted;
 
-use super::stack::{Stack, concat, resolve, with_axis};
+use super::stack::{Stack, concat, resolve, split, with_axis};
 use super::{Frame, Held, Interpreter, Item, MOST_TRIAL_ROUNDS, Mode, fixed_shape};
 use crate::{Error, Result, Tensor};
 
@@ -28,6 +28,9 @@ impl Interpreter<'_> {
             Action::Scan { body, scanned, stacked } => self.scan(*body, scanned, stacked, frame, operands),
             Action::SequenceMap(body) => self.map(*body, frame, &operands),
             Action::Identity => Ok(operands),
+            Action::OptionalHasElement => Tensor::from_bools([], &[operands.iter().any(Option::is_some)])
+                .map(|has_element| vec![Some(Item::new(has_element))]),
+            &Action::SplitToSequence { axis, keeps_axis } => self.split(axis, keeps_axis, &operands),
             action => {
                 // A sequence that nothing else needs is changed where it lies.
                 drop_dead(frame);
@@ -61,7 +64,7 @@ impl Interpreter<'_> {
         mut operands: Items,
     ) -> Result<Items> {
         let (limit, condition) = (optional_number(&operands, 0)?, optional_number(&operands, 1)?);
-        let (mut carried, ends_early) = (operands.split_off(2), condition.is_some() || limit.is_none());
+        let mut carried = operands.split_off(2);
         let limit = limit.map_or(usize::MAX, |limit| limit.max(0) as usize);
         let mut stacks: Vec<_> = stacked.iter().map(|_| Stack::new(self.session, 0, None)).collect();
         // A body usually hands this on, and as a constant that takes no wait for a GPU.
@@ -74,7 +77,7 @@ impl Interpreter<'_> {
             let left = results.split_off(results.len() - stacks.len());
             (0..left.len()).try_for_each(|n| stacks[n].put(round, tensor(&left, n)?))?;
             carried = results.split_off(1);
-            if ends_early && number(&results, 0)? == 0 {
+            if number(&results, 0)? == 0 {
                 break;
             }
             // A trial that is cut short gives the shapes that the whole loop would, if that has an end in sight.
@@ -153,7 +156,34 @@ impl Interpreter<'_> {
         frame: &Frame,
         inputs: impl Iterator<Item = Option<Item>>,
     ) -> Result<Items> {
-        if is_interrupted() { Err(Error::Interrupted) } else { self.block(body, frame, inputs.collect()) }
+        if is_interrupted() {
+            return Err(Error::Interrupted);
+        }
+        self.loops += 1;
+        let results = self.block(body, frame, inputs.collect());
+        self.loops -= 1;
+        results
+    }
+
+    fn split(&self, axis: i64, keeps_axis: bool, operands: &Items) -> Result<Items> {
+        let whole = tensor(operands, 0)?;
+        let axis = resolve(axis, whole.shape().len())?;
+        let extent = whole.shape()[axis] as i64;
+        let (lengths, keeps_axis) = match tensor(operands, 1) {
+            Ok(listed) if !listed.shape().is_empty() => {
+                (listed.on_host()?.scalars().map(|length| length.to_i64()).collect(), true)
+            }
+            _ => match optional_number(operands, 1)?.unwrap_or(1) {
+                each @ ..=0 => return Err(Error::InvalidModel(format!("pieces cannot have length {each}"))),
+                each => {
+                    let starts = (0..extent).step_by(each as usize);
+                    (Vec::from_iter(starts.map(|start| each.min(extent - start))), keeps_axis || each != 1)
+                }
+            },
+        };
+        let pieces = split(self.session, whole, axis, &lengths, keeps_axis)?.into_iter();
+        let pieces = pieces.map(|tensor| Rc::new(Held { tensor, known: None, is_fresh: true }));
+        Ok(vec![Some(Item::Sequence(Rc::new(pieces.collect())))])
     }
 
     fn on_sequence(&self, action: &Action, mut operands: Items) -> Result<Item> {

@@ -83,6 +83,8 @@ struct Interpreter<'a> {
     /// Each run of a stage has a seed of its own, so that rounds and stages draw different numbers.
     seeds: fastrand::Rng,
     visits: IndexMap<usize, Visit>,
+    /// How many loops it is within.
+    loops: usize,
 }
 
 impl Interpreter<'_> {
@@ -164,7 +166,8 @@ impl Session {
 
         let program = self.model.program()?;
         let seeds = fastrand::Rng::with_seed(seed);
-        let mut interpreter = Interpreter { session: self, program, mode, seeds, visits: IndexMap::new() };
+        let mut interpreter =
+            Interpreter { session: self, program, mode, seeds, visits: IndexMap::new(), loops: 0 };
         self.engine.expect_stages();
         let outputs = interpreter.main(given.own);
         if outputs.is_ok() && residence != Residence::Queued {

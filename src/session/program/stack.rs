@@ -1,11 +1,11 @@
-//! Joins tensors along an axis, on the session's device and with no plan.
+//! Joins and splits tensors along an axis, on the session's device and with no plan.
 
 use crate::session::Session;
 use crate::session::buffer::{Array, Block, Buffer};
 use crate::{Error, Result, Tensor};
 
-/// A stack whose height is not known starts with room for this many entries, and doubles.
-const FIRST_CAPACITY: usize = 64;
+/// A stack whose height is not known starts with room for about this many elements, and doubles.
+const FIRST_CAPACITY: usize = 1 << 12;
 
 /// What the rounds of a loop leave in one output. Each is copied in at once, so that its own memory serves the next.
 pub struct Stack<'a> {
@@ -28,7 +28,8 @@ impl<'a> Stack<'a> {
         let entry = tensor.reshape(with_axis(tensor.shape(), axis, 1))?;
         let mut buffer = match self.buffer.take() {
             None => {
-                let shape = with_axis(tensor.shape(), axis, self.height.unwrap_or(FIRST_CAPACITY));
+                let height = self.height.unwrap_or(FIRST_CAPACITY.div_ceil(tensor.len().max(1)));
+                let shape = with_axis(tensor.shape(), axis, height);
                 Buffer::new(&self.session.engine, tensor.dtype(), &shape)?
             }
             Some(buffer) if buffer.shape.get(axis) == Some(&position) => {
@@ -75,6 +76,35 @@ pub fn concat(session: &Session, pieces: &[&Tensor], axis: i64, is_new_axis: boo
         start += piece.shape()[axis];
     }
     buffer.into_tensor()
+}
+
+/// Without `keeps_axis`, each length must be 1.
+pub fn split(
+    session: &Session,
+    whole: &Tensor,
+    axis: usize,
+    lengths: &[i64],
+    keeps_axis: bool,
+) -> Result<Vec<Tensor>> {
+    let extent = whole.shape()[axis];
+    let total =
+        lengths.iter().try_fold(0, |total: usize, &length| total.checked_add(length.try_into().ok()?));
+    if total != Some(extent) {
+        return Err(Error::InvalidModel(format!("the pieces' lengths do not make up the axis of {extent}")));
+    }
+    let (whole, mut start) = (session.upload(whole)?, 0);
+    let pieces = lengths.iter().map(|&length| {
+        let mut shape = whole.shape().to_vec();
+        shape[axis] = length as usize;
+        let mut piece = Buffer::new(&session.engine, whole.dtype(), &shape)?;
+        piece.copy(Array::of(&whole), Block { shape: &shape, shift: Some((axis, [start, 0])) })?;
+        start += shape[axis];
+        if !keeps_axis {
+            piece.shape.remove(axis);
+        }
+        piece.into_tensor()
+    });
+    pieces.collect()
 }
 
 fn place(session: &Session, buffer: &mut Buffer, piece: &Tensor, axis: usize, start: usize) -> Result<()> {

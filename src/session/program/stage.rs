@@ -20,6 +20,10 @@ use crate::plan::Compiled;
 use crate::session::backend::{LoadedPlan, Residence};
 use crate::{CompileOptions, Device, Error, Model, Profile, Result, Target, Tensor, lock};
 
+/// How many times more plans a stage in a loop keeps. One run may meet many cases there, such as each way in which a
+/// box can overhang an image, and would otherwise drop plans that the next run needs.
+const ROOM_IN_LOOPS: usize = 16;
+
 /// A session's plans for each position, the latest used first.
 #[derive(Default)]
 pub struct Stages {
@@ -158,7 +162,8 @@ impl Interpreter<'_> {
     }
 
     fn plan(&self, start: Position, frame: &Frame) -> Result<(Arc<LoadedStage>, Sizes)> {
-        let (session, most) = (self.session, self.session.options.max_plans);
+        let session = self.session;
+        let most = session.options.max_plans.saturating_mul(if self.loops > 0 { ROOM_IN_LOOPS } else { 1 });
         if let Some(found) = session.stages.find(start, frame, most)? {
             return Ok(found);
         }

@@ -1,7 +1,7 @@
 //! Constants, and tensors made from their own coordinates.
 
 use einfuse_core::{Affine, DType, Dim, Func, Scalar};
-use einfuse_ir::{Error, Op, Result, Value, ensure};
+use einfuse_ir::{Cuts, Error, Op, Result, Value, ensure};
 
 use super::{Operator, one};
 use crate::attribute::Attribute;
@@ -56,12 +56,30 @@ fn range(c: &mut Call) -> Result<Value> {
         let values = c.index(&[count], &Affine::new(start, [(0, Dim::new(step))]))?;
         return c.cast(&values, dtype);
     }
+    if c.cuts != Cuts::Never && [start, limit, step].iter().any(|x| c.depends_on_input(x)) {
+        return range_from_data(c, [start, limit, step]);
+    }
     let mut number = |x: &Value| c.known_scalar(x).map(Scalar::to_f64);
     let (start, limit, step) = (number(start)?, number(limit)?, number(step)?);
     let count = ((limit - start) / step).ceil();
     ensure!(count.is_finite(), "the range from {start} to {limit} in steps of {step} has no length");
     let positions = c.positions(&Dim::new(count.max(0.0) as i64), 0, 1)?;
     c.eval_as(dtype, e(positions).cast(dtype.computed()) * step + start)
+}
+
+/// Only the length is read by the host, so one plan serves all values.
+fn range_from_data(c: &mut Call, [start, limit, step]: [&Value; 3]) -> Result<Value> {
+    let (start, limit, step) = (c.single(start)?, c.single(limit)?, c.single(step)?);
+    let wide = |x: &Value| e(x).cast(DType::F64);
+    let count = ((wide(&limit) - wide(&start)) / wide(&step)).ceil();
+    let count = c.eval_as(DType::I64, count.abs().lt(f64::INFINITY).select(count.max(0.0), -1.0))?;
+    let (count, []) = c.length_from_data(&count, [])?;
+    ensure!(
+        c.is_at_most(&Dim::ZERO, &count),
+        "the range has no length: its step is 0, or an end is not finite"
+    );
+    let (positions, computed) = (c.positions(&count, 0, 1)?, start.dtype.computed());
+    c.eval_as(start.dtype, e(positions).cast(computed) * e(&step).cast(computed) + e(&start).cast(computed))
 }
 
 /// A scalar as a length, if it is an integer or a float that is plainly whole. Exporters cast a length to a

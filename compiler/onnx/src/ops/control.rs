@@ -87,31 +87,29 @@ impl Rounds {
     }
 }
 
+/// The body's condition counts even if the loop is given none, as in onnxruntime. ONNX Script writes `break` that way.
 fn repeat(c: &mut Call) -> Result<Vec<Item>> {
     let body = c.attrs.required("body", Attributes::graph)?;
     ensure!(!body.outputs.is_empty(), "the body gives no condition");
     let (limit, condition) = (c.optional(0)?, c.optional(1)?);
     unroll_if_short(c, limit.and_then(|limit| c.as_scalar(limit)).map(|limit| limit.to_i64()))?;
-    let ends_early = condition.is_some() || limit.is_none();
     let limit = limit.map_or(Ok(i64::MAX), |limit| c.known_int(limit))?;
     let mut goes_on =
         condition.map_or(Ok(1), |first| c.known_scalar(first).map(|first| first.to_i64()))? != 0;
     let mut rounds = Rounds::new(&c.items[2..], body.outputs.len() - 1)?;
     let mut round = 0;
     while goes_on && round < limit {
-        ROUNDS.check(if ends_early { round + 1 } else { limit })?;
+        ROUNDS.check(round + 1)?;
         let counters = [c.length(&Dim::new(round)), c.scalar(DType::Bool, 1.0)].map(Item::Tensor);
         let results = c.round(body, [&counters[..], &rounds.state].concat(), limit)?;
         rounds.record(&results[1..])?;
-        if ends_early {
-            let Some(condition) = c.as_scalar(results[0].tensor()?) else {
-                run_as_loop(c, "its end depends on data")?;
-                return Err(Error::Unsupported(
-                    "its end depends on data, so the model cannot be differentiated or extended".into(),
-                ));
-            };
-            goes_on = condition.to_i64() != 0;
-        }
+        let Some(condition) = c.as_scalar(results[0].tensor()?) else {
+            run_as_loop(c, "its end depends on data")?;
+            return Err(Error::Unsupported(
+                "its end depends on data, so the model cannot be differentiated or extended".into(),
+            ));
+        };
+        goes_on = condition.to_i64() != 0;
         round += 1;
     }
     rounds.finish(c, std::iter::repeat(ScanAxis { axis: 0, is_reversed: false }))

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use einfuse_core::{DType, Dim};
-use einfuse_ir::{Error, Result, Value, ensure};
+use einfuse_ir::{Cuts, Error, Result, Value, ensure};
 
 use super::control::unroll_if_short;
 use super::slice::cut;
@@ -75,25 +75,35 @@ fn erase(c: &mut Call) -> Result<Vec<Item>> {
 fn split(c: &mut Call) -> Result<Vec<Item>> {
     let (x, given) = (c.input(0)?, c.optional(1)?);
     let axis = axis(c.attrs.int_or("axis", 0)?, x.rank())?;
-    let lengths = match given {
-        Some(lengths) if lengths.rank() > 0 => c.known_lengths(lengths)?,
-        _ => {
-            let each = given.map_or(Ok(Dim::ONE), |each| c.known_length(each))?;
-            let whole = c.div_floor(&x.shape[axis], &each)?;
-            let whole = c.pin(&whole)?;
-            SEQUENCE.check(whole)?;
-            let rest = &x.shape[axis] - &each * whole;
-            std::iter::repeat_n(each, whole as usize)
-                .chain(c.is_less(&Dim::ZERO, &rest).then_some(rest))
-                .collect()
-        }
-    };
+    if let Some(lengths) = given.filter(|lengths| lengths.rank() > 0) {
+        count_pieces(c, &lengths.size())?;
+        let lengths = c.known_lengths(lengths)?;
+        let pieces = cut(c, x, axis, &lengths)?;
+        return sequence_of(c, pieces);
+    }
+    let each = given.map_or(Ok(Dim::ONE), |each| c.known_length(each))?;
+    // PyTorch writes `unbind` with a length of 1, and onnxruntime drops the axis then too.
+    let keeps_axis = c.attrs.flag("keepdims", true)? || c.pin(&each)? != 1;
+    let whole = c.div_floor(&x.shape[axis], &each)?;
+    let whole = count_pieces(c, &whole)?;
+    let rest = &x.shape[axis] - &each * whole;
+    let rest = c.is_less(&Dim::ZERO, &rest).then_some(rest);
+    let lengths: Vec<Dim> = std::iter::repeat_n(each, whole as usize).chain(rest).collect();
     let pieces = cut(c, x, axis, &lengths)?;
-    if given.is_some() || c.attrs.flag("keepdims", true)? {
+    if keeps_axis {
         return sequence_of(c, pieces);
     }
     let squeezed = pieces.iter().map(|piece| c.squeeze(piece, &[axis])).collect::<Result<_>>()?;
     sequence_of(c, squeezed)
+}
+
+/// A model that is a program anyway splits between stages, rather than have a plan for each number of pieces.
+fn count_pieces(c: &mut Call, count: &Dim) -> Result<i64> {
+    if c.cuts == Cuts::ForPins && count.as_const().is_none() {
+        return Err(Error::NeedsRun("its number of pieces is not fixed"));
+    }
+    let count = c.pin(count)?;
+    SEQUENCE.check(count).map(|()| count)
 }
 
 /// The body takes the next element of each sequence, and any other input as it is.

@@ -36,11 +36,16 @@ pub enum Action {
     /// A function, whose block captures the arguments.
     Call(BlockId),
     Identity,
+    OptionalHasElement,
     SequenceAt,
     SequenceErase,
     SequenceInsert,
     SequenceLength,
     SequenceMap(BlockId),
+    SplitToSequence {
+        axis: i64,
+        keeps_axis: bool,
+    },
     ConcatFromSequence {
         axis: i64,
         is_new_axis: bool,
@@ -72,6 +77,11 @@ impl Program {
             }
             (_, "Scan") => self.add_scan(outer, node, graph("body")?)?,
             (_, "Identity" | "Optional" | "OptionalGetElement") => Action::Identity,
+            (_, "OptionalHasElement") => Action::OptionalHasElement,
+            (_, "SplitToSequence") => Action::SplitToSequence {
+                axis: attributes.int_or("axis", 0)?,
+                keeps_axis: attributes.flag("keepdims", true)?,
+            },
             (_, "SequenceAt") => Action::SequenceAt,
             (_, "SequenceErase") => Action::SequenceErase,
             (_, "SequenceInsert") => Action::SequenceInsert,
