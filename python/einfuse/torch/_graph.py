@@ -265,8 +265,8 @@ class Graph:
             dividend, divisor = map(self._length, expression.args)
             rest = dividend.op("Mod", divisor)
             return (dividend - rest) / divisor if isinstance(expression, FloorDiv) else rest
-        if (operator := _ROUNDINGS.get(expression.func)) and (real := self._real(expression.args[0])):
-            return real.op(operator).to(torch.int64)
+        if (rounding := _ROUNDINGS.get(expression.func)) and (real := self._real(expression.args[0])):
+            return real.op(rounding).to(torch.int64)
         return self.value(self.symbols.specialise(expression), torch.int64)
 
     def _real(self, expression: sympy.Expr) -> Value | None:

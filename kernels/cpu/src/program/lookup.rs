@@ -68,11 +68,18 @@ impl Frame<'_> {
                 // Whole rows are looked up, as in an embedding.
                 offsets.start.cast::<i64>().write_bytes(0, listed.rows);
                 self.add_lookups(site, &node.args, listed, offsets)?;
+                let contiguous = access.view(base, part).filter(|rows| rows.column == 1 && out.column == 1);
                 for row in 0..part.rows {
-                    let base = base
-                        .wrapping_offset(offsets.at::<i64>(row, 0).read() as isize * access.size as isize);
-                    let one = Tile { row: part.row + row, rows: 1, ..part };
-                    access.read(base, one, out.from(row, 0, access.size), &[0; 8], node.copy);
+                    let shift = offsets.at::<i64>(row, 0).read() as isize * access.size as isize;
+                    let to = out.from(row, 0, access.size);
+                    if let Some(rows) = contiguous {
+                        // A pixel's channels may be so few that finding their pieces would cost more than the copy.
+                        let from = rows.from(row, 0, access.size).start.wrapping_offset(shift);
+                        to.start.copy_from_nonoverlapping(from, part.columns * access.size);
+                    } else {
+                        let one = Tile { row: part.row + row, rows: 1, ..part };
+                        access.read(base.wrapping_offset(shift), one, to, &[0; 8], node.copy);
+                    }
                 }
             }
             Ok(out)
