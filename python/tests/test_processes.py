@@ -64,7 +64,7 @@ def test_two_ddp_processes_match_one(tmp_path):
     run("data_parallel.py", tmp_path, GLOO_SOCKET_IFNAME="lo")
 
 
-@pytest.mark.parametrize("page", ["docs/python.md", "docs/folds.md"])
+@pytest.mark.parametrize("page", ["docs/python.md", "docs/pytorch.md", "docs/folds.md"])
 def test_the_manuals_examples(monkeypatch, page):
     monkeypatch.chdir(ROOT)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

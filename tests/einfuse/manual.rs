@@ -40,11 +40,13 @@ fn commands_on_the_examples_succeed() {
 }
 
 #[test]
-fn the_readme_quotes_what_is_printed() {
-    let [transcript] = blocks(include_str!("../../README.md"), "text\n$ einfuse ")[..] else {
-        panic!("no transcript")
-    };
-    let (arguments, quoted) = transcript.split_once('\n').unwrap();
-    let output = command(Path::new(".")).args(arguments.split(' ')).output().unwrap();
-    assert!(String::from_utf8(output.stdout).unwrap().starts_with(quoted));
+fn the_manual_quotes_what_is_printed() {
+    let pages = [include_str!("../../README.md"), include_str!("../../docs/explain.md")];
+    let transcripts = pages.map(|page| blocks(page, "text\n$ einfuse ")).concat();
+    assert!(!transcripts.is_empty());
+    for transcript in transcripts {
+        let (arguments, quoted) = transcript.split_once('\n').unwrap();
+        let output = command(Path::new(".")).args(arguments.split(' ')).output().unwrap();
+        assert!(String::from_utf8(output.stdout).unwrap().starts_with(quoted), "{arguments}");
+    }
 }
