@@ -164,7 +164,8 @@ impl SessionOptions {
     }
 
     /// How many plans are kept; the default is 8, and the least is 1. One plan usually serves every shape, but
-    /// an image's size, an empty input, or an input whose values decide a shape can call for another.
+    /// an empty input, or one whose values decide a shape, can call for another. A model whose lengths or control
+    /// flow depend on data keeps this many for each of its stages.
     pub fn max_plans(self, plans: usize) -> Self {
         Self { max_plans: plans.max(1), ..self }
     }

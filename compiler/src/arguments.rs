@@ -10,7 +10,8 @@ use einfuse_plan::{DType, Sizes, Symbol};
 pub fn promote(graph: &Graph, request: &mut Request) -> bool {
     let before = request.arguments.len();
     for (input, tensor) in &graph.fixed_inputs {
-        let is_few = matches!(tensor.dtype(), DType::I32 | DType::I64) && tensor.len() <= Argument::MOST_ELEMENTS;
+        let is_few =
+            matches!(tensor.dtype(), DType::I32 | DType::I64) && tensor.len() <= Argument::MOST_ELEMENTS;
         let Some(values) = is_few.then(|| Argument::sizes(tensor)).flatten() else { continue };
         // A dimension below 1 is pinned, so nothing would be gained.
         if values.iter().any(|&value| value >= 1) {

@@ -23,6 +23,7 @@ use std::sync::Arc;
 use einfuse_ir::{Argument, Builder, Graph, Op, Request, Result, Source};
 use einfuse_plan::{Plan, Sizes, Symbol, Target};
 
+pub use self::arguments::add_dimension;
 pub use self::gradient::OUTPUT_GRADIENT;
 pub use self::options::{Options, Tf32};
 pub use self::prepare::in_place::Journal;

@@ -379,3 +379,10 @@ def test_one_plan_serves_every_image_size():
     sizes = [(16, 16), (9, 14), (1, 1), (3, 22), (19, 5)]
     _, made = agrees(PYRAMID, [{"x": floats(1, 8, *size), "f": floats(8, 8, 3, 3)} for size in sizes])
     assert made[-1] == 1
+
+
+def test_a_recurrent_layer_of_one_unit():
+    text = """g (float[t, 2, 3] x, float[1, 3, 3] w, float[1, 3, 1] r) => (float[t, 1, 2, 1] y) {
+        y = GRU<hidden_size = 1, linear_before_reset = 1>(x, w, r)
+    }"""
+    agrees(text, [{"x": floats(3, 2, 3), "w": floats(1, 3, 3), "r": floats(1, 3, 1)}])

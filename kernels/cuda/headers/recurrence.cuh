@@ -35,10 +35,13 @@ template <class Step> struct Chain {
         using Word = Bits<VECTOR * sizeof(Weight)>;
         constexpr int WORDS = HIDDEN / VECTOR;
         const int units = least(Step::KEPT, HIDDEN - kept_share * UNITS);
+        // The compiler may widen a load of the last weights to 16 bytes, so the last word is repeated up to there.
+        const int words = units * GATES * WORDS, filled = (words * sizeof(Word) + 15) / 16 * 16 / sizeof(Word);
 #pragma unroll 4
-        for (int word = threadIdx.x; word < units * GATES * WORDS; word += THREADS) {
+        for (int place = threadIdx.x; place < filled; place += THREADS) {
+            const int word = least(place, words - 1);
             const Weight* from = weights(word / WORDS % GATES, kept_share * UNITS + word / WORDS / GATES);
-            reinterpret_cast<Word*>(kept)[word] = reinterpret_cast<const Word*>(from)[word % WORDS];
+            reinterpret_cast<Word*>(kept)[place] = reinterpret_cast<const Word*>(from)[word % WORDS];
         }
     }
 

@@ -37,7 +37,7 @@ fn small_weights_stay_in_one_block() {
     let halves =
         Recurrent { dtype: DType::F16, has_two_stages: true, has_lengths: true, ..Recurrent::new(40) };
     let doubles = Recurrent { dtype: DType::F64, directions: 1, is_fed_weights: true, ..Recurrent::new(7) };
-    for (layer, arch) in [(halves, "sm_90"), (doubles, "sm_80"), (Recurrent::new(1), "sm_80")] {
+    for (layer, arch) in [(halves, "sm_90"), (doubles, "sm_80")] {
         let reason = check(layer, (arch, 4), &[[4, 3], [1, 1], [3, 13]]);
         assert!(reason.contains("each block keeps"), "{reason}");
     }

@@ -185,7 +185,6 @@ fn source(
         headers: &["recurrence.cuh"],
         call: "recur(step)",
         launch_bounds: (THREADS, 1),
-        // The compiler may widen an aligned load of three floats to four.
         shared_bytes: (shares.kept * unit_bytes(recurrence)).next_multiple_of(16),
     })
 }
