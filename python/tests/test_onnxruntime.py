@@ -220,6 +220,10 @@ import sys, einfuse.onnxruntime as ort
 sys.modules["onnxruntime"] = ort
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidProtobuf, SessionOptions
+from onnxruntime.capi import _pybind_state
+from onnxruntime.transformers.io_binding_helper import TypeHelper
+assert _pybind_state.get_available_providers() == ort.get_available_providers()
+assert TypeHelper.ort_type_to_numpy_type("tensor(float)").__name__ == "float32"
 try:
     InferenceSession(b"", SessionOptions())
 except InvalidProtobuf:

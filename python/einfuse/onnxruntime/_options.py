@@ -37,6 +37,7 @@ _ACCEPTED_KEYS = (
     "session.force_spinning_stop",
     "session.inter_op",
     "session.intra_op",
+    "session.optimized_model_external_initializers_",
     "session.qdqisint8allowed",
     "session.strict_shape_type_inference",
     "session.use_device_allocator_for_initializers",

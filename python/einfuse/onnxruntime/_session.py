@@ -120,7 +120,12 @@ class InferenceSession:
             )
         except RuntimeError as error:
             raise _errors.EPFail(str(error)) from None
-        self._providers, self._session = chosen, session
+        # Libraries read these two names, as they do `_model_path`.
+        self._providers = list(chosen)
+        self._provider_options = {
+            name: ({"device_id": "0"} if name == CUDA else {}) | given for name, given in chosen.items()
+        }
+        self._session = session
         self._stream = int(settings.get("user_compute_stream", 0)) or _native.DEFAULT_STREAM
         self._variants: dict[tuple[frozenset[str] | None, _Redeclared], _native.Session] = {(None, ()): session._native}
 
@@ -152,7 +157,7 @@ class InferenceSession:
         return list(self._providers)
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {name: ({"device_id": "0"} if name == CUDA else {}) | given for name, given in self._providers.items()}
+        return {name: dict(options) for name, options in self._provider_options.items()}
 
     def set_providers(self, providers: Providers = None, provider_options: ProviderOptions = None) -> None:
         self._open(providers, provider_options)

@@ -35,6 +35,14 @@ def type_string(dtype: str | None) -> str:
     return f"tensor({onnx_name})"
 
 
+def type_name(declared: str) -> str:
+    """The inverse of `type_string`."""
+    for name in _CODES:
+        if type_string(name) == declared:
+            return name
+    raise ValueError(f"the type {declared} is not supported")
+
+
 def dtype_name(element_type: Any) -> str:
     """For one of NumPy's types, or ONNX's number for one."""
     name = _ELEMENT_TYPES.get(element_type) if isinstance(element_type, int) else np.dtype(element_type).name
