@@ -156,6 +156,8 @@ CASES = {
         F.avg_pool3d(x, 2),
         F.adaptive_avg_pool2d(x, (3, 4)), F.adaptive_avg_pool2d(x.contiguous(memory_format=torch.channels_last), 1),
         F.adaptive_avg_pool2d(x[0], (11, 2)), F.adaptive_avg_pool3d(x, (3, 2, 4)),
+        F.adaptive_max_pool1d(x[0], 1), *F.adaptive_max_pool2d(x.relu(), (3, 4), True),
+        *F.adaptive_max_pool3d(x, (1, 11, 2), True),
     ], IMAGE),
     "resizing": (lambda x: [
         F.interpolate(x, scale_factor=2), F.interpolate(x, (9, 4), mode="bilinear"), F.pixel_shuffle(x, 2),
