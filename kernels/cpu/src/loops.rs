@@ -26,6 +26,8 @@ const TRANSPOSED_WIDTH: usize = 32;
 const GATHERED_WIDTH: usize = 128;
 /// The most terms that are added one after another in `f32`.
 const LONGEST_CHAIN: usize = 128;
+/// Longer runs of a reduced axis are worth reading one at a time.
+const LARGEST_GROUP: usize = 64;
 /// With fewer units of work than this for each thread, an uneven share shows.
 const FEW_UNITS: usize = 4;
 
@@ -35,7 +37,7 @@ struct Nest {
     reduced: Vec<Axis>,
     /// The index of each store, and then of each load.
     indices: Vec<Affine>,
-    /// The kept axes along which the position of some lookup changes.
+    /// The axes along which the position of some lookup changes.
     looked_up: Axes,
     scatters: bool,
     has_totals: bool,
@@ -60,6 +62,8 @@ struct Tiling {
     width: usize,
     /// `None` if each tile is done by itself.
     folds: Option<Direction>,
+    /// How many neighbouring columns fold together, when the columns end in a reduced axis.
+    group: usize,
 }
 
 impl Tiling {
@@ -114,7 +118,12 @@ impl Nest {
             positions.iter().any(|&position| varies[position])
         };
         Self {
-            looked_up: rows.iter().copied().filter(|&axis| !positions.is_empty() && moves(axis)).collect(),
+            looked_up: rows
+                .iter()
+                .chain(columns)
+                .copied()
+                .filter(|&axis| !positions.is_empty() && moves(axis))
+                .collect(),
             kept: rows.clone(),
             reduced: columns.clone(),
             indices: stores.chain(program.loads().map(|load| &load.index)).cloned().collect(),
@@ -139,14 +148,17 @@ impl Nest {
     }
 
     /// What it costs to put the lanes of a vector along an axis: each strided access, weighed by how much of
-    /// it there is.
+    /// it there is, and a lookup for each lane.
     fn lane_cost(&self, space: Space, axis: Axis) -> usize {
         let elements =
             |index: &Affine| index.axes().map(|axis| space.extents[axis]).fold(1, usize::saturating_mul);
         let strided = self.indices.iter().filter(|index| !matches!(space.stride(index, axis), 0 | 1));
         let idle_lanes = (2 * SHORT / space.extents[axis].min(2 * SHORT)) - 1;
         let points = space.count(&self.kept) * space.count(&self.reduced);
-        strided.map(elements).fold(points.saturating_mul(idle_lanes) / 2, usize::saturating_add)
+        // Pointwise tiles share their lookups among rows instead.
+        let is_gathered = !self.reduced.is_empty() && self.looked_up.contains(&axis);
+        let wasted = points.saturating_mul(idle_lanes + 4 * usize::from(is_gathered)) / 2;
+        strided.map(elements).fold(wasted, usize::saturating_add)
     }
 
     /// The axis that vectors had best lie along, and its cost.
@@ -190,7 +202,7 @@ impl Nest {
         let filling = outer.iter().copied().max_by_key(|&axis| space.extents[axis].min(TILE / 2 / width));
         let rows: Axes = tall.map(|tall| tall.0).or(filling).into_iter().collect();
         outer.retain(|axis| !rows.contains(axis));
-        Tiling { outer, rows, columns, height: TILE / width, width, folds: None }
+        Tiling { outer, rows, columns, height: TILE / width, width, folds: None, group: 1 }
     }
 
     /// Keeps the order of the points, which decides which of two values for one address stays.
@@ -204,10 +216,31 @@ impl Nest {
             height: TILE / width,
             width,
             folds: None,
+            group: 1,
         }
     }
 
+    /// A kept axis and a short reduced one that are contiguous together, as are the groups of a channels-last image and
+    /// the channels in each. Neither fills a vector alone.
+    fn grouped_lanes(&self, space: Space) -> Option<[Axis; 2]> {
+        (!self.scatters && !self.has_totals).then_some(())?;
+        let is_whole = |index: &&Affine| self.reduced.iter().all(|&axis| index.varies_along(axis));
+        self.indices.iter().filter(is_whole).find_map(|index| {
+            let with_stride = |axes: &[Axis], stride: usize| {
+                let has_it = |&axis: &Axis| space.stride(index, axis) == stride as isize;
+                axes.iter().copied().filter(|&axis| space.extents[axis] > 1).find(has_it)
+            };
+            let inner = with_stride(&self.reduced, 1)?;
+            let group = space.extents[inner];
+            let pays = group <= LARGEST_GROUP && space.count(&self.reduced) >= SHORT * group;
+            Some([with_stride(&self.kept, group).filter(|_| pays)?, inner])
+        })
+    }
+
     fn reducing_tiling(&self, space: Space, threads: usize) -> Tiling {
+        if let Some(lanes) = self.grouped_lanes(space) {
+            return self.tiling_across(space, &lanes, threads);
+        }
         let length = space.count(&self.reduced);
         let along = self.best_lanes(space, &self.reduced);
         let across = self.best_lanes(space, &self.kept).filter(|_| !self.has_totals);
@@ -215,47 +248,38 @@ impl Nest {
         let wins = |cost: usize, rival: usize| {
             cost < rival || (cost == rival && cost > 0 && length > MAX_TILE / SHORT)
         };
-        let across = across.filter(|across| along.is_none_or(|along| wins(across.0, along.0)));
-        let innermost = across.or(along).map(|best| best.1);
-        let mut reduced = Axes::from(&self.reduced[..]);
-        reduced.sort_by_key(|&axis| Some(axis) == innermost);
+        if let Some((_, lanes)) = across.filter(|across| along.is_none_or(|along| wins(across.0, along.0))) {
+            return self.tiling_across(space, &[lanes], threads);
+        }
+        let mut columns = Axes::from(&self.reduced[..]);
+        columns.sort_by_key(|&axis| Some(axis) == along.map(|best| best.1));
+        let width = if length <= MAX_TILE { length } else { TILE };
+        let (rows, height) = (self.kept[..].into(), (MAX_TILE / width).max(1));
+        Tiling { outer: Axes::new(), rows, columns, height, width, folds: Some(Direction::Along), group: 1 }
+    }
 
-        let Some((_, lanes)) = across else {
-            let width = if length <= MAX_TILE { length } else { TILE };
-            let (rows, height) = (self.kept[..].into(), (MAX_TILE / width).max(1));
-            return Tiling {
-                outer: Axes::new(),
-                rows,
-                columns: reduced,
-                height,
-                width,
-                folds: Some(Direction::Along),
-            };
-        };
-        let height = if length <= LONGEST_CHAIN { length } else { LONGEST_CHAIN / 4 };
-        let outer: Axes = self.kept.iter().copied().filter(|&axis| axis != lanes).collect();
-        let mut width = MAX_TILE / height / (2 * SHORT) * (2 * SHORT);
+    /// The `lanes` are a kept axis, and perhaps then a reduced one.
+    fn tiling_across(&self, space: Space, lanes: &[Axis], threads: usize) -> Tiling {
+        let others =
+            |axes: &[Axis]| -> Axes { axes.iter().copied().filter(|a| !lanes.contains(a)).collect() };
+        let (outer, rows, group) = (others(&self.kept), others(&self.reduced), space.count(&lanes[1..]));
+        let (length, unit) = (space.count(&rows), if group > 1 { group } else { 2 * SHORT });
+        let height = if length <= LONGEST_CHAIN.min(MAX_TILE / unit) { length } else { LONGEST_CHAIN / 4 };
+        let mut width = MAX_TILE / height / unit * unit;
         // A thread takes whole columns, so a few long ones, as in an instance norm, go in equal bands for all.
-        let (count, images) = (space.extents[lanes], space.count(&outer));
+        let (count, images) = (space.count(lanes), space.count(&outer));
         if height < length && images * count.div_ceil(width) < FEW_UNITS * threads {
             let bands = count.div_ceil(width).next_multiple_of(threads.div_ceil(images));
-            width = count.div_ceil(bands).next_multiple_of(2 * SHORT);
+            width = count.div_ceil(bands).next_multiple_of(unit);
         }
-        Tiling {
-            outer,
-            rows: reduced,
-            columns: [lanes][..].into(),
-            height,
-            width,
-            folds: Some(Direction::Across),
-        }
+        Tiling { outer, rows, columns: lanes.into(), height, width, folds: Some(Direction::Across), group }
     }
 }
 
 impl Loaded for LoadedLoop {
     fn bind(&self, space: Space, binder: &mut Binder) -> Result<Box<dyn Bound>, Error> {
         let tiling = self.nest.tiling(space, binder.threads);
-        let Tiling { ref outer, ref rows, ref columns, height, width, folds } = tiling;
+        let Tiling { ref outer, ref rows, ref columns, height, width, folds, group } = tiling;
         if let (Some(Direction::Across), Some(unrolled)) = (folds, &self.unrolled) {
             return unrolled.bind(space, binder);
         }
@@ -270,7 +294,7 @@ impl Loaded for LoadedLoop {
         };
         let code = self.long_code.as_ref().filter(|_| long).unwrap_or(&self.code);
         let direction = folds.unwrap_or(Direction::Along);
-        let routine = code.bind(space, direction, &mut binder.scratch)?;
+        let routine = code.bind(space, direction, &mut binder.scratch)?.in_groups(group);
         let long =
             long.then(|| LongRows { direction, count: code.passes(), stores_vary: routine.stores_vary() });
         let totals = self.totals.bind(space, tasks, binder)?;

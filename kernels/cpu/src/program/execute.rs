@@ -221,6 +221,13 @@ impl Frame<'_> {
                     };
                     let x = self.spread(self.view(node.args[0]), node.args[0], 0, tile.rows, tile.columns);
                     kernel(&Call::unary(out, x, tile.rows, tile.columns));
+                    if routine.group > 1 {
+                        let (groups, count) =
+                            (View::rows(out.start, routine.group), tile.columns / routine.group);
+                        let joined = View { start: self.slot(1), row: 1, column: 0 };
+                        along(&Call::unary(joined, groups, count, routine.group));
+                        (node.copy)(groups, joined, count, routine.group);
+                    }
                     out
                 }
                 Action::Carry { function, .. } => self.carry(node, function, instruction.slot),

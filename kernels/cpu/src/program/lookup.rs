@@ -99,9 +99,27 @@ impl Frame<'_> {
         // SAFETY: as for a gather; and a step that scatters runs on one thread.
         unsafe {
             let [offsets, values] = [0, 1].map(|spare| self.room(spare, (true, true)).0);
+            (source.copy)(values, self.view(node.args[0]), tile.rows, tile.columns);
+            if let Some(Combine { widen: None, function, narrow: None }) = combine
+                && !self.positions_vary(&node.args[1..]).1
+                && access.view(base, Tile { rows: 1, ..tile }).is_some_and(|row| row.column == 1)
+            {
+                // Whole rows are looked up, as in an embedding's gradient, and each is combined where it lies.
+                let (shifts, listed) = self.room(0, (true, false));
+                shifts.start.cast::<i64>().write_bytes(0, listed.rows);
+                self.add_lookups(site, &node.args[1..], listed, shifts)?;
+                for row in 0..tile.rows {
+                    let start = access.address::<u8>(base, tile.outer, tile.row + row, tile.column);
+                    let shift = shifts.at::<i64>(row, 0).read() as isize * size as isize;
+                    let [out, new] = [start.wrapping_offset(shift), values.from(row, 0, size).start]
+                        .map(|start| View::rows(start, 0));
+                    let (columns, meaning) = (tile.columns, function.meaning);
+                    (function.kernel)(&Call { rows: 1, columns, out, args: [out, new, new], meaning });
+                }
+                return Ok(());
+            }
             access.index.tabulate(tile, offsets);
             self.add_lookups(site, &node.args[1..], tile, offsets)?;
-            (source.copy)(values, self.view(node.args[0]), tile.rows, tile.columns);
             let (offsets, count) = (offsets.start.cast::<i64>(), tile.rows * tile.columns);
             let Some(Combine { widen, function, narrow }) = combine else {
                 move_elements::<true>(size, base, offsets, values.start, count);

@@ -153,12 +153,21 @@ pub(crate) struct Routine {
     lookups: Vec<(usize, Vec<(i64, i64)>)>,
     indices: Vec<Map>,
     direction: Direction,
+    /// How many neighbouring columns a fold across them also joins. Each of them then holds the result.
+    group: usize,
     /// Where the views of the values are in scratch memory, the slots, and the kept tiles.
     views: usize,
     slots: usize,
     kept: usize,
     /// Where the running sums of the totals are, in `f64`, and how many each total has.
     totals: (usize, usize),
+}
+
+impl Routine {
+    /// For tiles that hold whole groups of columns.
+    pub fn in_groups(self, group: usize) -> Self {
+        Self { group, ..self }
+    }
 }
 
 impl Code {
@@ -190,6 +199,7 @@ impl Code {
             lookups: all_lookups,
             indices: self.indices.iter().map(|index| space.map(index)).collect(),
             direction,
+            group: 1,
             views: layout.reserve::<View>(self.nodes.len()),
             slots: layout.reserve::<u8>(self.slots * SLOT_BYTES),
             kept: layout.reserve::<u8>(self.kept * KEPT_BYTES),

@@ -138,6 +138,29 @@ fn a_layer_norm_reduces_twice() {
 }
 
 #[test]
+fn neighbouring_channels_are_reduced_with_their_pixels() {
+    for (seed, sizes) in
+        (0..).zip([[9, 2, 3], [40, 5, 10], [200, 33, 4], [100, 3, 64], [130, 70, 3]].repeat(4))
+    {
+        let mut case = Case::new(seed);
+        let (images, axes) = (case.axes(&[2]), case.axes(&sizes));
+        let (rows, columns) = ([images[0], axes[1]], [axes[0], axes[2]]);
+        let dtype = case.pick(&[DType::F32, DType::F32, DType::F64]);
+        let from = case.table(dtype, &[&images, &axes], |i| Scalar::Float((i * i % 101) as f64 / 50.0));
+        let x = case.load(from);
+        let max = case.program.push(dtype, Op::Reduce(Reduction::Max, x));
+        let exponentials = case.program.push(dtype, Op::SumExp { x, max });
+        let shifted = case.apply(Func::Sub, &[x, max]);
+        let sum = case.program.push(dtype, Op::Reduce(Reduction::Sum, shifted));
+        let y = case.apply(Func::Div, &[shifted, sum]);
+        case.store(y, dtype, &[&images, &axes]);
+        [max, exponentials, sum].into_iter().for_each(|value| case.store(value, dtype, &[&rows]));
+        case.loop_step(&rows, &columns);
+        case.check(1e-5, 0.0);
+    }
+}
+
+#[test]
 fn a_softmax_keeps_infinities_and_nan_apart() {
     for (length, across, dtype) in [
         (20, false, DType::F32),
