@@ -133,10 +133,10 @@ impl<'a, 'r> Call<'a, 'r> {
 
 /// Inputs that decide the graph's structure.
 impl Call<'_, '_> {
-    /// A list of lengths that was an attribute in early opsets, and is an input in later ones.
+    /// A list of lengths that are not multiplied together. It was an attribute in early opsets, and is an input in later ones.
     pub fn lengths_from(&mut self, position: usize, attribute: &str) -> Result<Option<Vec<Dim>>> {
         match self.optional(position)? {
-            Some(input) => self.known_lengths(input).map(Some),
+            Some(input) => self.known_offsets(input).map(Some),
             None => Ok(self.attrs.ints(attribute)?.map(|ints| ints.into_iter().map(Dim::new).collect())),
         }
     }

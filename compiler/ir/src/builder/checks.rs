@@ -39,7 +39,7 @@ impl Builder<'_> {
     }
 
     /// Gives up generality, rather than multiply out lengths whose product would be a huge polynomial.
-    pub(super) fn pin_if_involved(&mut self, lengths: &[Dim]) -> Result<()> {
+    pub fn pin_if_involved(&mut self, lengths: &[Dim]) -> Result<()> {
         let terms = lengths.iter().map(|length| length.terms().count().max(1)).fold(1, usize::saturating_mul);
         if terms <= MOST_TERMS && lengths.iter().map(degree).sum::<usize>() <= HIGHEST_DEGREE {
             return Ok(());

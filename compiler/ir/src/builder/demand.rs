@@ -22,14 +22,19 @@ impl Builder<'_> {
 
     /// The elements of an integer tensor that a shape depends on, in terms of the dimensions where possible.
     pub fn known_lengths(&mut self, value: &Value) -> Result<Vec<Dim>> {
-        ensure!(!value.dtype.is_float(), "expected integers, found {}", value.dtype);
-        LISTED_LENGTHS.check(self.size_of(&value.size()))?;
-        let lengths: Vec<Dim> = match self.known.get(&value.id) {
-            Some(elements) => elements.iter().map(Known::to_dim).collect(),
-            None => self.known_tensor(value)?.scalars().map(|element| Dim::new(element.to_i64())).collect(),
-        };
+        let lengths = self.known_offsets(value)?;
         self.pin_if_involved(&lengths)?;
         Ok(lengths)
+    }
+
+    /// The same for integers that are never multiplied together, such as pads, so that any number may stay symbolic.
+    pub fn known_offsets(&mut self, value: &Value) -> Result<Vec<Dim>> {
+        ensure!(!value.dtype.is_float(), "expected integers, found {}", value.dtype);
+        LISTED_LENGTHS.check(self.size_of(&value.size()))?;
+        Ok(match self.known.get(&value.id) {
+            Some(elements) => elements.iter().map(Known::to_dim).collect(),
+            None => self.known_tensor(value)?.scalars().map(|element| Dim::new(element.to_i64())).collect(),
+        })
     }
 
     /// The contents of a tensor that the graph's structure depends on. The dimensions that it involves are

@@ -270,6 +270,10 @@ impl Builder<'_> {
 
     fn div_towards_zero(&mut self, a: &Dim, b: &Dim) -> Option<Dim> {
         a.div_exact(b).or_else(|| {
+            // A shift or a position is often reduced by a length that it never reaches.
+            if b.as_const().is_none() && (0..self.size_of(b)).contains(&self.size_of(a)) {
+                return (self.is_at_most(&Dim::ZERO, a) && self.is_less(a, b)).then_some(Dim::ZERO);
+            }
             let divisor = b.as_const().filter(|&divisor| divisor != 0)?;
             let sign = if self.is_at_most(&Dim::ZERO, a) { 1 } else { -1 };
             Some(self.quotient(&(a * sign), divisor.abs())? * (sign * divisor.signum()))

@@ -30,6 +30,8 @@ enum Accuracy {
     Rounded,
     /// The same, but it may be slightly above a whole ratio.
     Above,
+    /// As `Rounded`, after a second rounding that leaves no bits to spare for a third.
+    Shifted,
 }
 
 impl Ratio {
@@ -111,6 +113,14 @@ impl Builder<'_> {
             }
             (Func::Neg, [_]) => {
                 return self.apply_to_ratios(Func::Sub, dtype, &[Scalar::Float(0.0).into(), args[0].clone()]);
+            }
+            (Func::Add | Func::Sub, [Known::Ratio(x), Known::Number(whole)])
+                if x.accuracy == Accuracy::Rounded && whole.to_f64().fract() == 0.0 =>
+            {
+                let shift = Ratio::of_operand(&args[1])?.numerator * x.denominator;
+                let numerator = &x.numerator + if func == Func::Add { shift } else { -shift };
+                Ratio { accuracy: Accuracy::Shifted, ..Ratio::exact(numerator, x.denominator) }
+                    .held_in(dtype, [x])?
             }
             (_, [a, b]) => self.combined(func, &Ratio::of_operand(a)?, &Ratio::of_operand(b)?, dtype)?,
             _ => return None,

@@ -36,6 +36,7 @@ fn shape(c: &mut Call) -> Result<Value> {
 fn reshape(c: &mut Call) -> Result<Value> {
     let x = c.input(0)?;
     let Some(mut shape) = c.lengths_from(1, "shape")? else { return c.input(1).cloned() };
+    c.pin_if_involved(&shape)?;
     let (from, to) = (c.sizes_of(&x.shape), c.sizes_of(&shape));
     let misfit = || format!("a tensor of shape {from:?} cannot be reshaped to {to:?}");
     let zero_copies = !c.attrs.flag("allowzero", false)?;

@@ -133,6 +133,41 @@ fn a_length_comes_back_from_floats() {
 }
 
 #[test]
+fn a_whole_number_may_be_added_to_a_rounded_float() {
+    let draft = model(&[
+        "length = Shape(x) start=2",
+        "float = Cast(length) to=1",
+        "frames = Div(float, five)",
+        "more = Add(frames, five)",
+        "rounded = Ceil(more)",
+        "amount = Cast(rounded) to=7",
+        "pads = Concat(i0, amount) axis=0",
+        "y = Pad(x, pads, , i2)",
+    ]);
+    assert_eq!(guards(&draft.weight("five", floats(&[], &[5.0])), 10), "n <= 4194279");
+}
+
+#[test]
+fn a_shift_below_its_length_is_its_own_remainder() {
+    let draft =
+        model(&["length = Shape(x) start=2", "shift = Mod(i2, length)", "y = Slice(x, shift, length, i2)"]);
+    assert_eq!(guards(&draft, 10), "n >= 3");
+}
+
+#[test]
+fn pads_stay_open_however_many_terms_they_have() {
+    let draft = model(&[
+        "a = Conv(x, w3) strides=[4] pads=[1,1]",
+        "length = Shape(a) start=2",
+        "odd = Mod(length, i2)",
+        "amount = Add(odd, i1)",
+        "pads = Concat(amount, amount, amount, amount, amount, amount) axis=0",
+        "y = Pad(a, pads)",
+    ]);
+    assert_eq!(guards(&draft, 10), "");
+}
+
+#[test]
 fn a_scale_is_a_fraction_only_if_it_rounds_like_one() {
     for (scale, is_open) in
         [(0.5, true), (1.5, true), (0.7, true), (0.6, true), (1.0 / 3.0, true), (1.3, false)]
