@@ -1,10 +1,9 @@
 //! Pooling and convolution on pixels that are interpolated at positions from data.
 
-use einfuse_core::{Affine, DType, Dim, Reduction, Tensor};
+use einfuse_core::{Affine, DType, Dim, Reduction, Scalar, Tensor};
 use einfuse_ir::{Coordinate, Error, Result, Value, ensure};
 
 use super::conv::{add_bias, check_filter};
-use super::reduce::sum;
 use super::sample::Tap;
 use super::window::{reach, stated_axes};
 use crate::attribute::Attributes;
@@ -41,11 +40,33 @@ fn bin_sizes(c: &mut Call, spans: Expr, [rows, columns]: [i64; 2], dtype: DType)
     c.eval(spans / e(counts).cast(dtype))
 }
 
-/// A whole number, at least 1, that no bin's size exceeds.
-fn largest(c: &mut Call, sizes: &Value) -> Result<Value> {
-    let counts = c.eval(e(sizes).ceil().saturate(DType::I32).cast(DType::I64))?;
-    let most = c.reduce(Reduction::Max, &counts, &[0, 1])?;
-    c.eval(e(most).max(1.0))
+/// The pixels across a bin, as a whole number that is at least 1.
+fn pixels_across(c: &mut Call, sizes: &Value) -> Result<Value> {
+    c.eval(e(sizes).ceil().saturate(DType::I32).cast(DType::I64).max(1.0))
+}
+
+/// Lists a sample for each pixel of each region's first bin, so that a large region adds no work to the small ones.
+/// Gives each sample's region, its place in the bin as `(x, y)`, and the `parts`, of which the last are the bins' sizes.
+fn list_samples(c: &mut Call, parts: [Value; 4]) -> Result<(Value, Value, [Value; 4])> {
+    let counts = |c: &mut Call, sizes: &Value| {
+        let across = pixels_across(c, sizes)?;
+        let (columns, rows) = (c.pick(&across, 1, 0)?, c.pick(&across, 1, 1)?);
+        // No tensor is this long, and the total cannot overflow.
+        Ok::<_, Error>((c.eval((e(&columns) * rows).min(2_f64.powi(40)))?, columns))
+    };
+    let total = counts(c, &parts[3]).and_then(|(counts, _)| c.reduce(Reduction::Sum, &counts, &[0]))?;
+    let (total, parts) = c.length_from_data(&total, parts)?;
+    let (counts, columns) = counts(c, &parts[3])?;
+    let firsts = c.scan(Reduction::Sum, &counts, 0).and_then(|ends| c.eval(e(ends) - &counts))?;
+
+    let [zeros, ones] = [(0, total.clone()), (1, counts.size())]
+        .map(|(value, length)| c.full(DType::I64, Scalar::Int(value), &[length]));
+    let marks = c.scatter(&zeros?, &ones?, &[Coordinate::Lookup(firsts.clone())], None)?;
+    let owners = c.scan(Reduction::Sum, &marks, 0).and_then(|seen| c.eval(e(seen) - 1.0))?;
+    let within = e(c.positions(&total, 0, 1)?) - c.take(&firsts, 0, &owners)?;
+    let columns = c.take(&columns, 0, &owners)?;
+    let places = [c.eval(&within % &columns)?, c.eval(&within / &columns)?];
+    Ok((owners, c.stack(&places, 1)?, parts))
 }
 
 /// A number for each region, shaped for `[region, bin, bin, sample, sample, channel]`.
@@ -85,28 +106,28 @@ pub(super) fn roi_align(c: &mut Call) -> Result<Value> {
         corners(c, boxes, 0, dtype)?.map(|corner| corner - if is_centred { 0.5 } else { 0.0 });
     let spans = if is_centred { ends - &starts } else { (ends - &starts).max(1.0) };
     let parts = [x.clone(), images.clone(), c.eval(starts)?, bin_sizes(c, spans, bins, dtype)?];
-    // Without a ratio, a bin has a sample for each pixel across it. The bins that need fewer mask the rest.
-    // A few samples are unrolled, since a sum along so short an axis would not fill a vector.
-    let (samples, unrolled, [x, images, starts, sizes]) = match ratio {
-        0 => {
-            let (most, parts) = largest(c, &parts[3]).and_then(|most| c.length_from_data(&most, parts))?;
-            (most, 1, parts)
-        }
-        1..=3 => (Dim::ONE, ratio, parts),
-        _ => (ratio.into(), 1, parts),
+    // Without a ratio, each sample is pooled as a region of its own, and then joins the one that it came from.
+    let (listed, [x, images, starts, sizes]) = if ratio == 0 {
+        let (owners, places, [x, images, starts, sizes]) = list_samples(c, parts)?;
+        let [images, starts, sizes] = [images, starts, sizes].map(|part| c.take(&part, 0, &owners));
+        (Some((owners, places)), [x, images?, starts?, sizes?])
+    } else {
+        (None, parts)
     };
-    let shape = [regions.clone(), bins[0].into(), bins[1].into(), samples.clone(), samples, channels.clone()];
+    // A few samples are unrolled, since a sum along so short an axis would not fill a vector.
+    let (samples, unrolled) = if (0..=3).contains(&ratio) { (1, ratio.max(1)) } else { (ratio, 1) };
+    let shape =
+        [images.size(), bins[0].into(), bins[1].into(), samples.into(), samples.into(), channels.clone()];
 
-    let (mut taps, mut count, mut is_sample) = (Tap::at(planes(c, &images)?), e(1.0), e(1.0));
+    let (mut taps, mut count) = (Tap::at(planes(c, &images)?), e(1.0));
     for (n, pixels) in [height, width].into_iter().enumerate() {
         let (start, size) = (along_axis(c, &starts, n)?, along_axis(c, &sizes, n)?);
         let across = if ratio == 0 { size.ceil().max(0.0) } else { e(c.scalar(dtype, ratio as f64)) };
-        let mut counter =
-            |axis: usize| c.positions(&shape[axis], axis, 6).map(|counter| e(counter).cast(dtype));
-        let (bin, sample) = (counter(1 + n)?, counter(3 + n)?);
-        if ratio == 0 {
-            is_sample = is_sample & sample.lt(&across);
-        }
+        let sample = match &listed {
+            Some((_, places)) => along_axis(c, places, n)?,
+            None => e(c.positions(&shape[3 + n], 3 + n, 6)?),
+        };
+        let (bin, sample) = (e(c.positions(&shape[1 + n], 1 + n, 6)?).cast(dtype), sample.cast(dtype));
         let mut along = Vec::new();
         for first in 0..unrolled {
             let at = &start + &bin * &size + (&sample + (first as f64 + 0.5)) * &size / across.max(1.0);
@@ -117,16 +138,23 @@ pub(super) fn roi_align(c: &mut Call) -> Result<Value> {
         taps = Tap::crossed(&taps, &along);
     }
     let terms = Tap::terms(taps, dtype, |at| c.gather_in_order(&x, CHANNELS_LAST, &shape, at))?;
-    let is_sample = is_sample.cast(DType::Bool);
-    let pooled = if c.attrs.choice("mode", &[("avg", false), ("max", true)])? {
+    let (reduction, identity, terms) = if c.attrs.choice("mode", &[("avg", false), ("max", true)])? {
         // As ONNX defines it, the maximum is over weighted pixels, and not over interpolated ones.
         let greatest = terms[1..].iter().fold(terms[0].clone(), |greatest, term| greatest.max(term));
-        let greatest = c.eval(is_sample.select(greatest, f64::NEG_INFINITY))?;
-        count.eq(0.0).select(0.0, c.reduce(Reduction::Max, &greatest, &[3, 4])?)
+        (Reduction::Max, f64::NEG_INFINITY, greatest)
     } else {
-        e(sum(c, is_sample.select(Expr::sum(terms), 0.0), &[3, 4])?) / count.max(1.0)
+        (Reduction::Sum, 0.0, Expr::sum(terms) * (e(1.0) / &count))
     };
-    let pooled = c.eval_as(x.dtype, pooled)?;
+    let terms = c.eval(count.gt(0.0).select(terms, 0.0))?;
+    let mut pooled = c.reduce(reduction, &terms, &[3, 4])?;
+    if let Some((owners, _)) = listed {
+        let shape = [std::slice::from_ref(regions), &pooled.shape[1..]].concat();
+        let (table, owners) = (c.full(dtype, Scalar::Float(identity), &shape)?, by_region(c, &owners)?);
+        let others = (1..6).map(|axis| Coordinate::Affine(Affine::axis(axis)));
+        let at: Vec<_> = std::iter::once(Coordinate::Lookup(owners)).chain(others).collect();
+        pooled = c.scatter(&table, &pooled, &at, Some(reduction))?;
+    }
+    let pooled = c.cast(&pooled, x.dtype)?;
     by_channel(c, &pooled)
 }
 
@@ -143,9 +171,10 @@ pub(super) fn max_roi_pool(c: &mut Call) -> Result<Value> {
     let [starts, ends] =
         corners(c, boxes, 1, dtype)?.map(|at| at.lt(0.0).select((&at - 0.5).ceil(), (&at + 0.5).floor()));
     let sizes = bin_sizes(c, (ends - &starts + 1.0).max(1.0), bins, dtype)?;
-    let (images, most) = (c.pick(boxes, 1, 0)?, largest(c, &sizes)?);
+    let (images, across) = (c.pick(boxes, 1, 0)?, pixels_across(c, &sizes)?);
+    let most = e(c.reduce(Reduction::Max, &across, &[0, 1])?).max(1.0);
     // A bin may touch a pixel more than it covers, but none outside the image.
-    let most = c.eval((e(most) + 1.0).min(e(height).max(width)))?;
+    let most = c.eval((most + 1.0).min(e(height).max(width)))?;
     let parts = [x.clone(), c.cast(&images, DType::I64)?, c.eval(starts)?, sizes];
     let (reach, [x, images, starts, sizes]) = c.length_from_data(&most, parts)?;
     let shape = [regions.clone(), bins[0].into(), bins[1].into(), reach.clone(), reach, channels.clone()];

@@ -20,8 +20,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         3..=3,
         "coordinate_transformation_mode mode output_height output_width sampling_ratio spatial_scale",
         regions::roi_align,
-    )
-    .note("With a `sampling_ratio` of 0, every region costs as much as the largest."),
+    ),
     one("MaxRoiPool", 2..=2, "pooled_shape spatial_scale", regions::max_roi_pool)
         .note("Every region costs as much as the largest."),
 ];

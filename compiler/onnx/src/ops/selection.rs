@@ -12,8 +12,9 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Compress", 2..=2, "axis", compress),
     many("Unique", 1..=1, "axis sorted", unique::lower)
         .note("All NaNs count as one value, which comes last."),
-    one("NonMaxSuppression", 2..=5, "center_point_box", suppression::lower)
-        .note("Of equal scores, the earlier box comes first."),
+    one("NonMaxSuppression", 2..=5, "center_point_box", suppression::lower).note(
+        "Of equal scores, the earlier box comes first. Only a constant `iou_threshold` is held to 0 to 1.",
+    ),
 ];
 
 /// The flat positions of the elements that are not zero.
