@@ -91,6 +91,12 @@ def test_attention(random, floats, form, past, unidirectional):
     )
 
 
+@pytest.mark.parametrize("queries", [1, 2, 4, 6])
+def test_causal_attention_on_another_number_of_keys(floats, queries):
+    inputs = Fed(floats(2, queries, 8)), Fed(floats(2, 4, 8)), Fed(floats(2, 4, 8))
+    Node("ms.MultiHeadAttention", *inputs, num_heads=2, unidirectional=1).matches_onnxruntime()
+
+
 def test_attention_with_narrow_values(floats):
     inputs = Fed(floats(2, 5, 12)), floats(12, 40) / 3, floats(40)
     Node("ms.Attention", *inputs, num_heads=2, qkv_hidden_sizes=[16, 16, 8], scale=0.1).matches_onnxruntime()
@@ -367,6 +373,24 @@ def test_linear_attention(random, floats, rule, decays, tokens, heads, outputs):
     Node("LinearAttention", *inputs, *gates, outputs=outputs, opset=29, **options).matches_definition()
 
 
+@pytest.mark.parametrize(("queries", "keys", "values"), [(4, 2, 2), (2, 2, 4)])
+def test_onnxruntimes_linear_attention(random, floats, queries, keys, values):
+    inputs = [
+        floats(2, 21, queries * 4),
+        floats(2, 21, keys * 4) / 3,
+        floats(2, 21, values * 3),
+        floats(2, values, 4, 3),
+    ]
+    inputs += [-random.random((2, 21, values), F32), random.random((2, 21, values), F32)]
+    options = {"q_num_heads": queries, "kv_num_heads": values}
+    Node("ms.LinearAttention", *map(Fed, inputs), outputs=2, **options).matches_onnxruntime()
+
+
+def test_onnxruntimes_causal_convolution(floats):
+    inputs = Fed(floats(2, 5, 7)), floats(5, 1, 4), floats(5), Fed(floats(2, 5, 3))
+    Node("ms.CausalConvWithState", *inputs, outputs=2, ndim=1, activation="silu").matches_onnxruntime()
+
+
 def test_uniform_and_normal_numbers():
     uniform = Node("RandomUniform", shape=[200, 100], low=2.0, high=4.0)
     normal = Node("RandomNormalLike", Fed(np.zeros((200, 100), F32)), mean=3.0, scale=2.0, dtype=TensorProto.DOUBLE)
@@ -432,5 +456,5 @@ def test_a_grouped_matmul_multiplies_each_token_by_its_own_groups(floats, random
     node.gives(np.einsum("mk,msnk->msn", x, weights[chosen]) + bias[chosen])
     assert sum(step["flops"] for step in node.session.plan()["steps"] if "matmul" in step["kind"]) == 2 * 27 * 5 * 4
     for stray in [-1, 6]:
-        with pytest.raises(Exception, match="out of range|outside"):
+        with pytest.raises(Exception, match=r"out of range|outside"):
             node.run(x2=np.full_like(chosen, stray))

@@ -220,7 +220,8 @@ def test_a_body_may_break_a_loop_that_is_given_no_condition():
 
 
 def test_a_loop_over_pieces_has_no_plan_for_their_number():
-    text = """g (float[2, n] x, int64[k] lengths) => (float[n, 2] columns, float[2, m] last, float[2, l] rest, bool is_there)
+    text = """g (float[2, n] x, int64[k] lengths)
+        => (float[n, 2] columns, float[2, m] last, float[2, l] rest, bool is_there)
         <int64 one = {1}, int64 three = {3}, int64 back = {-1}> {
         pieces = SplitToSequence<axis = 1, keepdims = 0>(x, one)
         rounds = SequenceLength(pieces)

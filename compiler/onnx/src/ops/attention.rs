@@ -30,7 +30,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         "chunk_size kv_num_heads q_num_heads scale update_rule v_num_heads",
         linear_attention::lower,
     )
-    .note("Runs as products on chunks of 64 tokens. A few plans serve every length."),
+    .note("Runs as products on chunks of up to 64 tokens. A few plans serve every length."),
     one("RotaryEmbedding", 3..=4, "interleaved num_heads rotary_embedding_dim", rotary_embedding),
 ];
 

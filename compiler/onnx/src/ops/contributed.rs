@@ -7,9 +7,10 @@ use einfuse_ir::{Error, Result, Value, ensure};
 
 use super::activation::swish;
 use super::attention::{join_heads, rotate, split_heads};
+use super::conv::causal_conv;
 use super::group_query::group_query_attention;
 use super::norm::rms_norm;
-use super::{Operator, many, one};
+use super::{Operator, linear_attention, many, one};
 use crate::call::{Call, expect_rank_from, extents};
 use crate::expr::{Expr, e};
 
@@ -25,6 +26,9 @@ pub(super) const OPERATORS: &[Operator] = &[
     many("SkipLayerNormalization", 3..=5, "epsilon", |c| skip_norm(c, true)).domain(DOMAIN),
     many("SkipSimplifiedLayerNormalization", 3..=4, "epsilon", |c| skip_norm(c, false)).domain(DOMAIN),
     one("RotaryEmbedding", 4..=4, "interleaved is_packed_batching num_heads rotary_embedding_dim scale", rotary_embedding)
+        .domain(DOMAIN),
+    many("CausalConvWithState", 2..=4, "activation dilation ndim", causal_conv).domain(DOMAIN),
+    many("LinearAttention", 3..=6, "chunk_size kv_num_heads q_num_heads scale update_rule", linear_attention::lower)
         .domain(DOMAIN),
     many(
         "GroupQueryAttention",

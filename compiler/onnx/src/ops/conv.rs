@@ -172,7 +172,7 @@ fn output_windows(c: &mut Call, x: &Value, w: &Value, axes: &[ConvAxis]) -> Resu
     axes.iter().enumerate().map(window).collect()
 }
 
-fn causal_conv(c: &mut Call) -> Result<Vec<Value>> {
+pub(super) fn causal_conv(c: &mut Call) -> Result<Vec<Value>> {
     let [x, w] = c.inputs()?;
     let ([batch, channels, length], [_, _, taps]) = (extents("the input", x)?, extents("the filter", w)?);
     c.expect_shape("the filter", w, &[channels.clone(), Dim::ONE, taps.clone()])?;

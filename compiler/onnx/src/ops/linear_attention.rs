@@ -5,7 +5,7 @@
 //!
 //! Tensors are `[batch, head, group, chunk, token, width]`. Only queries have more than one head in a group.
 
-use einfuse_core::{DType, DeltaRule, Dim, Reduction, Routine, Scalar};
+use einfuse_core::{DType, DeltaRule, Dim, Reduction, Routine, Scalar, Tensor};
 use einfuse_ir::{Result, Value, ensure};
 
 use super::reduce::sum;
@@ -18,6 +18,8 @@ const TOKEN: usize = 4;
 const WIDTH: usize = 5;
 
 const LONGEST_CHUNK: i64 = 64;
+/// With a decay for each element of a key, a chunk's scores are no matrix product, and cost far more.
+const LONGEST_CHUNK_BY_ELEMENT: i64 = 16;
 /// Where the number of tokens is open, so few get a chunk that wastes less, and a plan of their own.
 const SHORT_CHUNK: i64 = 8;
 /// A log-decay that leaves nothing of a state. Unlike −∞, sums of it can be subtracted.
@@ -89,8 +91,13 @@ pub(super) fn lower(c: &mut Call) -> Result<Vec<Value>> {
 
 /// The number of chunks, and the tokens in each.
 fn chunking(c: &mut Call, tokens: &Dim) -> Result<(Dim, i64)> {
-    // To give the state after each token, each is a chunk.
-    let longest = if c.wants(2) { 1 } else { LONGEST_CHUNK };
+    let (key, decay) = (c.input(1)?, c.optional(4)?);
+    let longest = match decay {
+        // To give the state after each token, each is a chunk.
+        _ if c.wants(2) => 1,
+        Some(decay) if decay.size().generous() >= key.size().generous() => LONGEST_CHUNK_BY_ELEMENT,
+        _ => LONGEST_CHUNK,
+    };
     // Decoding gets a plan of its own, in which nothing is padded.
     let fixed = if c.is_at_most(tokens, &Dim::ONE) { Some(c.pin(tokens)?) } else { tokens.as_const() };
     let only = match fixed {
@@ -148,16 +155,19 @@ impl Operands {
             "gated rules alone take a decay, delta rules alone take a beta, and each needs its own"
         );
         let queries = Dim::new(c.attrs.required("q_num_heads", Attributes::int)?);
-        let keys = Dim::new(c.attrs.required("kv_num_heads", Attributes::int)?);
-        let heads = c.attrs.int("v_num_heads")?.filter(|&heads| heads != 0).map_or(keys.clone(), Dim::new);
+        let stated = c.attrs.required("kv_num_heads", Attributes::int)?;
+        let heads = Dim::new(c.attrs.int("v_num_heads")?.filter(|&heads| heads != 0).unwrap_or(stated));
+        // onnxruntime's form states only the values' heads, and the keys may have fewer.
+        let [query, key, value] = c.inputs()?;
+        let depth = c.divide(&query.shape[2], &queries)?;
+        let keys = c.divide(&extents::<3>("the key", key)?[2], &depth)?;
         let (group, copies) = (c.divide(&queries, &keys)?, c.divide(&heads, &keys)?);
-        ensure!(c.size_of(&heads) > 0, "attribute `v_num_heads` cannot be negative");
+        ensure!(c.size_of(&heads) > 0, "the number of value heads must be positive");
         ensure!(
             group.is_one() || copies.is_one(),
             "queries and values cannot both have more heads than keys"
         );
 
-        let [query, key, value] = c.inputs()?;
         let chunked = |c: &mut Call, x: &Value, heads: &Dim, group: &Dim| {
             let [_, tokens, packed] = extents("each input but the state", x)?;
             c.expect_shape("each input but the state", x, &[&query.shape[..2], &x.shape[2..]].concat())?;
@@ -172,7 +182,6 @@ impl Operands {
             c.transpose(&split, &[0, 3, 4, 1, 2, WIDTH])
         };
         let (q, k) = (chunked(c, query, &keys, &group)?, chunked(c, key, &keys, &Dim::ONE)?);
-        ensure!(c.equate(&q.shape[WIDTH], &k.shape[WIDTH])?, "the heads of queries and keys differ in width");
         let (q, k) = (c.repeat(&q, 1, &copies)?, c.repeat(&k, 1, &copies)?);
         let decay = decay.map(|decay| chunked(c, decay, &heads, &Dim::ONE)).transpose()?;
         let beta =
@@ -249,10 +258,12 @@ fn transposed(c: &mut Call, x: &Value) -> Result<Value> {
 /// blocks, which is stable where a power series is not.
 fn inverse_of_unit_triangle(c: &mut Call, a: &Value, side: i64) -> Result<Value> {
     let (row, column) = (e(c.positions(&side.into(), 0, 2)?), e(c.positions(&side.into(), 1, 2)?));
-    let joining = |level: u32| {
-        let (row, column) = (&row >> f64::from(level), &column >> f64::from(level));
-        ((&row ^ &column).eq(1.0) & column.lt(row)).select(a, 0.0)
-    };
+    // The round in which each element joins is a table. Shifts of its coordinates would cut the loops into axes of 2.
+    let level_of = |row: i64, column: i64| if column < row { (row ^ column).ilog2() as f32 } else { -1.0 };
+    let levels =
+        c.constant(&Tensor::vector((0..side * side).map(|n| level_of(n / side, n % side)).collect()));
+    let levels = e(c.reshape(&levels, &[side.into(), side.into()])?);
+    let joining = |level: u32| levels.eq(f64::from(level)).select(a, 0.0);
     let mut inverse = c.eval(row.eq(&column).cast(DType::F32) - joining(0))?;
     for level in (1..).take_while(|level| 1 << level < side) {
         let corner = c.eval(joining(level))?;

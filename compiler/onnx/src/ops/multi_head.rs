@@ -135,12 +135,13 @@ fn attend(
         masked = masked + is_kept(c, mask, &scaled, &key, &earlier)?.select(0.0, penalty);
     }
     if c.attrs.flag("unidirectional", false)? {
-        // A lone query sees every key, even if several are new.
-        let may_be_alone = q.shape[2] != &k.shape[2] - &earlier;
-        if !(may_be_alone && c.is_at_most(&q.shape[2], &Dim::ONE)) {
-            let query = e(c.positions(&q.shape[2], 2, 4)?) + earlier;
-            masked = only_where(key.le(query), masked);
+        let (queries, query) = (&q.shape[2], e(c.positions(&q.shape[2], 2, 4)?));
+        let mut is_seen = key.le(&query + &earlier);
+        // The last query sees every key, even if more keys are new than there are queries.
+        if c.is_less(&(queries + earlier), &k.shape[2]) {
+            is_seen = is_seen | query.eq(queries - 1);
         }
+        masked = only_where(is_seen, masked);
     }
     let masked = c.eval(masked)?;
     let probabilities = c.softmax(&masked, &[3])?;
