@@ -203,7 +203,13 @@ impl Session {
         let shapes = shapes(sizes);
         let plan = detached(py, || match self.0.plan(&shapes) {
             Err(Error::UnboundDimensions { names, .. }) if is_open => {
-                self.0.plan(&names.into_iter().fold(shapes, |shapes, name| shapes.dim(name, 1)))
+                let least = names.into_iter().fold(shapes, |shapes, name| shapes.dim(name, 1));
+                self.0.plan(&least).map_err(|error| match error {
+                    Error::InvalidModel(cause) => Error::InvalidModel(format!(
+                        "{cause}; each open dimension was taken as 1, so give `shapes` or `dims`"
+                    )),
+                    error => error,
+                })
             }
             result => result,
         });

@@ -31,7 +31,17 @@ fn refusal(command: &str, file: &str, contents: impl AsRef<[u8]>) -> String {
 
 #[track_caller]
 fn assert_past(limit: Limit, file: &str, contents: impl AsRef<[u8]>) {
-    let notes = refusal("plan --target cpu", file, contents);
+    assert_names(limit, file, &refusal("plan --target cpu", file, contents));
+}
+
+/// With gradients a model is one straight graph, where it would otherwise be a program.
+#[track_caller]
+fn assert_straight_model_past(limit: Limit, model: Draft) {
+    assert_names(limit, "big.onnx", &refusal("plan --target cpu --grad x", "big.onnx", model.bytes()));
+}
+
+#[track_caller]
+fn assert_names(limit: Limit, file: &str, notes: &str) {
     assert!(notes.contains(&limit.passed().to_string()) && notes.contains(file), "{notes}");
     let row = format!("| {limit} | {} |", limit.what);
     assert!(include_str!("../../docs/limits.md").contains(&row), "the manual lacks `{row}`");
@@ -100,9 +110,9 @@ fn files_past_a_limit_are_refused_before_they_are_decoded() {
 #[test]
 fn models_that_unfold_past_a_limit_are_refused() {
     let negation = || Draft::new(&["b = Neg(a)"]);
-    assert_model_past(onnx::ROUNDS, looping(i64::MAX, negation()));
+    assert_straight_model_past(onnx::ROUNDS, looping(i64::MAX, negation()));
     let wide = format!("unused = Sum({})", "a,".repeat(5000));
-    assert_model_past(onnx::OPERANDS, looping(2000, Draft::new(&[&wide, "b = Neg(a)"])));
+    assert_straight_model_past(onnx::OPERANDS, looping(2000, Draft::new(&[&wide, "b = Neg(a)"])));
     let parts = ["big = Expand(x, shape)", "parts = SplitToSequence(big)", "y = SequenceLength(parts)"];
     assert_model_past(onnx::SEQUENCE, with_x(&parts).weight("shape", ints(&[1 << 30, 2])));
     assert_model_past(onnx::DETERMINANT, Draft::new(&["y = Det(x)"]).input("x", DType::F32, "257, 257"));
@@ -135,7 +145,7 @@ fn models_that_unfold_past_a_limit_are_refused() {
 #[test]
 fn a_graph_past_the_limit_on_operations_is_refused() {
     let sum = format!("b = Sum({})", "a,".repeat(1000));
-    assert_model_past(graph::OPERATIONS, looping(2000, Draft::new(&[&sum])));
+    assert_straight_model_past(graph::OPERATIONS, looping(2000, Draft::new(&[&sum])));
 }
 
 #[test]
@@ -150,7 +160,7 @@ fn shapes_that_take_too_much_working_out_are_refused() {
     let sum = format!("q = Max({})", "r,".repeat(100));
     let by_sum = [range, &sum, "least = ReduceMin(q)", "y = Reshape(x, least)"];
     assert_model_past(graph::FOLDED_IN_ALL, counted(&by_sum, 1 << 20));
-    assert_model_past(graph::FIXED_INPUT, with_x(&by_least[1..]).input("r", DType::I64, "5000"));
+    assert_straight_model_past(graph::FIXED_INPUT, with_x(&by_least[1..]).input("r", DType::I64, "5000"));
 }
 
 #[test]
