@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use einfuse_compiler::{Compiled, Equalities, Options, compile_with};
+use einfuse_compiler::{Compiled, Equalities, Options, compile_with, verify_plan};
 use einfuse_ir::{Builder, Result};
-use einfuse_plan::{Sizes, Target};
+use einfuse_plan::{Math, Sizes, Target};
 use einfuse_testkit::{random_graph, request, respell};
 
 use crate::harness::{audit, products, run};
@@ -113,6 +113,17 @@ fn every_respelling_of_a_norm_is_found_and_needs_no_product() {
 #[test]
 fn random_graphs_keep_their_meaning() {
     check_all(random_graph, |_, _| true);
+}
+
+/// A GPU's steps merge in ways that the CPU cannot run.
+#[test]
+fn steps_merge_soundly_for_a_gpu() {
+    for_each_seed(seeds(), |seed| {
+        let (request, precision) = (request(9), seed.is_multiple_of(2).then_some(Math::F16));
+        let options = Options { precision, ..Options::new(Target::Cuda(90)) };
+        let compiled = compile_with(&request, &options, |b| respell::square_matrices(b, seed));
+        verify_plan(&compiled.map_err(|error| error.to_string())?.plan, &request.sizes)
+    });
 }
 
 /// A rule that no generator reaches would never have its two sides compared.

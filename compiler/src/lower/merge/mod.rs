@@ -163,8 +163,9 @@ impl<'g> Merger<'g> {
             _ => return None,
         };
         nest.add_sources(&guest.step);
-        let step = nest.step()?;
-        Some(Item::new(step, Some(Box::new(nest))))
+        let item = Item::new(nest.step()?, Some(Box::new(nest)));
+        // A result passes only within an epilogue. As an operand of a product, it would be read before it is written.
+        (!item.feeds(&item)).then_some(item)
     }
 }
 

@@ -162,6 +162,18 @@ fn a_convolutional_network_takes_any_batch_and_image() {
 
 #[test]
 #[ignore = "needs NVRTC"]
+fn a_product_is_not_paired_with_one_that_makes_its_operand() {
+    let powers = |b: &mut Builder| {
+        let shape = [8, 8].map(Dim::new);
+        let (x, w) = (b.input("x".into(), DType::F32, &shape)?, b.input("w".into(), DType::F32, &shape)?);
+        let once = b.matmul(&x, &w)?;
+        b.matmul(&x, &once).map(|twice| b.output("y".into(), &twice))
+    };
+    assert_eq!(check(powers, Math::F32, &[Sizes::default()]).len(), 2);
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
 fn random_graphs_match_the_reference() {
     let engine = engine(4);
     for seed in crate::random::seeds() {
@@ -172,6 +184,7 @@ fn random_graphs_match_the_reference() {
             respell::conv,
             respell::projections,
             respell::column_sums,
+            respell::square_matrices,
         ] {
             let request = request(2 + seed as i64 % 11);
             let compiled =

@@ -12,5 +12,5 @@ pub use self::attention::{attention, attention_variant};
 pub use self::folds::{extreme_fold, fold, fold_look_alike, linear_chain, one_hot_product};
 pub use self::layers::{gelu, norm};
 pub use self::products::{conv, head_matmul};
-pub use self::projections::{column_sums, projections};
+pub use self::projections::{column_sums, projections, square_matrices};
 pub use self::transformer::transformer;

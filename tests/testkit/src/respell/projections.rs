@@ -163,3 +163,36 @@ pub fn column_sums(b: &mut Builder, seed: u64) -> Result<()> {
     outputs.iter().zip(["a", "b", "c"]).for_each(|(value, name)| b.output(name.into(), value));
     Ok(())
 }
+
+/// Work on matrices of one shape, so that any result can be any later operand, and many steps look fit to merge.
+pub fn square_matrices(b: &mut Builder, seed: u64) -> Result<()> {
+    let mut draw = Draw::new(b, seed);
+    let side = draw.declare('i', &[0, WIDTH]);
+    let shape = [side.clone(), side];
+    let mut values = Vec::new();
+    for name in ["x", "w"] {
+        values.push(draw.b.input(name.into(), DType::F32, &shape)?);
+    }
+    for _ in 0..draw.rng.usize(3..9) {
+        // Most steps read the first input and a recent result.
+        let first = if draw.one_in(3) { draw.rng.usize(..values.len()) } else { 0 };
+        let (x, y) = (&values[first], &values[values.len() - draw.rng.usize(1..=2)]);
+        let (choice, axis, b) = (draw.rng.u8(..9), draw.rng.usize(..2), &mut *draw.b);
+        let value = match choice {
+            0 => b.binary(Func::Mul, x, y)?,
+            1 => b.binary(Func::Add, x, y).and_then(|sum| b.unary(Func::Tanh, &sum))?,
+            2 => b.transpose(y, &[1, 0])?,
+            3 => b.reduce(Reduction::Sum, y, &[axis]).and_then(|sums| b.binary(Func::Add, x, &sums))?,
+            4 => b.rms_norm(y, &[axis], 1e-2)?,
+            5 => b.matmul(y, x)?,
+            _ => b.matmul(x, y)?,
+        };
+        values.push(value);
+    }
+    for (n, value) in values.iter().rev().enumerate().take(values.len() - 2) {
+        if n == 0 || draw.rng.bool() {
+            draw.b.output(format!("y{n}").as_str().into(), value);
+        }
+    }
+    Ok(())
+}
