@@ -72,9 +72,8 @@ def serve(name: str, backend: str, options: argparse.Namespace) -> None:
         print(json.dumps({"ms": 1e3 * (clock() - start)}), flush=True)
 
 
-def worker(name: str, backend: str, package: Path | None = None) -> AbstractContextManager[Worker]:
-    environment = ["env", f"PYTHONPATH={package}"] if package else []
-    return started(*environment, sys.executable, *sys.argv, "--worker", name, backend)
+def worker(name: str, backend: str) -> AbstractContextManager[Worker]:
+    return started(sys.executable, *sys.argv, "--worker", name, backend)
 
 
 def main() -> None:
@@ -88,7 +87,6 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5, help="turns that each back end takes")
     parser.add_argument("--cpu-time", action="store_true", help="count CPU time, as suits one thread on a busy machine")
-    parser.add_argument("--baseline", type=Path, help="a folder with another einfuse, to set the loss beside instead")
     parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.worker:
@@ -99,13 +97,12 @@ def main() -> None:
     rows = []
     for name in options.layers:
         is_loss = name == "cross-entropy"
-        baseline = options.baseline if is_loss else None
         bench = Bench(HERE, options.threads, min(options.rounds, LOSS_ROUNDS) if is_loss else options.rounds, HERE)
-        with worker(name, "einfuse") as ours, worker(name, "einfuse" if baseline else "inductor", baseline) as theirs:
+        with worker(name, "einfuse") as ours, worker(name, "inductor") as theirs:
             ms, their_ms = bench.alternate((ours, HERE), (theirs, HERE))
             memory = [f"{each.mib:.0f}" for each in (ours, theirs)]
-        rows.append([name, "the baseline" if baseline else "Inductor", *compared(ms, their_ms, 0), *memory])
-    table(["forward and backward", "beside", "einfuse ms", "its ms", "ratio", "einfuse MiB", "its MiB"], rows)
+        rows.append([name, *compared(ms, their_ms, 0), *memory])
+    table(["forward and backward", "einfuse ms", "Inductor ms", "ratio", "einfuse MiB", "Inductor MiB"], rows)
 
 
 if __name__ == "__main__":
