@@ -121,12 +121,14 @@ def test_a_bad_index_writes_nothing():
 
 @pytest.mark.parametrize("has_gaps", [False, True])
 def test_threads_keep_their_writes_to_other_rows(has_gaps):
-    @compiled
     def add(table, row):
         table[row] += 1
 
-    table = torch.zeros(3, 40_000)[:, :: 1 + has_gaps]
-    add(table, torch.tensor([2]))
+    # PyTorch's flag for `fullgraph` is the whole process's. Threads that race on it leave it set for later tests.
+    add, table = compiled(add, fullgraph=False), torch.zeros(3, 40_000)[:, :: 1 + has_gaps]
+    with new_plans() as plans:
+        add(table, torch.tensor([2]))
+    assert len(plans) == 1
 
     def work(row):
         for _ in range(100):
